@@ -1,0 +1,143 @@
+"""What every kernel back end offers, and the arguments that its operations share."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+NO_TOKEN = -1
+"""Sampled from a row that has no distribution: it holds a NaN or +inf, or nothing but -inf."""
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A weight of shape [outputs, inputs], with `data` in the layout of the back end that prepared it."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True, slots=True)
+class KVShape:
+    layers: int
+    heads: int
+    head_dim: int
+    block_size: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class KVCache:
+    """Keys and values of every layer, with `data` in the layout of the back end that allocated it.
+
+    A slot is `block * block_size + offset`. Slots that a row does not see may hold anything, NaN included.
+    """
+
+    data: Tensor
+    shape: KVShape
+
+
+@dataclass(frozen=True, slots=True)
+class HeadNorms:
+    """RMS norms over each query and key head, applied before the rotation."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class RowLayout:
+    """Where the rows of a flat batch sit in their sequences. Tensors are int32 unless marked.
+
+    A segment is one sequence's rows: one known token or more, then draft nodes, each after its parent.
+    Its row i has the KV index `kv_starts + i`, which the block table maps to a slot. A row sees the known tokens
+    up to its own position, and the draft nodes in its `ancestors`. A node's position is `tree_starts + depth - 1`.
+    """
+
+    positions: Tensor  # [rows]
+    slots: Tensor  # [rows]
+    ancestors: Tensor  # [rows] int64: bit n is set if the row is draft node n or descends from it; n < 63
+    row_starts: Tensor  # [segments + 1]
+    kv_starts: Tensor  # [segments] KV index of the first row
+    tree_starts: Tensor  # [segments] KV index of draft node 0, which is the number of known tokens
+    seats: Tensor  # [segments] the sequence's row in `block_tables`
+    block_tables: Tensor  # [seats, blocks]; entries outside a segment's window or length are stale
+    max_segment_rows: int
+    max_kv_length: int
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingTable:
+    """Each seat's sampling settings."""
+
+    temperature: Tensor  # float32; 0 is greedy
+    top_k: Tensor  # int32; 0 is off
+    top_p: Tensor  # float32; 1 is off
+    min_p: Tensor  # float32; 0 is off
+    noise_keys: Tensor  # int64
+
+
+@dataclass(frozen=True, slots=True)
+class Trees:
+    """The sampled rows of a batch: for each tree, its root and then its draft nodes. Tensors are int32."""
+
+    starts: Tensor  # [trees + 1]
+    tokens: Tensor  # [sampled rows] each row's input token; siblings differ
+    parents: Tensor  # [sampled rows] counted from the tree's root, which is 0 and has the parent -1
+    slots: Tensor  # [sampled rows]
+
+
+class Ops(Protocol):
+    """The operations of a step. Activations are contiguous [rows, width] tensors of the dtype that `embed` gives.
+
+    Norm weights, biases and rotation tables are float32. No operation waits for the device or reads from it.
+    """
+
+    device: torch.device
+
+    def prepare_matrix(self, weight: Tensor) -> Matrix:
+        """Take a CPU tensor of shape [outputs, inputs] onto the device, keeping its dtype."""
+
+    def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache: ...
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor: ...
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """Add `update` to `residual` in place, and return the norm of the sum."""
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """silu(left half) * right half."""
+
+    def rotate_and_store(
+        self, qkv: Tensor, cos_sin: Tensor, norms: HeadNorms | None, layout: RowLayout, cache: KVCache, layer: int
+    ) -> Tensor:
+        """Rotate queries and keys, write keys and values to their slots, and return the queries.
+
+        `cos_sin` is [positions, head_dim], cosines then sines. Element i of a head pairs with i + head_dim / 2.
+        """
+
+    def attend(self, queries: Tensor, layout: RowLayout, cache: KVCache, layer: int, window: int) -> Tensor:
+        """Grouped-query attention, scaled by head_dim ** -0.5, over the last `window` positions (0: over all)."""
+
+    def sample(self, logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor) -> Tensor:
+        """For each row, the argmax of filtered logits / temperature plus Gumbel noise, or NO_TOKEN, as int32.
+
+        The filters run in the order top-k, top-p, min-p, and keep ties. The lowest id wins a tied argmax.
+        """
+
+    def log_normalizers(self, logits: Tensor) -> Tensor:
+        """Each row's logsumexp, as float32."""
+
+    def accept(self, trees: Trees, sampled: Tensor) -> Tensor:
+        """Walk down each tree while a child holds the token sampled at its parent.
+
+        Entry `start + d` of the int32 result is the row reached at depth d, counted from the root, or -1 past the end.
+        """
+
+    def compact_kv(self, cache: KVCache, trees: Trees, paths: Tensor) -> None:
+        """In every layer, move the KV of the row accepted at depth d to the slot of the tree's row d."""

@@ -1,0 +1,25 @@
+"""Picks the kernel back end for a device."""
+
+import logging
+from importlib.util import find_spec
+
+import torch
+
+from .interface import Ops
+from .reference import ReferenceOps
+
+logger = logging.getLogger(__name__)
+
+
+def ops_for(device: torch.device, threads: int) -> Ops:
+    compiler = "triton" if device.type == "cuda" else "numba"
+    if find_spec(compiler) is None:
+        logger.warning("%s is not installed: using the plain torch kernels, which are slow and not bit-exact", compiler)
+        return ReferenceOps(device)
+    if device.type == "cuda":
+        from .gpu.backend import TritonOps
+
+        return TritonOps(device)
+    from .cpu.backend import NumbaOps
+
+    return NumbaOps(threads)

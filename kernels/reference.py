@@ -1,0 +1,141 @@
+"""Every operation in plain torch: the oracle for the other back ends, and the fallback where they cannot run."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from . import noise
+from .interface import NO_TOKEN, HeadNorms, KVCache, KVShape, Matrix, RowLayout, SamplingTable, Trees
+
+_WORD = 0xFFFFFFFF
+
+
+class ReferenceOps:
+    """Computes in float32. The cache is [layers, key or value, slots, heads, head_dim]."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def prepare_matrix(self, weight: Tensor) -> Matrix:
+        return Matrix(weight.to(self.device, copy=True), *weight.shape)
+
+    def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache:
+        size = (shape.layers, 2, blocks * shape.block_size, shape.heads, shape.head_dim)
+        return KVCache(torch.empty(size, dtype=shape.dtype, device=self.device), shape)
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        return table.data[tokens].float()
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        return functional.linear(x, weight.data.float(), bias)
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        if update is not None:
+            residual += update
+        return _rms_norm(residual, weight, eps)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def rotate_and_store(
+        self, qkv: Tensor, cos_sin: Tensor, norms: HeadNorms | None, layout: RowLayout, cache: KVCache, layer: int
+    ) -> Tensor:
+        heads = qkv.view(len(qkv), -1, cache.shape.head_dim)
+        kv_heads = cache.shape.heads
+        queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        if norms is not None:
+            queries, keys = _rms_norm(queries, norms.query, norms.eps), _rms_norm(keys, norms.key, norms.eps)
+        angles = cos_sin[layout.positions, None]
+        cache.data[layer, 0, layout.slots] = _rotate(keys, angles).to(cache.shape.dtype)
+        cache.data[layer, 1, layout.slots] = values.to(cache.shape.dtype)
+        return _rotate(queries, angles).flatten(1)
+
+    def attend(self, queries: Tensor, layout: RowLayout, cache: KVCache, layer: int, window: int) -> Tensor:
+        shape = cache.shape
+        grouped = queries.view(len(queries), shape.heads, -1, shape.head_dim)
+        out = torch.empty_like(grouped)
+        for segment, (first, end) in enumerate(pairwise(layout.row_starts.tolist())):
+            table = layout.block_tables[layout.seats[segment]]
+            tree_start = int(layout.tree_starts[segment])
+            for row in range(first, end):
+                ancestors = int(layout.ancestors[row])
+                known = range(min(int(layout.positions[row]) + 1, tree_start))
+                drafted = [tree_start + node for node in range(ancestors.bit_length()) if ancestors >> node & 1]
+                seen = torch.tensor([*known, *drafted][-window:], device=self.device)
+                slots = table[seen // shape.block_size] * shape.block_size + seen % shape.block_size
+                keys, values = cache.data[layer, :, slots].float()
+                scores = torch.einsum("hgd,khd->hgk", grouped[row], keys) * shape.head_dim**-0.5
+                out[row] = torch.einsum("hgk,khd->hgd", scores.softmax(-1), values)
+        return out.flatten(1)
+
+    def sample(self, logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor) -> Tensor:
+        tokens = torch.full_like(seats, NO_TOKEN)
+        for row, seat in enumerate(seats.tolist()):
+            scores = logits[row].float()
+            if not scores.max().isfinite():
+                continue
+            if table.temperature[seat] > 0:
+                scores = (scores - scores.max()) / table.temperature[seat]
+                scores = _filter(scores, int(table.top_k[seat]), float(table.top_p[seat]), float(table.min_p[seat]))
+                scores += gumbel_noise(int(table.noise_keys[seat]), int(positions[row]), len(scores)).to(self.device)
+            tokens[row] = scores.argmax()
+        return tokens
+
+    def log_normalizers(self, logits: Tensor) -> Tensor:
+        return logits.float().logsumexp(-1)
+
+    def accept(self, trees: Trees, sampled: Tensor) -> Tensor:
+        paths = torch.full_like(sampled, -1)
+        for start, end in pairwise(trees.starts.tolist()):
+            children = {(int(trees.parents[row]), int(trees.tokens[row])): row - start for row in range(start, end)}
+            node: int | None = 0
+            depth = 0
+            while node is not None:
+                paths[start + depth] = node
+                node = children.get((node, int(sampled[start + node])))
+                depth += 1
+        return paths
+
+    def compact_kv(self, cache: KVCache, trees: Trees, paths: Tensor) -> None:
+        for start, end in pairwise(trees.starts.tolist()):
+            path, slots = paths[start:end], trees.slots[start:end]
+            path = path[path >= 0]
+            cache.data[:, :, slots[: len(path)]] = cache.data[:, :, slots[path]]
+
+
+def gumbel_noise(key: int, position: int, vocab_size: int) -> Tensor:
+    first = _mix((key & _WORD) ^ _mix(torch.tensor(position + noise.POSITION_OFFSET)))
+    second = _mix((key >> 32) + first)
+    bits = _mix(_mix(torch.arange(vocab_size) ^ first) + second)
+    uniform = ((bits.double() + 0.5) / 2**32).clamp(max=noise.LARGEST_UNIFORM)
+    return -(-(-uniform).log1p()).log().float()
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = x & _WORD
+    x = (x ^ x >> 16) * noise.MIX_1 & _WORD
+    x = (x ^ x >> 15) * noise.MIX_2 & _WORD
+    return x ^ x >> 16
+
+
+def _filter(scores: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
+    """`scores` has its maximum at 0."""
+    ranked = scores.sort(descending=True).values
+    if 0 < top_k < len(ranked):
+        ranked = ranked[ranked >= ranked[top_k - 1]]
+    if top_p < 1:
+        probabilities = ranked.double().softmax(0)
+        ranked = ranked[: max(1, int((probabilities.cumsum(0) - probabilities < top_p).sum()))]
+    return scores.masked_fill((scores < ranked[-1]) | (scores.exp() < min_p), -torch.inf)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def _rotate(heads: Tensor, cos_sin: Tensor) -> Tensor:
+    (left, right), (cos, sin) = heads.chunk(2, dim=-1), cos_sin.chunk(2, dim=-1)
+    return torch.cat([left * cos - right * sin, right * cos + left * sin], dim=-1)

@@ -1,0 +1,83 @@
+"""Random batches for kernel tests, built with no help from the engine."""
+
+import random
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+
+from outrider.kernels.interface import RowLayout, SamplingTable, Trees
+
+
+@dataclass
+class Piece:
+    """One segment: `known` tokens from `start` on, then draft nodes whose parents count from the root, 0."""
+
+    seat: int
+    start: int
+    known: int
+    parents: tuple = ()
+
+
+def ints(values, device="cpu", dtype=torch.int32):
+    return torch.tensor(list(values), dtype=dtype, device=device)
+
+
+def random_parents(nodes, seed):
+    rng = random.Random(seed)
+    return tuple(rng.randint(max(0, node - 3), node) for node in range(nodes))
+
+
+def shuffled_tables(seats, blocks_each):
+    order = torch.randperm(seats * blocks_each, generator=torch.Generator().manual_seed(0))
+    return order.view(seats, blocks_each).int()
+
+
+def layout_of(pieces, tables, block_size, device="cpu"):
+    positions, slots, ancestors = [], [], []
+    for piece in pieces:
+        masks = [0]
+        for node, parent in enumerate(piece.parents):
+            masks.append(masks[parent] | 1 << node)
+        end = piece.start + piece.known
+        positions += [*range(piece.start, end), *(end - 1 + mask.bit_count() for mask in masks[1:])]
+        ancestors += [0] * piece.known + masks[1:]
+        for index in range(piece.start, end + len(piece.parents)):
+            slots.append(int(tables[piece.seat, index // block_size]) * block_size + index % block_size)
+    sizes = [piece.known + len(piece.parents) for piece in pieces]
+    return RowLayout(
+        positions=ints(positions, device),
+        slots=ints(slots, device),
+        ancestors=ints(ancestors, device, torch.int64),
+        row_starts=ints(accumulate(sizes, initial=0), device),
+        kv_starts=ints((piece.start for piece in pieces), device),
+        tree_starts=ints((piece.start + piece.known for piece in pieces), device),
+        seats=ints((piece.seat for piece in pieces), device),
+        block_tables=tables.to(device),
+        max_segment_rows=max(sizes),
+        max_kv_length=max(piece.start + size for piece, size in zip(pieces, sizes, strict=True)),
+    )
+
+
+def trees_of(pieces, layout, device="cpu"):
+    """Every row's token is its index in its tree, so sampling n at a parent of row n accepts row n."""
+    sizes = [1 + len(piece.parents) for piece in pieces]
+    ends = layout.row_starts[1:].tolist()
+    return Trees(
+        starts=ints(accumulate(sizes, initial=0), device),
+        tokens=ints((row for size in sizes for row in range(size)), device),
+        parents=ints((parent for piece in pieces for parent in (-1, *piece.parents)), device),
+        slots=torch.cat([layout.slots[end - size : end] for end, size in zip(ends, sizes, strict=True)]),
+    )
+
+
+def rotation_table(positions, head_dim):
+    angles = torch.arange(positions)[:, None] * 1000 ** -(torch.arange(0, head_dim, 2) / head_dim)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def sampling_table(settings, device="cpu"):
+    """`settings` holds (temperature, top_k, top_p, min_p, noise key) for each seat."""
+    dtypes = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64)
+    columns = zip(zip(*settings, strict=True), dtypes, strict=True)
+    return SamplingTable(*(torch.tensor(column, dtype=dtype, device=device) for column, dtype in columns))
