@@ -1,0 +1,135 @@
+"""The two writers of the KV cache: new rows going in, and accepted draft nodes moving up."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import HeadNorms, KVCache, RowLayout, Trees
+
+_HEAD_TILE = 16
+_COPY_TILE = 1024
+
+
+def rotate_and_store(
+    qkv: Tensor, cos_sin: Tensor, norms: HeadNorms | None, layout: RowLayout, cache: KVCache, layer: int
+) -> Tensor:
+    shape = cache.shape
+    rows, heads = qkv.shape[0], qkv.shape[1] // shape.head_dim
+    query_heads = heads - 2 * shape.heads
+    queries = qkv.new_empty(rows, query_heads * shape.head_dim)
+    keys, values = cache.data[layer]
+    _rotate_and_store[rows, triton.cdiv(heads, _HEAD_TILE)](
+        qkv,
+        queries,
+        keys,
+        values,
+        cos_sin,
+        layout.positions,
+        layout.slots,
+        *((None, None, 0.0) if norms is None else (norms.query, norms.key, norms.eps)),
+        QUERY_HEADS=query_heads,
+        KV_HEADS=shape.heads,
+        HEAD_DIM=shape.head_dim,
+        HEAD_TILE=_HEAD_TILE,
+        PAIR_TILE=triton.next_power_of_2(shape.head_dim // 2),
+    )
+    return queries
+
+
+def compact_kv(cache: KVCache, trees: Trees, paths: Tensor) -> None:
+    shape = cache.shape
+    width = shape.heads * shape.head_dim
+    grid = (len(trees.starts) - 1, 2 * shape.layers, triton.cdiv(width, _COPY_TILE))
+    _compact_kv[grid](cache.data, cache.data.shape[2], trees.starts, trees.slots, paths, WIDTH=width, TILE=_COPY_TILE)
+
+
+@triton.jit(do_not_specialize=["positions", "slots"])
+def _rotate_and_store(
+    qkv: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    cos_sin: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    eps: tl.float32,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HEAD_TILE: tl.constexpr,
+    PAIR_TILE: tl.constexpr,
+) -> None:
+    """One row's heads, of whichever kind, each held as its left and its right half."""
+    HALF: tl.constexpr = HEAD_DIM // 2
+    row = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * HEAD_TILE + tl.arange(0, HEAD_TILE)[:, None]
+    key_heads = heads - QUERY_HEADS
+    value_heads = key_heads - KV_HEADS
+    pairs = tl.arange(0, PAIR_TILE)[None, :]
+    in_half = pairs < HALF
+    inside = (value_heads < KV_HEADS) & in_half
+    is_query = key_heads < 0
+    is_key = (key_heads >= 0) & (value_heads < 0)
+
+    source = qkv + (row * (QUERY_HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM + pairs
+    left = tl.load(source, inside, other=0.0).to(tl.float32)
+    right = tl.load(source + HALF, inside, other=0.0).to(tl.float32)
+    first_cached_head = tl.load(slots + row).to(tl.int64) * KV_HEADS
+    target = values + (first_cached_head + value_heads) * HEAD_DIM + pairs
+    _store_halves(target, left, right, inside & (value_heads >= 0), HALF)
+
+    if query_norm is not None:
+        scale = tl.rsqrt(tl.sum(left * left + right * right, axis=1) / HEAD_DIM + eps)[:, None]
+        left = left * scale * _norm_weights(query_norm, key_norm, is_query, pairs, in_half)
+        right = right * scale * _norm_weights(query_norm, key_norm, is_query, HALF + pairs, in_half)
+
+    angles = cos_sin + tl.load(positions + row).to(tl.int64) * HEAD_DIM + pairs
+    cos = tl.load(angles, in_half)
+    sin = tl.load(angles + HALF, in_half)
+    left, right = left * cos - right * sin, right * cos + left * sin
+    _store_halves(queries + (row * QUERY_HEADS + heads) * HEAD_DIM + pairs, left, right, inside & is_query, HALF)
+    _store_halves(keys + (first_cached_head + key_heads) * HEAD_DIM + pairs, left, right, inside & is_key, HALF)
+
+
+@triton.jit
+def _norm_weights(
+    query_norm: tl.tensor, key_norm: tl.tensor, is_query: tl.tensor, dims: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    return tl.where(is_query, tl.load(query_norm + dims, mask), tl.load(key_norm + dims, mask))
+
+
+@triton.jit
+def _store_halves(target: tl.tensor, left: tl.tensor, right: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> None:
+    tl.store(target, left, mask)
+    tl.store(target + HALF, right, mask)
+
+
+@triton.jit(do_not_specialize=["slot_count", "starts", "slots", "paths"])
+def _compact_kv(
+    cache: tl.tensor,
+    slot_count: tl.int32,
+    starts: tl.tensor,
+    slots: tl.tensor,
+    paths: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """One tree's path, for some columns of one layer's keys or values."""
+    start = tl.load(starts + tl.program_id(0))
+    size = tl.load(starts + tl.program_id(0) + 1) - start
+    columns = tl.program_id(2) * TILE + tl.arange(0, TILE)
+    inside = columns < WIDTH
+    plane = cache + tl.program_id(1).to(tl.int64) * slot_count * WIDTH + columns
+
+    # The row accepted at depth d is row d or a later one, so going down the path overwrites nothing still needed.
+    depth = 1
+    accepted = tl.load(paths + start + depth, depth < size, other=-1)
+    while accepted >= 0:
+        if accepted != depth:
+            source = tl.load(slots + start + accepted).to(tl.int64)
+            target = tl.load(slots + start + depth).to(tl.int64)
+            tl.store(plane + target * WIDTH, tl.load(plane + source * WIDTH, inside), inside)
+        depth += 1
+        accepted = tl.load(paths + start + depth, depth < size, other=-1)
