@@ -119,6 +119,7 @@ class Ops(Protocol):
         """Rotate queries and keys, write keys and values to their slots, and return the queries.
 
         `cos_sin` is [positions, head_dim], cosines then sines. Element i of a head pairs with i + head_dim / 2.
+        `qkv` may be overwritten.
         """
 
     def attend(self, queries: Tensor, layout: RowLayout, cache: KVCache, layer: int, window: int) -> Tensor:

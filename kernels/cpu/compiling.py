@@ -1,0 +1,65 @@
+"""Turns Python functions into native tasks for the thread pool, compiled once and cached on disk."""
+
+import hashlib
+import os
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from numba import types
+
+INT, REAL = types.int64, types.float64
+FLOATS, INTS, LONGS = (types.CPointer(element) for element in (types.float32, types.int32, types.int64))
+STORED = object()
+"""A pointer to weights or KV. A kernel is compiled for each dtype that it meets there."""
+
+# Numba has no 16-bit floats, so two integer types stand for them.
+BFLOAT16, FLOAT16 = types.uint16, types.int16
+_STORED_AS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: types.float32}
+
+Pointer = Any
+"""A raw pointer in compiled code: index it, or move it with `advance`."""
+
+inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# The compiler may split such a function's sums over vector lanes, in an order that depends on their length alone.
+summing = numba.njit(fastmath={"reassoc"}, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+class Kernel:
+    """A function `(task, arguments)`, where `arguments[0]` is a tuple of the declared types."""
+
+    def __init__(self, function: Callable[[int, Pointer], None], fields: tuple[Any, ...]) -> None:
+        self._function = function
+        self._fields = fields
+        self._compiled: dict[torch.dtype, Any] = {}
+        self.pack_into = struct.Struct("".join("d" if field is REAL else "q" for field in fields)).pack_into
+
+    def address(self, stored: torch.dtype) -> int:
+        if stored not in self._compiled:
+            pointer = types.CPointer(_STORED_AS[stored])
+            arguments = types.Tuple([pointer if field is STORED else field for field in self._fields])
+            signature = types.void(INT, types.CPointer(arguments))
+            with kernel_cache():
+                self._compiled[stored] = numba.cfunc(signature, cache=True, error_model="numpy")(self._function)
+        return self._compiled[stored].address
+
+
+def kernel(*fields: Any) -> Callable[[Callable[[int, Pointer], None]], Kernel]:
+    return lambda function: Kernel(function, fields)
+
+
+@contextmanager
+def kernel_cache() -> Iterator[None]:
+    """Cache under a hash of this whole package: Numba alone would miss a change to an inlined function."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    usual = numba.config.CACHE_DIR
+    root = usual or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "outrider", "kernels")
+    numba.config.CACHE_DIR = str(Path(root, hashlib.sha256(sources).hexdigest()[:16]))
+    try:
+        yield
+    finally:
+        numba.config.CACHE_DIR = usual

@@ -1,0 +1,47 @@
+"""Norms and the activation, a row to a task."""
+
+import numpy as np
+
+from .compiling import FLOATS, INT, REAL, Pointer, inlined, kernel, summing
+from .scalars import advance, exp
+
+
+@kernel(FLOATS, FLOATS, FLOATS, INT, FLOATS, INT, REAL)
+def add_rms_norm(row: int, arguments: Pointer) -> None:
+    out, residual, update, has_update, weight, width, eps = arguments[0]
+    x = advance(residual, row * width)
+    if has_update:
+        for index in range(width):
+            x[index] += update[row * width + index]
+    rms_norm(advance(out, row * width), x, weight, width, eps)
+
+
+@kernel(FLOATS, FLOATS, INT)
+def silu_mul(row: int, arguments: Pointer) -> None:
+    out, gate_up, width = arguments[0]
+    gate, up = advance(gate_up, 2 * row * width), advance(gate_up, (2 * row + 1) * width)
+    for index in range(width):
+        out[row * width + index] = gate[index] / (np.float32(1) + exp(-gate[index])) * up[index]
+
+
+@inlined
+def rms_norm(out: Pointer, x: Pointer, weight: Pointer, width: int, eps: float) -> None:
+    scale = np.float32(1 / np.sqrt(_sum_of_squares(x, width) / width + eps))
+    for index in range(width):
+        out[index] = x[index] * scale * weight[index]
+
+
+@summing
+def _sum_of_squares(x: Pointer, count: int) -> np.float32:
+    total = np.float32(0)
+    for index in range(count):
+        total += x[index] * x[index]
+    return total
+
+
+@summing
+def sum_of(x: Pointer, count: int) -> np.float32:
+    total = np.float32(0)
+    for index in range(count):
+        total += x[index]
+    return total

@@ -1,0 +1,72 @@
+"""The layout of the KV cache, and the kernels that write to it.
+
+The cache is [layers, blocks, heads, page]. A page holds one head's part of a block: first its keys, transposed to
+[head_dim, slots], then its values, [slots, head_dim]. Rows of both are padded to the tile's width.
+"""
+
+import numpy as np
+
+from .compiling import FLOATS, INT, INTS, REAL, STORED, Pointer, inlined, kernel
+from .elementwise import rms_norm
+from .scalars import advance, store
+from .tile import NARROW
+
+
+def page_layout(head_dim: int, block_size: int) -> tuple[int, int, int, int]:
+    """The stride of the keys, the start and the stride of the values, and the size of a page, in elements."""
+    key_stride, value_stride = block_size + -block_size % NARROW, head_dim + -head_dim % NARROW
+    values_at = head_dim * key_stride
+    return key_stride, values_at, value_stride, values_at + block_size * value_stride
+
+
+native_page_layout = inlined(page_layout)
+
+
+@kernel(FLOATS, FLOATS, FLOATS, INTS, INTS, FLOATS, FLOATS, INT, REAL, STORED, INT, INT, INT, INT)
+def rotate_and_store(row: int, arguments: Pointer) -> None:
+    (out, qkv, cos_sin, positions, slots, query_norm, key_norm, has_norms, eps,
+     cache, query_heads, kv_heads, head_dim, block_size) = arguments[0]  # fmt: skip
+    key_stride, values_at, value_stride, page_size = native_page_layout(head_dim, block_size)
+    heads = advance(qkv, row * (query_heads + 2 * kv_heads) * head_dim)
+    half = head_dim // 2
+    cos = advance(cos_sin, np.int64(positions[row]) * head_dim)
+    sin = advance(cos, half)
+    block, offset = divmod(slots[row], block_size)
+    for head in range(query_heads + kv_heads):
+        x = advance(heads, head * head_dim)
+        if has_norms:
+            rms_norm(x, x, query_norm if head < query_heads else key_norm, head_dim, eps)
+        for index in range(half):
+            left, right = x[index], x[half + index]
+            x[index] = left * cos[index] - right * sin[index]
+            x[half + index] = right * cos[index] + left * sin[index]
+    for index in range(query_heads * head_dim):
+        out[row * query_heads * head_dim + index] = heads[index]
+    for head in range(kv_heads):
+        page = advance(cache, (block * kv_heads + head) * page_size)
+        key = advance(heads, (query_heads + head) * head_dim)
+        value = advance(key, kv_heads * head_dim)
+        for index in range(head_dim):
+            store(page, index * key_stride + offset, key[index])
+        for index in range(head_dim):
+            store(page, values_at + offset * value_stride + index, value[index])
+
+
+@kernel(STORED, INTS, INTS, INTS, INT, INT, INT, INT, INT)
+def compact(layer: int, arguments: Pointer) -> None:
+    cache, starts, slots, paths, trees, blocks, heads, head_dim, block_size = arguments[0]
+    key_stride, values_at, value_stride, page_size = native_page_layout(head_dim, block_size)
+    for tree in range(trees):
+        root = starts[tree]
+        for depth in range(1, starts[tree + 1] - root):
+            node = paths[root + depth]
+            if node <= depth:  # already in place, or past the end of the path
+                continue
+            from_block, source = divmod(slots[root + node], block_size)
+            to_block, target = divmod(slots[root + depth], block_size)
+            for head in range(heads):
+                old = advance(cache, ((layer * blocks + from_block) * heads + head) * page_size)
+                new = advance(cache, ((layer * blocks + to_block) * heads + head) * page_size)
+                for index in range(head_dim):
+                    new[index * key_stride + target] = old[index * key_stride + source]
+                    new[values_at + target * value_stride + index] = old[values_at + source * value_stride + index]

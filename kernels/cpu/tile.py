@@ -1,0 +1,129 @@
+"""The inner loop of the matrix product and of attention: a few rows times a narrow panel, summed in registers.
+
+Every output is one chain of multiply-adds in the order of the inner index. So its bits do not depend on the
+number of rows, on its column, or on where the chain was cut and resumed.
+"""
+
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils, config
+from numba.extending import intrinsic
+
+from .compiling import BFLOAT16, FLOAT16, FLOATS, INT
+
+TILE_ROWS = 6  # 12 sums, 2 weights and an input fill AVX2's 16 registers
+NARROW = 16
+_features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+WIDE = 32 if "+avx512f" in _features else 16
+
+_i32, _i64, _f32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
+_bytes = ir.IntType(8).as_pointer()
+
+
+class _Emitter:
+    """Writes the LLVM code for a tile that is two vectors wide."""
+
+    def __init__(self, builder: ir.IRBuilder, width: int, stored: Any) -> None:
+        self.builder, self.lanes, self.stored = builder, width // 2, stored
+        self.floats, self.ints = ir.VectorType(_f32, self.lanes), ir.VectorType(_i32, self.lanes)
+        # A shift and a mask widen pairs of bfloat16, which parts the even columns from the odd ones.
+        paired = stored == BFLOAT16
+        self.columns = [*range(0, width, 2), *range(1, width, 2)] if paired else list(range(width))
+
+    def tile(self, rows: int, args: Any) -> None:
+        builder = self.builder
+        _, out, out_stride, resume, x, x_stride, panel, panel_rows, depth, ahead, ahead_step = args
+        outs = [builder.gep(out, [builder.mul(out_stride, _i64(row))]) for row in range(rows)]
+        xs = [builder.gep(x, [builder.mul(x_stride, _i64(row))]) for row in range(rows)]
+        sums = [[cgutils.alloca_once_value(builder, self.floats(None)) for _ in range(2)] for _ in range(rows)]
+        with builder.if_then(resume):
+            for pair, row in zip(sums, outs, strict=True):
+                halves = [builder.load(self._half(row, half, self.floats), align=4) for half in range(2)]
+                for total, value in zip(pair, self._shuffle(halves, self.columns), strict=True):
+                    builder.store(value, total)
+        with cgutils.for_range(builder, depth) as loop:
+            self._prefetch(builder.gep(builder.bitcast(ahead, _bytes), [builder.mul(loop.index, ahead_step)]))
+            if isinstance(panel_rows.type, ir.PointerType):
+                offset = builder.load(builder.gep(panel_rows, [loop.index]))
+            else:
+                offset = builder.mul(panel_rows, loop.index)
+            weights = self._widen(builder.gep(panel, [offset]))
+            for pair, row in zip(sums, xs, strict=True):
+                value = self._spread(builder.load(builder.gep(row, [loop.index])))
+                for total, weight in zip(pair, weights, strict=True):
+                    builder.store(self._fma(value, weight, builder.load(total)), total)
+        in_order = [self.columns.index(column) for column in range(2 * self.lanes)]
+        for pair, row in zip(sums, outs, strict=True):
+            for half, value in enumerate(self._shuffle([builder.load(total) for total in pair], in_order)):
+                builder.store(value, self._half(row, half, self.floats), align=4)
+
+    def _half(self, pointer: Any, half: int, vector: ir.VectorType) -> Any:
+        return self.builder.bitcast(self.builder.gep(pointer, [_i64(half * self.lanes)]), vector.as_pointer())
+
+    def _widen(self, pointer: Any) -> list[Any]:
+        builder = self.builder
+        if self.stored == BFLOAT16:
+            pairs = builder.load(self._half(pointer, 0, self.ints), align=2)
+            parts = builder.shl(pairs, self.ints(16)), builder.and_(pairs, self.ints(-0x10000))
+            return [builder.bitcast(part, self.floats) for part in parts]
+        if self.stored == FLOAT16:
+            halves = ir.VectorType(ir.HalfType(), self.lanes)
+            parts = tuple(builder.load(self._half(pointer, half, halves), align=2) for half in range(2))
+            return [builder.fpext(part, self.floats) for part in parts]
+        return [builder.load(self._half(pointer, half, self.floats), align=4) for half in range(2)]
+
+    def _shuffle(self, halves: list[Any], order: list[int]) -> list[Any]:
+        return [self.builder.shuffle_vector(*halves, self.ints(order[at : at + self.lanes])) for at in (0, self.lanes)]
+
+    def _spread(self, value: Any) -> Any:
+        single = self.builder.insert_element(self.floats(ir.Undefined), value, _i32(0))
+        return self.builder.shuffle_vector(single, single, self.ints(None))
+
+    def _fma(self, *operands: Any) -> Any:
+        return self._call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, *operands)
+
+    def _prefetch(self, address: Any) -> None:
+        self._call("llvm.prefetch.p0", ir.VoidType(), address, _i32(0), _i32(3), _i32(1))
+
+    def _call(self, name: str, result: ir.Type, *operands: Any) -> Any:
+        signature = ir.FunctionType(result, [operand.type for operand in operands])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), operands)
+
+
+def _tile_of_width(width: int) -> Any:
+    @intrinsic
+    def tile(
+        typer: Any,
+        rows: Any,
+        out: Any,
+        out_stride: Any,
+        resume: Any,
+        x: Any,
+        x_stride: Any,
+        panel: Any,
+        panel_rows: Any,
+        depth: Any,
+        ahead: Any,
+        ahead_step: Any,
+    ) -> Any:
+        """out[:rows, :width] = x[:rows, :depth] @ panel[:depth, :width], continuing the sums in `out` if `resume`.
+
+        `panel_rows` is the stride of the panel, or a pointer to each row's offset in it.
+        Meanwhile it prefetches from `ahead`, `ahead_step` bytes further for each of the panel's rows.
+        """
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            emitter = _Emitter(builder, width, panel.dtype)
+            for count in range(1, TILE_ROWS + 1):
+                with builder.if_then(builder.icmp_signed("==", args[0], _i64(count))):
+                    emitter.tile(count, args)
+
+        row_type = panel_rows if isinstance(panel_rows, types.CPointer) else INT
+        return types.void(INT, FLOATS, INT, types.boolean, FLOATS, INT, panel, row_type, INT, ahead, INT), generate
+
+    return tile
+
+
+narrow_tile, wide_tile = _tile_of_width(NARROW), _tile_of_width(WIDE)

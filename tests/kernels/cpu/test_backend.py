@@ -1,0 +1,142 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from outrider.kernels.cpu.backend import NumbaOps
+from outrider.kernels.interface import NO_TOKEN, HeadNorms, KVShape
+from outrider.kernels.reference import ReferenceOps
+from tests.kernels.scenes import (
+    Piece,
+    ints,
+    layout_of,
+    random_parents,
+    rotation_table,
+    sampling_table,
+    shuffled_tables,
+    trees_of,
+)
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+ours, reference = NumbaOps(threads=3), ReferenceOps(torch.device("cpu"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 48), (7, 37, 19), (13, 160, 960), (101, 48, 3000)])
+def test_linear_matches_the_reference_and_ignores_the_batch(dtype, rows, outputs, inputs):
+    x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs).to(dtype), torch.randn(outputs)
+    matrix = ours.prepare_matrix(weight)
+    out = ours.linear(x, matrix, bias)
+    assert_close(out, reference.linear(x, reference.prepare_matrix(weight), bias), atol=1e-3, rtol=1e-4)
+    assert torch.equal(out, torch.cat([ours.linear(row[None].clone(), matrix, bias) for row in x]))
+    tokens = ints([outputs - 1, 0, 17])
+    assert torch.equal(ours.embed(tokens, matrix), weight[tokens].float())
+
+
+@pytest.mark.parametrize("width", [6, 100, 960])
+def test_norm_and_activation(width):
+    residual, update, weight = torch.randn(5, width), torch.randn(5, width), torch.randn(width)
+    for addend in (update, None):
+        mine, theirs = residual.clone(), residual.clone()
+        out = ours.add_rms_norm(mine, addend, weight, 1e-5)
+        assert_close(out, reference.add_rms_norm(theirs, addend, weight, 1e-5))
+        assert torch.equal(mine, theirs)
+    gate_up = 40 * torch.randn(5, 2 * width)
+    assert_close(ours.silu_mul(gate_up), reference.silu_mul(gate_up))
+
+
+class Attention:
+    """One layer's cache, filled with NaN, and the way from qkv rows to attention outputs."""
+
+    def __init__(self, ops, shape, window=0, norms=None):
+        self.ops, self.shape, self.window, self.norms = ops, shape, window, norms
+        self.tables = shuffled_tables(3, 256 // shape.block_size)
+        self.cache = ops.allocate_kv(shape, self.tables.numel())
+        self.cache.data.fill_(torch.nan)
+
+    def layout(self, pieces):
+        return layout_of(pieces, self.tables, self.shape.block_size)
+
+    def __call__(self, pieces, qkv):
+        layout, angles = self.layout(pieces), rotation_table(256, self.shape.head_dim)
+        queries = self.ops.rotate_and_store(qkv.clone(), angles, self.norms, layout, self.cache, 1)
+        return self.ops.attend(queries, layout, self.cache, 1, self.window)
+
+
+shapes = st.builds(
+    KVShape,
+    layers=st.just(2),
+    heads=st.integers(1, 2),
+    head_dim=st.sampled_from([8, 24, 64]),
+    block_size=st.sampled_from([1, 4, 16, 32]),
+    dtype=st.sampled_from(DTYPES),
+)
+groups, windows, seeds = st.sampled_from([1, 3, 7]), st.sampled_from([0, 0, 1, 5, 40]), st.integers(0, 1000)
+
+
+@given(shapes, groups, windows, st.booleans(), seeds)
+def test_attention_matches_the_reference(shape, group, window, normed, seed):
+    torch.manual_seed(seed)
+    norms = HeadNorms(torch.rand(shape.head_dim), torch.rand(shape.head_dim), 1e-6) if normed else None
+    mine, theirs = Attention(ours, shape, window, norms), Attention(reference, shape, window, norms)
+    first = [Piece(0, 0, 90), Piece(2, 0, 1 + seed % 40)]
+    second = [Piece(2, 1 + seed % 40, 1, random_parents(seed % 64, seed)), Piece(1, 0, 5, (0, 0, 1)), Piece(0, 90, 1)]
+    for pieces in (first, second):
+        qkv = torch.randn(len(mine.layout(pieces).slots), (group + 2) * shape.heads * shape.head_dim)
+        tolerance = 1e-5 if shape.dtype == torch.float32 else 1e-2
+        assert_close(mine(pieces, qkv), theirs(pieces, qkv), atol=tolerance, rtol=tolerance)
+
+
+@given(shapes, groups, windows, st.integers(1, 150), seeds)
+def test_a_token_gets_the_same_bits_in_prefill_in_decode_and_on_any_branch(shape, group, window, known, seed):
+    torch.manual_seed(seed)
+    parents = random_parents(30, seed)
+    path = [30]
+    while path[0]:
+        path.insert(0, parents[path[0] - 1])
+    qkv = torch.randn(known + 31, (group + 2) * shape.heads * shape.head_dim)
+    rows = [*range(known - 1), *(known - 1 + node for node in path), -1]
+    attend = Attention(ours, shape, window)
+    prefilled = attend([Piece(0, 0, len(rows))], qkv[rows])
+    decoded = torch.cat([attend([Piece(1, index, 1)], qkv[[row]]) for index, row in enumerate(rows)])
+    assert torch.equal(prefilled, decoded)
+
+    tree = [Piece(2, 0, known, parents)]
+    off_path = [known - 1 + node for node in range(31) if node not in path]
+    assert torch.equal(attend(tree, qkv.index_fill(0, torch.tensor(off_path), torch.nan)[:-1])[rows[:-1]], decoded[:-1])
+
+    trees = trees_of(tree, attend.layout(tree))
+    sampled = ints([99] * 31)
+    sampled[path[:-1]] = ints(path[1:])
+    paths = ours.accept(trees, sampled)
+    assert paths.tolist() == reference.accept(trees, sampled).tolist() == path + [-1] * (31 - len(path))
+    ours.compact_kv(attend.cache, trees, paths)
+    assert torch.equal(attend([Piece(2, len(rows) - 1, 1)], qkv[-1:]), decoded[-1:])
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [(0, 0, 1, 0), (1, 0, 1, 0), (2.5, 7, 1, 0), (0.7, 0, 0.8, 0), (1, 0, 1e-9, 0), (3, 0, 1, 0.2), (3, 40, 0.6, 0.01)],
+)
+def test_sampling_matches_the_reference(setting):
+    logits = (3 * torch.randn(200, 1003)).bfloat16().float()  # coarse, so that there are ties
+    logits[:, 5] = -torch.inf
+    table = sampling_table([(*setting, key) for key in (0, -(2**63), 2**63 - 1, 12345)])
+    arguments = (logits, table, ints(row % 4 for row in range(200)), ints(range(200)))
+    assert torch.equal(ours.sample(*arguments), reference.sample(*arguments))
+    assert_close(ours.log_normalizers(logits), logits.logsumexp(-1))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_row_with_no_distribution_gives_no_token(temperature):
+    logits = torch.randn(5, 100)
+    logits[0, 7], logits[1, 99], logits[2, 3], logits[3] = torch.nan, -torch.nan, torch.inf, -torch.inf
+    logits[4, 42] = 1000
+    tokens = ours.sample(logits, sampling_table([(temperature, 0, 1, 0, 1)]), ints([0] * 5), ints(range(5)))
+    assert tokens.tolist() == [NO_TOKEN] * 4 + [42]
