@@ -20,7 +20,7 @@ _NARROW_LANES = tl.constexpr(16)  # the fewest rows that tensor cores multiply
 _SPLIT_GRAIN = tl.constexpr(256)  # keys are split only at multiples of this KV index
 _MOST_SPLITS = 32
 _PROGRAMS_TO_FILL_GPU = 512
-_TILE_BYTES = 16 * 1024  # queries and two stages of keys and values then fit the 99 KB of consumer Ampere
+_TILE_ELEMENTS = 64 * 128  # 16-bit queries and two stages of keys and values then fit consumer Ampere's 99 KB
 _NO_WINDOW = 2**30
 
 _INFINITY = tl.constexpr(float("inf"))
@@ -57,7 +57,8 @@ def attend(queries: Tensor, layout: RowLayout, cache: KVCache, layer: int, windo
     shape = cache.shape
     group = queries.shape[1] // (shape.heads * shape.head_dim)
     dim_tile = max(16, triton.next_power_of_2(shape.head_dim))
-    vectors_per_tile = min(64, _TILE_BYTES // (dim_tile * max(queries.itemsize, shape.dtype.itemsize)))
+    # A float32 product gets no tensor cores, and spills registers at any but the smallest size.
+    vectors_per_tile = 16 if torch.float32 in (queries.dtype, shape.dtype) else min(64, _TILE_ELEMENTS // dim_tile)
     window = window or _NO_WINDOW
     keys, values = cache.data[layer]
     out = torch.empty_like(queries)
