@@ -1,0 +1,55 @@
+"""Runs the Triton back end where there is no GPU."""
+
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+
+@contextmanager
+def interpreted_ops():
+    """A `TritonOps` for CPU tensors, valid inside the block. Use float32 or float16: bfloat16 dots come out wrong.
+
+    TRITON_INTERPRET acts when a kernel is decorated, and torch or transformers may have imported Triton's own long
+    before. Redirecting the calls instead works in any import order and leaves the environment alone. The interpreter
+    does not undo all its changes to `triton.language`, so compile nothing in this process afterwards.
+    """
+    triton = pytest.importorskip("triton")
+    from triton.runtime import interpreter
+
+    from outrider.kernels.gpu.backend import TritonOps
+
+    interpreted = cache(interpreter.InterpretedFunction)
+    # Masked lanes compute with infinities and NaN, which numpy would warn about.
+    with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+        patch.setattr(triton.JITFunction, "run", lambda self, *args, **kw: interpreted(self.fn).run(*args, **kw))
+        patch.setattr(triton.JITFunction, "__call__", lambda self, *args, **kw: interpreted(self.fn)(*args, **kw))
+        if triton.__version__.startswith("3.6."):
+            _mend_loop_bounds(interpreter, patch)
+        yield TritonOps(torch.device("cpu"))
+
+
+def _mend_loop_bounds(interpreter, patch):
+    """Triton 3.6 reads a loop's bounds by calling int() on an array of one element, which numpy 2.4 refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_and_index)
+
+
+@contextmanager
+def available_ops():
+    """A `TritonOps` on the GPU if there is one, and in the interpreter if not."""
+    if torch.cuda.is_available():
+        pytest.importorskip("triton")
+        from outrider.kernels.gpu.backend import TritonOps
+
+        yield TritonOps(torch.device("cuda"))
+    else:
+        with interpreted_ops() as ops:
+            yield ops
