@@ -1,0 +1,110 @@
+"""Sends prompts at a given concurrency or arrival rate, and times each reply."""
+
+import asyncio
+import contextlib
+import random
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from .client import ChatClient, ServerError
+from .workloads import Prompt
+
+_WARM_UP = Prompt("", [{"role": "user", "content": "Say hello."}], repeat=-1)
+_PROMPTS_PER_STREAM = 2  # in one turn of a comparison
+
+
+@dataclass(frozen=True)
+class Load:
+    concurrency: int | None = None
+    rate: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.rate:g} a second" if self.rate else f"{self.concurrency} at once"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    client: ChatClient
+    body: dict[str, Any]
+
+
+@dataclass
+class Sample:
+    first_token_s: float = 0.0
+    decode_s: float = 0.0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    steps: int | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Turn:
+    seconds: float
+    samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class Run:
+    target: Target
+    turns: list[Turn] = field(default_factory=list)
+    # A fresh cache_salt, or the server would answer from the prefixes and replies of an earlier run.
+    salt: str = field(default_factory=lambda: secrets.token_hex(8))
+
+
+async def run_load(targets: list[Target], prompts: list[Prompt], load: Load) -> list[Run]:
+    """Several targets take turns on the same few prompts, so that a machine whose speed wanders favours none."""
+    runs, size = [Run(target) for target in targets], len(prompts)
+    if len(runs) > 1 and load.concurrency:
+        size = 1 if load.concurrency == 1 else _PROMPTS_PER_STREAM * load.concurrency
+    async with contextlib.AsyncExitStack() as stack:
+        for run in runs:
+            await stack.enter_async_context(run.target.client)
+            if error := (await _send(run, _WARM_UP, max_tokens=4)).error:
+                raise ServerError(error)
+        for number, first in enumerate(range(0, len(prompts), size)):
+            for run in runs[:: -1 if number % 2 else 1]:
+                start = time.perf_counter()
+                samples = await _drive(run, prompts[first : first + size], load)
+                run.turns.append(Turn(time.perf_counter() - start, samples))
+    return runs
+
+
+async def _drive(run: Run, prompts: list[Prompt], load: Load) -> list[Sample]:
+    streams, arrivals = asyncio.Semaphore(load.concurrency or len(prompts)), random.Random(0)
+
+    async def send(prompt: Prompt, delay: float) -> Sample:
+        await asyncio.sleep(delay)
+        async with streams:
+            return await _send(run, prompt)
+
+    calls, delay = [], 0.0
+    for prompt in prompts:
+        calls.append(send(prompt, delay))
+        delay += arrivals.expovariate(load.rate) if load.rate else 0.0
+    return await asyncio.gather(*calls)
+
+
+async def _send(run: Run, prompt: Prompt, **overrides: Any) -> Sample:
+    body = {"messages": prompt.messages, "cache_salt": f"{run.salt}-{prompt.repeat}"} | run.target.body | overrides
+    sample, start, chunks = Sample(), time.perf_counter(), 0
+    try:
+        async for chunk in run.target.client.stream(body):
+            if chunk.has_token:
+                sample.first_token_s = sample.first_token_s or time.perf_counter() - start
+                chunks += 1
+            if chunk.usage:
+                sample.prompt_tokens = chunk.usage.get("prompt_tokens", 0)
+                sample.output_tokens = chunk.usage.get("completion_tokens", 0)
+            if chunk.metrics:
+                sample.steps = chunk.metrics.get("steps")
+    except ServerError as error:
+        sample.error = str(error)
+    seconds = time.perf_counter() - start
+    sample.first_token_s = sample.first_token_s or seconds
+    sample.decode_s = seconds - sample.first_token_s
+    sample.output_tokens = sample.output_tokens or chunks  # from a server that reports no usage
+    return sample

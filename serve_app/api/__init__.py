@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP API. It knows nothing of Ray."""

@@ -1,0 +1,89 @@
+"""The routes."""
+
+import asyncio
+
+from fastapi import FastAPI, Request, Response
+
+from ... import __version__
+from ...workers.errors import InvalidRequest
+from ..options import ServerConfig
+from ..replica_client import ReplicaClient, ReplicaUnavailable
+from .errors import EXPECTED, ApiError, api_error
+from .formats import ChatFormat, ChoiceFormat, CompletionFormat, Json
+from .generation import GenerationResponse
+from .guard import Guard
+from .reply import Reply
+from .schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from .served_model import ServedModel
+
+
+def create_app(config: ServerConfig, model: ServedModel, replica: ReplicaClient) -> FastAPI:
+    # FastAPI's documentation pages load scripts from other sites.
+    app = FastAPI(title="Outrider", version=__version__, docs_url=None, redoc_url=None)
+    app.add_middleware(Guard, api_keys=config.api_key, admin_key=config.admin_key)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return api_error(error).response
+
+    for kind in (*EXPECTED, Exception):
+        app.add_exception_handler(kind, refuse)
+
+    async def generate(body: ChatBody | CompletionBody, http: Request, shape: type[ChoiceFormat]) -> Response:
+        model.name_for(body.model)
+        # In a thread, so that tokenizing a long prompt does not hold up the running streams.
+        requests = await asyncio.to_thread(model.requests_for, body, replica.endpoint.rules, http.user)
+        return GenerationResponse(Reply(body, requests, model, shape), replica, http.headers.get("x-request-id", ""))
+
+    def describe(name: str) -> Json:
+        card = {"id": name, "object": "model", "created": model.created, "owned_by": "outrider"}
+        return card | {"max_model_len": replica.endpoint.rules.max_model_len}
+
+    @app.post("/v1/chat/completions")
+    async def chat(body: ChatBody, http: Request) -> Response:
+        return await generate(body, http, ChatFormat)
+
+    @app.post("/v1/completions")
+    async def complete(body: CompletionBody, http: Request) -> Response:
+        return await generate(body, http, CompletionFormat)
+
+    @app.get("/v1/models")
+    async def list_models() -> Json:
+        return {"object": "list", "data": [describe(name) for name in model.names]}
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Json:
+        return describe(model.name_for(name))
+
+    @app.post("/tokenize")
+    def tokenize(body: TokenizeBody) -> Json:
+        model.name_for(body.model)
+        if (body.prompt is None) == (not body.messages):
+            raise InvalidRequest("prompt", "send either prompt or messages")
+        if body.prompt is None:
+            tokens = model.encode_conversation(body)
+        else:
+            tokens = model.tokenizer.encode(body.prompt, "prompt", body.add_special_tokens)
+        return {"count": len(tokens), "max_model_len": replica.endpoint.rules.max_model_len, "tokens": tokens}
+
+    @app.post("/detokenize")
+    def detokenize(body: DetokenizeBody) -> Json:
+        model.name_for(body.model)
+        return {"prompt": model.tokenizer.decode(replica.endpoint.rules.checked_ids("tokens", body.tokens))}
+
+    @app.get("/health")
+    async def health() -> Json:
+        if not replica.ready:
+            raise ReplicaUnavailable("the engine is being restarted")
+        return {"status": "ok"}
+
+    @app.get("/version")
+    async def version() -> Json:
+        return {"version": __version__}
+
+    @app.get("/worker_status")
+    async def worker_status(http: Request) -> Json:
+        if not http.user.is_admin:
+            raise ApiError(403, "/worker_status needs the admin key")
+        return {"replicas": [replica.status()]}
+
+    return app

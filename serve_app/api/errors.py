@@ -1,0 +1,71 @@
+"""Every failure, in OpenAI's shape."""
+
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from ...workers.errors import InvalidRequest
+from ..replica_client import QueueFull, ReplicaUnavailable
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_MAX_MESSAGE_LENGTH = 1000
+
+
+class ApiError(HTTPException):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(status, message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode())
+        self.param, self.code = param, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status_code, "invalid_request_error" if self.status_code < 500 else "server_error")
+        return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def response(self) -> JSONResponse:
+        headers = {"Retry-After": "1"} if self.status_code in (429, 503) else None
+        return JSONResponse(self.body, self.status_code, headers)
+
+
+EXPECTED = (HTTPException, InvalidRequest, RequestValidationError, QueueFull, ReplicaUnavailable)
+
+
+def api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case HTTPException():
+            return ApiError(error.status_code, error.detail)
+        case InvalidRequest():
+            return ApiError(400, str(error), error.field)
+        case RequestValidationError():
+            return _schema_error(error)
+        case QueueFull():
+            return ApiError(429, str(error), code="queue_full")
+        case ReplicaUnavailable():
+            return ApiError(503, str(error), code="engine_unavailable")
+        case _:
+            return ApiError(500, "an internal error ended the request")
+
+
+def _schema_error(error: RequestValidationError) -> ApiError:
+    # Of a union's alternatives, the one that got furthest is the one that the client meant.
+    problems = error.errors()
+    problem = max(
+        (one for one in problems if one["loc"][:2] == problems[0]["loc"][:2]), key=lambda one: len(one["loc"])
+    )
+    cause, path = problem.get("ctx", {}).get("error"), problem["loc"][1:]
+    if isinstance(cause, InvalidRequest):
+        return api_error(cause)
+    if problem["type"] == "json_invalid":
+        return ApiError(400, f"the body is not valid JSON: {cause}")
+    if not path:
+        return ApiError(400, "the body must be a JSON object, sent with Content-Type: application/json")
+    steps = [step for step in path[1:] if isinstance(step, int) or (step.isidentifier() and step not in _TYPE_NAMES)]
+    where = path[0] + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
+    return ApiError(400, f"{where}: {problem['msg']}", path[0])
+
+
+_TYPE_NAMES = ("str", "int", "bool")  # pydantic puts a union's alternative into the path

@@ -1,0 +1,92 @@
+"""Runs one call's requests on the engine for as long as its client stays."""
+
+import asyncio
+import logging
+import time
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ..replica_client import Inbox, ReplicaClient
+from .errors import EXPECTED, api_error
+from .formats import Json
+from .reply import Reply, failure_of
+
+logger = logging.getLogger(__name__)
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class GenerationResponse(Response):
+    """A stream's headers wait for its first token, so that a failure before it still has its own status."""
+
+    def __init__(self, reply: Reply, replica: ReplicaClient, request_id: str) -> None:
+        super().__init__()
+        self._reply, self._replica, self._request_id = reply, replica, request_id
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, outcome = time.monotonic(), "the client left"
+        answering = asyncio.create_task(self._answer(scope, receive, send))
+        leaving = asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            outcome = answering.result() if answering.done() else outcome
+        finally:
+            answering.cancel()
+            leaving.cancel()
+            usage = self._reply.usage()
+            logger.info(
+                "request %r: %s; %d prompt and %d completion tokens in %.2f s",
+                self._request_id[:128], outcome, usage["prompt_tokens"], usage["completion_tokens"],
+                time.monotonic() - start,
+            )  # fmt: skip
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> str:
+        try:
+            with self._replica.submit(self._reply.requests) as inbox:
+                await self._follow(inbox, send)
+            if self._streaming:
+                await self._send_events(send, list(self._reply.closing_chunks()), last=True)
+            else:
+                body = msgspec.json.encode(self._reply.whole())
+                await Response(body, media_type="application/json")(scope, receive, send)
+            return "done"
+        except Exception as error:
+            if not isinstance(error, EXPECTED):
+                logger.exception("request %r failed", self._request_id[:128])
+            failure = api_error(error)
+        if self._streaming:
+            await self._send_events(send, [failure.body], last=True)
+        else:
+            await failure.response(scope, receive, send)
+        return f"error {failure.status_code}"
+
+    async def _follow(self, inbox: Inbox, send: Send) -> None:
+        while not self._reply.finished:
+            updates, chunks = await inbox.take(), []
+            for update in updates:
+                self._reply.add(update)
+                if self._reply.streamed and update.tokens:
+                    chunks.append(self._reply.chunk(update))
+            if chunks:
+                await self._send_events(send, chunks)
+            if failure := next(filter(None, map(failure_of, updates)), None):
+                raise failure
+
+    async def _send_events(self, send: Send, events: list[Json], last: bool = False) -> None:
+        if not self._streaming:
+            self._streaming = True
+            await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        payloads = [*map(msgspec.json.encode, events), *[b"[DONE]"] * last]
+        body = b"".join(b"data: %s\n\n" % payload for payload in payloads)
+        await send({"type": "http.response.body", "body": body, "more_body": not last})
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,65 @@
+"""What every request passes before its route: the key, and the size of its body."""
+
+import hashlib
+import hmac
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .errors import ApiError
+
+MAX_BODY_BYTES = 16 << 20
+_OPEN_PATHS = ("/health",)
+
+
+@dataclass(frozen=True)
+class Caller:
+    tenant: str
+    is_admin: bool
+
+
+class Guard:
+    """Plain ASGI, because Starlette's BaseHTTPMiddleware hides disconnects from the routes."""
+
+    def __init__(self, app: ASGIApp, api_keys: tuple[str, ...], admin_key: str | None) -> None:
+        self._app = app
+        self._callers = {_digest(key.encode()): admin_key is None for key in api_keys}
+        if admin_key is not None:
+            self._callers[_digest(admin_key.encode())] = True
+        self._anyone = None if api_keys else Caller("", is_admin=admin_key is None)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        caller = self._identify(headers.get("authorization", ""))
+        too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+        if caller is None:
+            refusal = ApiError(401, "send a valid key as `Authorization: Bearer KEY`", code="invalid_api_key")
+            return await refusal.response(scope, receive, send)
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            return await too_large.response(scope, receive, send)
+        received = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_BODY_BYTES:
+                raise too_large
+            return message
+
+        return await self._app({**scope, "user": caller}, receive_within_limit, send)
+
+    def _identify(self, authorization: str) -> Caller | None:
+        scheme, _, key = authorization.partition(" ")
+        digest = _digest(key.strip().encode("latin-1"))
+        for known, is_admin in self._callers.items():
+            if scheme.lower() == "bearer" and hmac.compare_digest(digest, known):
+                return Caller(digest, is_admin)
+        return self._anyone
+
+
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()

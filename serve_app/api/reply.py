@@ -1,0 +1,106 @@
+"""Gathers the engine's updates for one call into chunks or into a whole reply."""
+
+import secrets
+import time
+from collections.abc import Iterator
+
+from ...workers.outputs import RequestUpdate
+from ...workers.request import Request
+from ..text.detokenizer import Detokenizer
+from .errors import ApiError
+from .formats import ChoiceFormat, Json
+from .schemas import GenerationBody
+from .served_model import ServedModel
+
+
+class _Choice:
+    def __init__(self, index: int, request: Request, model: ServedModel, shape: ChoiceFormat) -> None:
+        self.index, self.request, self.format = index, request, shape
+        self.detokenizer = Detokenizer(model.token_bytes, request.stopping.strings)
+        self.so_far = RequestUpdate(request.id)
+
+
+class Reply:
+    def __init__(
+        self, body: GenerationBody, requests: list[Request], model: ServedModel, shape: type[ChoiceFormat]
+    ) -> None:
+        self.requests, self.streamed = requests, body.stream
+        self._body, self._unfinished = body, len(requests)
+        self._choices = {
+            request.id: _Choice(index, request, model, shape(model, body.stream))
+            for index, request in enumerate(requests)
+        }
+        self._envelope = {
+            "id": f"{shape.id_prefix}-{secrets.token_hex(12)}",
+            "object": shape.chunk_object if body.stream else shape.whole_object,
+            "created": int(time.time()),
+            "model": model.name_for(body.model),
+        }
+
+    @property
+    def finished(self) -> bool:
+        return not self._unfinished
+
+    def add(self, update: RequestUpdate) -> None:
+        self._choices[update.id].so_far.merge(update)
+        self._unfinished -= update.finish is not None
+
+    def whole(self) -> Json:
+        choices = [self._describe(choice, choice.so_far) for choice in self._choices.values()]
+        return self._envelope | {"choices": choices, "usage": self.usage(), "metrics": self._metrics()}
+
+    def chunk(self, update: RequestUpdate) -> Json:
+        chunk = self._envelope | {"choices": [self._describe(self._choices[update.id], update)]}
+        options = self._body.stream_options
+        if options.include_usage:
+            chunk["usage"] = self.usage() if options.continuous_usage_stats else None
+        return chunk
+
+    def closing_chunks(self) -> Iterator[Json]:
+        if self._body.stream_options.include_usage:
+            yield self._envelope | {"choices": [], "usage": self.usage(), "metrics": self._metrics()}
+
+    def usage(self) -> Json:
+        choices = list(self._choices.values())
+        one_per_prompt = choices[:: self._body.n]
+        prompt_tokens = sum(len(choice.request.prompt) for choice in one_per_prompt)
+        completion_tokens = sum(len(choice.so_far.tokens) for choice in choices)
+        usage: Json = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(choice.so_far.cached_tokens for choice in one_per_prompt)},
+        }
+        if self._body.prediction:
+            names = ("accepted_prediction_tokens", "rejected_prediction_tokens")
+            usage["completion_tokens_details"] = {name: sum(self._each(name)) for name in names}
+        return usage
+
+    def _metrics(self) -> Json:
+        """Over several choices, the longest of each time and the sum of each count."""
+        times = {name: round(max(self._each(name)), 3) for name in ("queue_ms", "ttft_ms", "prefill_ms", "decode_ms")}
+        counts = {name: sum(self._each(name)) for name in ("steps", "draft_tokens", "accepted_tokens")}
+        return times | counts | {"disaggregated": False}
+
+    def _each(self, metric: str) -> list[float]:
+        return [getattr(one.so_far.finish.metrics, metric) for one in self._choices.values() if one.so_far.finish]
+
+    def _describe(self, choice: _Choice, update: RequestUpdate) -> Json:
+        finish = update.finish if update.finish and not failure_of(update) else None
+        described = {
+            "index": choice.index,
+            **choice.format.content(choice.detokenizer.add(update)),
+            "logprobs": None if choice.request.sampling.logprobs is None else choice.format.logprobs(update),
+            "finish_reason": finish.reason if finish else None,
+        }
+        if self._body.return_token_ids:
+            described["token_ids"] = update.tokens
+        return described
+
+
+def failure_of(update: RequestUpdate) -> ApiError | None:
+    if update.finish and update.finish.reason == "timeout":
+        return ApiError(504, update.finish.message, "timeout", "timeout")
+    if update.finish and update.finish.reason == "error":
+        return ApiError(500, update.finish.message)
+    return None

@@ -1,0 +1,178 @@
+"""Request bodies. Their shapes are checked here, and the ranges of their values in `SamplingParams`."""
+
+import contextlib
+import json
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
+
+from ...workers.errors import InvalidRequest
+from ...workers.request import MAX_LOGPROBS, SamplingParams
+
+MAX_MESSAGES = 16_384
+
+_Item = TypeVar("_Item")
+Many = Annotated[list[_Item], Field(fail_fast=True)]  # a long list of wrong items must not cost an error each
+
+# Fields that would change the output and are not implemented, each with the values that change nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "no_repeat_ngram_size", "min_tokens"), (0,)),
+    **dict.fromkeys(("repetition_penalty", "num_beams", "length_penalty", "best_of"), (1,)),
+    **dict.fromkeys(("skip_special_tokens", "spaces_between_special_tokens"), (True,)),
+    **dict.fromkeys(("echo", "use_beam_search", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(("return_loss", "return_hidden_states", "return_logits", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("logit_bias", "structured_outputs", "bad_words", "tools", "functions", "suffix"), ({}, [], "")),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "allowed_token_ids"), ()),
+    **dict.fromkeys(("thinking_token_budget", "max_thinking_tokens", "reasoning_effort", "task_id"), ()),
+    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "chat_template", "documents", "audio"), ()),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+}
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(protected_namespaces=())
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        body = {name: value for name, value in body.items() if value is not None}
+        for name, neutral in cls.unsupported.items():
+            if name in body and body[name] not in neutral:
+                raise InvalidRequest(name, "is not supported by this server")
+        return body
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+def text_of(content: str | list[TextPart], separator: str) -> str:
+    return content if isinstance(content, str) else separator.join(part.text for part in content)
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: Any = "{}"
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: str = "function"
+    function: FunctionCall
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Many[TextPart] = ""
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: Many[ToolCall] | None = None
+    reasoning_content: str | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        turn = self.model_dump(exclude_none=True) | {"content": text_of(self.content, "\n")}
+        if not self.tool_calls:
+            turn.pop("tool_calls", None)  # some templates test only whether the key is there
+        for call in turn.get("tool_calls", ()):
+            with contextlib.suppress(TypeError, ValueError, RecursionError):  # templates want an object, not JSON
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        return turn
+
+
+class Conversation(Body):
+    messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class Prediction(Body):
+    type: Literal["content"] = "content"
+    content: str | Many[TextPart]
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(Body):
+    unsupported = _UNSUPPORTED
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    prediction: Prediction | None = None
+    n: int = 1
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: str | Many[str] | None = None
+    stop_token_ids: Many[StrictInt] | None = None
+    ignore_eos: bool = False
+    speculation: StrictBool | StrictInt = True
+    cache_salt: str | None = None
+    priority: int = 0
+    timeout: float | None = None
+
+    @property
+    def max_tokens_field(self) -> str:
+        return "max_tokens"
+
+    def sampling_params(self, **own: Any) -> SamplingParams:
+        shared = (GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()) - {"prediction"}
+        prediction = text_of(self.prediction.content, "") if self.prediction else None
+        return SamplingParams(**{name: getattr(self, name) for name in shared} | own, prediction=prediction)
+
+
+class ChatBody(GenerationBody, Conversation):
+    max_completion_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+
+    @property
+    def max_tokens_field(self) -> str:
+        return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+
+    def sampling_params(self, **own: Any) -> SamplingParams:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs", "needs logprobs to be true")
+        logprobs = self.top_logprobs if self.logprobs else None
+        return super().sampling_params(max_tokens=getattr(self, self.max_tokens_field), logprobs=logprobs)
+
+
+class CompletionBody(GenerationBody):
+    prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def prompts(self) -> list[Any]:
+        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if single else list(self.prompt)
+
+    def sampling_params(self, **own: Any) -> SamplingParams:
+        max_tokens = 16 if self.max_tokens is None else self.max_tokens  # OpenAI's default
+        return super().sampling_params(max_tokens=max_tokens, logprobs=self.logprobs)
+
+
+class TokenizeBody(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Annotated[Many[Message], Field(max_length=MAX_MESSAGES)] = []
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: Many[StrictInt]

@@ -1,0 +1,73 @@
+"""The model as the ingress knows it: its names, its text, and how a body becomes the engine's requests."""
+
+import time
+from dataclasses import dataclass, field
+
+from ...workers.errors import InvalidRequest
+from ...workers.model.checkpoint import Checkpoint
+from ...workers.request import Request, RequestRules
+from ...workers.vocabulary import load_token_bytes
+from ..options import ServerConfig
+from ..text.tokenizer import Tokenizer
+from .errors import ApiError
+from .guard import Caller
+from .schemas import ChatBody, CompletionBody, Conversation
+
+MAX_CHOICES = 2048  # prompts times n, in one call
+MAX_CALL_TOKENS = 1 << 23  # the prompts and predictions of all its choices
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    names: tuple[str, ...]
+    tokenizer: Tokenizer
+    token_bytes: list[bytes]
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @classmethod
+    def load(cls, config: ServerConfig) -> "ServedModel":
+        checkpoint = Checkpoint(config.engine)
+        tokenizer = Tokenizer(checkpoint.folder, checkpoint.max_model_len, config.chat_template)
+        token_bytes = load_token_bytes(checkpoint.folder, checkpoint.architecture.vocab_size)
+        return cls(config.model_names, tokenizer, token_bytes)
+
+    def name_for(self, asked: str | None) -> str:
+        if asked and asked not in self.names:
+            message = f"the model {asked[:200]!r} does not exist; this server has {self.names[0]!r}"
+            raise ApiError(404, message, "model", "model_not_found")
+        return asked or self.names[0]
+
+    def encode_conversation(self, body: Conversation) -> list[int]:
+        turns = [message.for_template() for message in body.messages]
+        return self.tokenizer.encode_chat(
+            turns, body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs
+        )
+
+    def requests_for(self, body: ChatBody | CompletionBody, rules: RequestRules, caller: Caller) -> list[Request]:
+        """One for each choice, in the order of their indices."""
+        params = body.sampling_params()
+        if params.priority < 0 and not caller.is_admin:
+            raise ApiError(403, "priority: a priority above the default needs the admin key", "priority")
+        if isinstance(body, ChatBody):
+            prompt_field, prompts = "messages", [self.encode_conversation(body)]
+        else:
+            if len(body.prompts) * params.n > MAX_CHOICES:
+                raise InvalidRequest("prompt", f"the number of prompts times n may be at most {MAX_CHOICES}")
+            prompt_field, prompts = "prompt", [self._encode(prompt, body) for prompt in body.prompts]
+        prediction = self.tokenizer.encode(params.prediction or "", "prediction", add_special_tokens=False)
+        if params.n * sum(len(prompt) + len(prediction) for prompt in prompts) > MAX_CALL_TOKENS:
+            raise InvalidRequest("n", f"the choices of one call may have at most {MAX_CALL_TOKENS} tokens of input")
+
+        longest, wanted = max(map(len, prompts)), getattr(body, body.max_tokens_field)
+        if longest + (wanted or 1) > rules.max_length:
+            name = prompt_field if longest >= rules.max_length else body.max_tokens_field
+            asked = f"the prompt has {longest} tokens" + (f" and the reply may have {wanted}" if wanted else "")
+            raise ApiError(400, f"{name}: {asked}, but {rules.length_limit}", name, "context_length_exceeded")
+        return [request for prompt in prompts for request in rules.requests(prompt, params, prediction, caller.tenant)]
+
+    def bytes_of(self, token: int) -> bytes:
+        """As logprobs show it: a special token is spelt out."""
+        return self.token_bytes[token] or self.tokenizer.decode([token]).encode()
+
+    def _encode(self, prompt: str | list[int], body: CompletionBody) -> list[int]:
+        return self.tokenizer.encode(prompt, "prompt", body.add_special_tokens) if isinstance(prompt, str) else prompt

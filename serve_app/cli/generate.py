@@ -1,0 +1,101 @@
+"""`outrider generate`: offline generation from prompts or a JSONL file."""
+
+import contextlib
+import json
+import sys
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Annotated, Any, TextIO
+
+import typer
+
+from ...workers.config import EngineConfig
+from ...workers.errors import InvalidRequest
+from ...workers.request import SamplingParams
+from ..options import SETTINGS, read_options
+from .flags import given_settings, with_settings
+from .jsonl import read_jsonl
+from .terminal import CommandError, printable, say, stage
+
+_BATCH = 256  # results are written after each, so an interruption loses no more
+_PARAMS = [field.name for field in fields(SamplingParams)]
+
+
+@dataclass(frozen=True)
+class _Job:
+    place: str
+    record: dict[str, Any]
+    params: SamplingParams
+
+
+@with_settings([*(field.name for field in fields(EngineConfig) if field.name in SETTINGS), "chat_template"])
+def generate(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    prompt: Annotated[list[str] | None, typer.Option(help="A text to complete; may be repeated.")] = None,
+    input: Annotated[Path | None, typer.Option(help="JSONL with `prompt` or `messages` on each line.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Write JSONL results to this new file.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's message.")] = False,
+    max_tokens: int = 256,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    seed: int | None = None,
+    stop: list[str] | None = None,
+    **settings: Any,
+) -> None:
+    """Generate with no server."""
+    if bool(prompt) == bool(input):
+        raise CommandError("give either --prompt or --input")
+    if output and output.is_file() and output.stat().st_size:
+        raise CommandError(f"{output} exists; remove it or pick another --output")
+    config = read_options(given_settings(context, settings) | {"model": model})
+    params = SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, stop=stop
+    )
+    records = read_jsonl(input) if input else (("--prompt", {"prompt": text}) for text in prompt or ())
+    jobs = [_read_job(place, record, params) for place, record in records]
+    for notice in config.notices:
+        say(f"notice: {notice}")
+
+    with _open(output) as results:
+        with stage("Loading the model"):
+            from ..offline import OfflineEngine
+
+            engine = OfflineEngine(config.engine, config.chat_template)
+        groups = []
+        for job in jobs:
+            text, messages = job.record.get("prompt"), job.record.get("messages")
+            messages = [{"role": "user", "content": text}] if chat and isinstance(text, str) else messages
+            try:
+                groups.append(engine.prepare(engine.tokenizer.encode_chat(messages) if messages else text, job.params))
+            except InvalidRequest as error:
+                raise CommandError(f"{job.place}: {error}") from None
+        for first in range(0, len(jobs), _BATCH):
+            for job, result in zip(jobs[first:], engine.run(groups[first : first + _BATCH]), strict=False):
+                shown = [{"text": one.text, "finish_reason": one.finish_reason} for one in result.outputs]
+                line = json.dumps(job.record | {"outputs": shown})
+                print(line if input or output else printable(result.outputs[0].text), file=results, flush=True)
+            if input:
+                say(f"{min(first + _BATCH, len(jobs))} of {len(jobs)} done")
+
+
+def _read_job(place: str, record: dict[str, Any], defaults: SamplingParams) -> _Job:
+    prompt, messages = record.get("prompt"), record.get("messages")
+    is_conversation = isinstance(messages, list) and messages and all(isinstance(turn, dict) for turn in messages)
+    if not ((isinstance(prompt, str | list) and messages is None) or (is_conversation and prompt is None)):
+        raise CommandError(f"{place} needs either `prompt`, a text, or `messages`, a list of role and content")
+    try:
+        return _Job(
+            place, record, replace(defaults, **{key: record[key] for key in _PARAMS if record.get(key) is not None})
+        )
+    except InvalidRequest as error:
+        raise CommandError(f"{place}: {error}") from None
+
+
+def _open(output: Path | None) -> contextlib.AbstractContextManager[TextIO]:
+    try:
+        return output.open("w", encoding="utf-8") if output else contextlib.nullcontext(sys.stdout)
+    except OSError as error:
+        raise CommandError(f"cannot write {output}: {error.strerror}") from None

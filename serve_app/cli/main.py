@@ -1,0 +1,46 @@
+"""The commands, and how their failures reach the user: as one line."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ... import __version__
+from ...workers.errors import InvalidRequest, StartupError
+from .bench import bench_serve
+from .chat import chat
+from .flags import SettingsCommand
+from .generate import generate
+from .serve import serve
+from .terminal import CommandError, say
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command(cls=SettingsCommand)(serve)
+app.command(cls=SettingsCommand)(generate)
+app.command()(chat)
+bench = typer.Typer(help="Benchmarks.", rich_markup_mode=None)
+bench.command("serve")(bench_serve)
+app.add_typer(bench, name="bench")
+
+
+@app.callback(invoke_without_command=True)
+def outrider(context: typer.Context, version: Annotated[bool, typer.Option("--version")] = False) -> None:
+    """An LLM inference server built around speculative decoding."""
+    if version or context.invoked_subcommand is None:
+        print(__version__ if version else context.get_help())
+        raise typer.Exit
+
+
+def main() -> None:
+    try:
+        sys.exit(app(prog_name="outrider", standalone_mode=False))
+    except (StartupError, InvalidRequest, CommandError) as error:
+        say(f"error: {' '.join(str(error).split())}")
+        sys.exit(1)
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # the base class of usage errors differs between typer's versions
+            raise
+        say(f"error: {error.format_message()}")
+        sys.exit(2)

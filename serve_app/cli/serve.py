@@ -1,0 +1,125 @@
+"""`outrider serve`: check all that is quick to check, then start Ray and the deployments, and wait for Ctrl-C."""
+
+import contextlib
+import logging
+import re
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ...workers.errors import StartupError
+from ..embedded_ray import embedded_ray
+from ..options import SETTINGS, ServerConfig, read_config_file, read_options
+from .flags import given_settings, with_settings
+from .terminal import say, stage
+
+_APPLICATION = "outrider"
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@with_settings(SETTINGS)
+def serve(
+    context: typer.Context,
+    model: Annotated[str | None, typer.Argument(help="A hub id or a folder.", show_default=False)] = None,
+    config: Annotated[Path | None, typer.Option(help="A YAML file of these flags. The command line wins.")] = None,
+    **settings: Any,
+) -> None:
+    """Serve a model over an OpenAI-compatible API."""
+    options = (read_config_file(config) if config else {}) | given_settings(context, settings)
+    server = read_options(options | ({"model": model} if model else {}))
+    if server.ray_address is None:
+        _check_port(server.host, server.port)
+    server = _fetch_model(server)
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _stop)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as cleanup:
+        with stage(f"Joining Ray at {server.ray_address}" if server.ray_address else "Starting Ray"):
+            cleanup.enter_context(_joined_ray(server.ray_address) if server.ray_address else embedded_ray())
+        signal.signal(signal.SIGTERM, _stop)  # Ray installs a handler of its own
+        with stage("Loading the model and warming up (the first start also compiles the kernels)"):
+            _deploy(server)
+        host = f"[{server.host}]" if ":" in server.host else server.host
+        print(f"Outrider is serving {server.model_names[0]} at http://{host}:{server.port}/v1", flush=True)
+        while True:
+            time.sleep(3600)
+
+
+def _stop(*_: object) -> None:
+    for number in _STOP_SIGNALS:  # a second Ctrl-C must not cut the clean-up short
+        signal.signal(number, signal.SIG_IGN)
+    say("Stopping ...")
+    raise KeyboardInterrupt
+
+
+def _check_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise StartupError(f"cannot listen on {host}, port {port}: {reason}. Pick another --port or --host") from None
+
+
+def _fetch_model(server: ServerConfig) -> ServerConfig:
+    """Returns the settings with the model pinned, so that every process and every restart loads the same files."""
+    from ...workers.model.checkpoint import Checkpoint
+    from ..text.tokenizer import require_tokenizer
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    checkpoint = Checkpoint(server.engine)
+    require_tokenizer(checkpoint.folder)
+    # A cluster's ranks download a hub model themselves.
+    if server.engine.load_format != "dummy" and (checkpoint.is_local or server.ray_address is None):
+        checkpoint.weight_files()
+    for notice in (*server.notices, *checkpoint.notices):
+        say(f"notice: {notice}")
+    cache = server.engine.download_dir
+    engine = replace(
+        server.engine,
+        model=str(checkpoint.folder.resolve()) if checkpoint.is_local else server.engine.model,
+        revision=checkpoint.revision,
+        download_dir=cache and str(Path(cache).expanduser().resolve()),
+    )
+    return replace(server, engine=engine, served_model_name=server.model_names)
+
+
+@contextlib.contextmanager
+def _joined_ray(address: str) -> Iterator[None]:
+    import ray
+    from ray import serve as ray_serve
+
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except Exception as error:
+        raise StartupError(f"cannot join Ray at {address}: {error}") from None
+    if _APPLICATION in ray_serve.status().applications:
+        raise StartupError(f"the cluster at {address} already runs an application named {_APPLICATION}")
+    try:
+        yield
+    finally:
+        ray_serve.delete(_APPLICATION)
+        if not ray_serve.status().applications:
+            ray_serve.shutdown()  # frees the port
+        ray.shutdown()
+
+
+def _deploy(server: ServerConfig) -> None:
+    from ray import serve as ray_serve
+
+    from ..deployments import bind
+
+    quiet = {"log_level": "CRITICAL", "enable_access_log": False}
+    try:
+        ray_serve.start(http_options={"host": server.host, "port": server.port}, logging_config=quiet)
+        ray_serve.run(bind(server), name=_APPLICATION, logging_config=quiet)
+    except RuntimeError as error:
+        # Serve hands a constructor's failure on only as the text of its traceback.
+        if reasons := re.findall(r"StartupError: (.*)", str(error)):
+            raise StartupError(reasons[-1]) from None
+        raise

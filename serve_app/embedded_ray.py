@@ -1,0 +1,89 @@
+"""A private Ray that talks to nothing but loopback, and leaves no process behind.
+
+Left alone, a Ray head queries cloud metadata services, may post a usage report, and binds the machine's outside
+address. The settings against that are read at import, so this module must be entered before Ray is imported.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_OBJECT_STORE_BYTES = 256 << 20  # tokens do not pass through it; Ray's default is a third of the memory
+
+
+def loopback_environment(home: Path) -> dict[str, str]:
+    """Settings for every process of a local cluster. `home` becomes their HOME."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")  # the only switch for the metadata queries
+    (home / ".ray").mkdir()
+    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    keep_in_place = {
+        "XDG_CACHE_HOME": str(Path.home() / ".cache"),  # the hub's cache and token, and our compiled kernels
+        "TRITON_HOME": str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    kept = {name: os.environ.get(name) or path for name, path in keep_in_place.items()}
+    kept |= {
+        name: os.path.expanduser(value)
+        for name, value in os.environ.items()
+        if name.startswith(("HF_", "NUMBA_", "TRITON_", "XDG_")) and value.startswith("~")
+    }
+    return kept | {
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address 127.0.0.1
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+
+
+_TUNING = {
+    "RAY_worker_niceness": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+@contextlib.contextmanager
+def embedded_ray() -> Iterator[None]:
+    if "ray" in sys.modules:
+        raise RuntimeError("Ray was imported before its loopback settings were made")
+    with tempfile.TemporaryDirectory(prefix="outrider-home-") as home:
+        os.environ.update(_TUNING | dict(os.environ) | loopback_environment(Path(home)))
+        import ray
+
+        try:
+            ray.init(
+                address="local",
+                num_cpus=1,
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+            )
+            yield
+        finally:
+            _end_descendants()
+
+
+def _end_descendants() -> None:
+    """Nothing in this Ray is worth a graceful exit, which takes Serve seconds."""
+    import ray
+
+    processes = psutil.Process().children(recursive=True)
+    ray.shutdown()
+    processes += psutil.Process().children(recursive=True)
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=1)

@@ -1,0 +1,76 @@
+"""Flags that a `vllm serve` command line may bring and that do nothing here: each gets a notice or a refusal."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Foreign:
+    why: str
+    refused: bool = False
+    harmless: tuple[str, ...] = ()  # values that ask for what happens anyway
+    switch: bool = False  # takes no value on a command line
+
+    def matters(self, value: object) -> bool:
+        return str(value).lower() not in ("false", "none", *self.harmless)
+
+
+def _each(names: str, foreign: Foreign) -> dict[str, Foreign]:
+    return dict.fromkeys(names.split(), foreign)
+
+
+_ONE_DEVICE = "is not supported: a server runs one rank on one device, so start one server for each device"
+_NO_TOOLS = "has no effect: requests with tools are refused"
+_NO_LORA = "merge the adapter into the model and serve that"
+
+SHORT_FLAGS = {
+    "tp": "tensor_parallel_size",
+    "dp": "data_parallel_size",
+    "pp": "pipeline_parallel_size",
+    "q": "quantization",
+}
+
+FOREIGN = {
+    **_each(
+        "tensor_parallel_size data_parallel_size pipeline_parallel_size num_replicas min_replicas max_replicas",
+        Foreign(f"other than 1 {_ONE_DEVICE}", refused=True, harmless=("1",)),
+    ),
+    **_each(
+        "prefill_replicas prefill_tensor_parallel_size pd_entrance pd_min_prompt_tokens",
+        Foreign(_ONE_DEVICE, refused=True, harmless=("0",)),
+    ),
+    "enable_expert_parallel": Foreign(_ONE_DEVICE, refused=True, switch=True),
+    "quantization": Foreign("is not supported: serve 16-bit weights", refused=True),
+    "kv_cache_dtype": Foreign("is not supported: the KV cache follows --dtype", refused=True, harmless=("auto",)),
+    "tokenizer": Foreign("is not supported: put the tokenizer's files in the model's folder", refused=True),
+    "lora_modules": Foreign(f"is not supported: {_NO_LORA}", refused=True),
+    "system_prompts": Foreign("is not supported: send the system message, and its KV is cached", refused=True),
+    "reasoning_parser": Foreign("is not supported: leave it out, and reasoning stays in the content", refused=True),
+    "override_generation_config": Foreign("is not supported: edit generation_config.json", refused=True),
+    "rope_scaling": Foreign("is not supported: pass rope_scaling in --hf-overrides", refused=True),
+    "enable_lora": Foreign(f"has no effect: {_NO_LORA}", switch=True),
+    **_each("max_loras max_lora_rank", Foreign(f"has no effect: {_NO_LORA}")),
+    "enable_auto_tool_choice": Foreign(_NO_TOOLS, switch=True),
+    "tool_call_parser": Foreign(_NO_TOOLS),
+    **_each("allowed_media_domains limit_mm_per_prompt", Foreign("has no effect: requests with images are refused")),
+    "trust_remote_code": Foreign("has no effect: a model's own code is never run", switch=True),
+    "deterministic": Foreign("has no effect: results are always exact on a CPU, and never on a GPU", switch=True),
+    "seed": Foreign("has no effect: send a seed with the request"),
+    **_each(
+        "enforce_eager enable_chunked_prefill enable_prompt_tokens_details",
+        Foreign("has no effect: it is always on", switch=True),
+    ),
+    **_each(
+        "async_scheduling disable_log_requests enable_log_requests disable_log_stats disable_uvicorn_access_log "
+        "disable_custom_all_reduce",
+        Foreign("has no effect", switch=True),
+    ),
+    **_each(
+        "swap_space uvicorn_log_level scheduling_policy distributed_executor_backend tokenizer_mode compilation_config",
+        Foreign("has no effect"),
+    ),
+}
+
+FOREIGN_SPECULATION = {
+    **_each("prompt_lookup_max prompt_lookup_min", Foreign("has no effect: lookup weighs matches of every length")),
+    "model": Foreign("is not supported: leave it out, and lookup drafts with no second model", refused=True),
+}

@@ -1,0 +1,54 @@
+"""The public class for generation from Python."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from os import PathLike, fspath
+from typing import Any
+
+from ..workers.config import EngineConfig, SpeculativeConfig
+from ..workers.errors import InvalidRequest, StartupError
+from ..workers.request import SamplingParams
+from .offline import OfflineEngine, RequestOutput
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """`settings` are the model, batching and speculation flags of `outrider serve`, spelt with underscores."""
+
+    def __init__(self, model: str | PathLike[str], *, chat_template: str | None = None, **settings: Any) -> None:
+        if (speculation := settings.pop("speculative_config", None)) is not None:
+            settings["speculative_config"] = _build(SpeculativeConfig, speculation)
+        self._offline = OfflineEngine(_build(EngineConfig, {"model": fspath(model), **settings}), chat_template)
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
+        """Complete texts or lists of token ids, in one batch. `sampling_params` is one for all, or one for each."""
+        batch: Any = [prompts] if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)) else prompts
+        params = sampling_params or SamplingParams()
+        each = params if isinstance(params, Sequence) else [params] * len(batch)
+        if len(each) != len(batch):
+            raise InvalidRequest("sampling_params", f"has {len(each)} entries for {len(batch)} prompts")
+        return self._offline.run([self._offline.prepare(*pair) for pair in zip(batch, each, strict=True)])
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list of them."""
+        batch: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
+        encode = self._offline.tokenizer.encode_chat
+        return self.generate(
+            [encode(turns, template_arguments=chat_template_kwargs) for turns in batch], sampling_params
+        )
+
+
+def _build(kind: Any, settings: Mapping[str, Any]) -> Any:
+    known = [field.name for field in fields(kind)]
+    if unknown := sorted(set(settings).difference(known)):
+        raise StartupError(f"unknown setting {', '.join(unknown)}; the settings are {', '.join(known)}")
+    return kind(**settings)

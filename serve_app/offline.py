@@ -1,0 +1,95 @@
+"""An engine inside the caller's own process, with no server and no Ray."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..workers.config import EngineConfig
+from ..workers.model.checkpoint import Checkpoint
+from ..workers.outputs import FinishReason, RequestMetrics, RequestUpdate, TokenLogprobs
+from ..workers.request import Request, SamplingParams
+from ..workers.startup import start_engine
+from ..workers.vocabulary import load_token_bytes
+from .text.detokenizer import Detokenizer
+from .text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None
+    finish_reason: FinishReason
+    stop_reason: str | int | None
+    error: str | None
+    metrics: RequestMetrics
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    outputs: list[CompletionOutput]
+
+
+class OfflineEngine:
+    def __init__(self, config: EngineConfig, chat_template: str | None) -> None:
+        self._checkpoint, self._chat_template = Checkpoint(config), chat_template
+        for notice in self._checkpoint.notices:
+            logger.warning(notice)
+        self._engine = start_engine(config, self._checkpoint)
+        self._token_bytes = load_token_bytes(self._checkpoint.folder, self._engine.rules.vocab_size)
+        self._lock = threading.Lock()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Loaded on first use: prompts of token ids need none."""
+        return Tokenizer(self._checkpoint.folder, self._checkpoint.max_model_len, self._chat_template)
+
+    def prepare(self, prompt: str | Sequence[int], params: SamplingParams) -> list[Request]:
+        tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        prediction = self.tokenizer.encode(params.prediction, "prediction", False) if params.prediction else ()
+        return self._engine.rules.requests(tokens, params, prediction)
+
+    def run(self, groups: Sequence[list[Request]]) -> list[RequestOutput]:
+        replies = self._replies([request for group in groups for request in group])
+        return [
+            RequestOutput(
+                prompt_token_ids=list(group[0].prompt),
+                num_cached_tokens=replies[group[0].id].cached_tokens,
+                outputs=[self._output(index, request, replies[request.id]) for index, request in enumerate(group)],
+            )
+            for group in groups
+        ]
+
+    def _replies(self, requests: list[Request]) -> dict[str, RequestUpdate]:
+        replies: dict[str, RequestUpdate] = {}
+        with self._lock:
+            try:
+                for request in requests:
+                    self._engine.add(request)
+                while self._engine.has_work:
+                    for update in self._engine.step():
+                        update.merge_into(replies)
+            except BaseException:  # after Ctrl-C, the next call must not find these still running
+                self._engine.abandon()
+                raise
+        return replies
+
+    def _output(self, index: int, request: Request, reply: RequestUpdate) -> CompletionOutput:
+        assert reply.finish is not None
+        return CompletionOutput(
+            index=index,
+            text=Detokenizer(self._token_bytes, request.stopping.strings).add(reply),
+            token_ids=reply.tokens,
+            logprobs=None if request.sampling.logprobs is None else reply.logprobs,
+            finish_reason=reply.finish.reason,
+            stop_reason=reply.finish.stop,
+            error=reply.finish.message or None,
+            metrics=reply.finish.metrics,
+        )

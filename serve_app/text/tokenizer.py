@@ -1,0 +1,72 @@
+"""Prompts and conversations to token ids."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ...workers.errors import InvalidRequest, StartupError
+
+_CHARACTERS_PER_TOKEN = 32  # no real text averages more, so a longer one is refused before it is tokenized
+
+
+def require_tokenizer(folder: Path) -> None:
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise StartupError(f"{folder} has no tokenizer: it needs tokenizer.json")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, max_model_len: int, chat_template: str | None = None) -> None:
+        from transformers import AutoTokenizer  # takes seconds
+
+        require_tokenizer(folder)
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise StartupError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
+        self._chat_template = chat_template
+        # A client's template variables travel as keyword arguments, so they must not name a real one.
+        self._reserved = {"self", "messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
+        self._max_characters = max(1 << 16, _CHARACTERS_PER_TOKEN * max_model_len)
+
+    def encode(self, text: str, field: str = "prompt", add_special_tokens: bool = True) -> list[int]:
+        if len(text) > self._max_characters:
+            raise InvalidRequest(field, f"has {len(text)} characters, far past this model's maximum context length")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequest(field, "holds half of a surrogate pair, which is not text") from None
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        template = self._chat_template or self._tokenizer.chat_template
+        if not template:
+            raise InvalidRequest("messages", "this model has no chat template; use completions, or set chat_template")
+        if reserved := self._reserved.intersection(template_arguments or ()):
+            raise InvalidRequest("chat_template_kwargs", f"may not set {', '.join(sorted(reserved))}")
+        if "developer" not in str(template):  # OpenAI's newer name for the system role
+            messages = [{**turn, "role": "system"} if turn.get("role") == "developer" else turn for turn in messages]
+        try:
+            text = self._tokenizer.apply_chat_template(
+                list(messages),
+                chat_template=self._chat_template,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt and not continue_final_message,
+                continue_final_message=continue_final_message,
+                **template_arguments or {},
+            )
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+            raise InvalidRequest("messages", f"the chat template refused them: {error}") from None
+        return self.encode(text, "messages", add_special_tokens=False)  # the template writes its own BOS
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """With special tokens spelt out."""
+        return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)

@@ -1,0 +1,76 @@
+"""The engine's settings. Each is an argument of `LLM`, a flag of `outrider serve` and a key of its config file."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
+
+from .errors import StartupError
+from .speculation.tree import MAX_NODES
+
+DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
+LoadFormat = Literal["auto", "safetensors", "dummy"]
+Device = Literal["auto", "cpu", "cuda"]
+GenerationConfig = Literal["auto", "vllm"]
+
+
+def setting(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+def require(holds: bool, name: str, rule: str, value: object) -> None:
+    if not holds:
+        raise StartupError(f"{name} must be {rule}, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculativeConfig:
+    method: str = "auto"
+    num_speculative_tokens: int | None = None
+    adaptive: bool = True
+    remember_replies: bool = True
+
+    def __post_init__(self) -> None:
+        methods = ("auto", "none", "ngram", "suffix")
+        require(self.method in methods, "speculative_config.method", f"one of {', '.join(methods)}", self.method)
+        cap = self.num_speculative_tokens
+        require(cap is None or 1 <= cap <= MAX_NODES, "num_speculative_tokens", f"from 1 to {MAX_NODES}", cap)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    model: str
+    revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
+    download_dir: str | None = setting(None, "Where hub models are cached. Default: Hugging Face's cache.")
+    device: Device = setting("auto", "auto, cpu or cuda. Default: a GPU if there is one.")
+    dtype: DType = setting("auto", "Type of the weights and the KV cache. Default: the checkpoint's.")
+    load_format: LoadFormat = setting("auto", "'dummy' makes up random weights and downloads none.")
+    hf_overrides: dict[str, Any] | None = setting(None, "JSON that replaces keys of the model's config.json.")
+    generation_config: GenerationConfig = setting("auto", "'vllm' ignores the model's own sampling defaults.")
+    max_model_len: int | None = setting(None, "Longest prompt plus reply, in tokens. Default: the model's.")
+    max_num_seqs: int | None = setting(None, "Requests running at once. Default: 64 on CPU, 256 on GPU.")
+    max_num_batched_tokens: int | None = setting(None, "Tokens in one step. Default: 256 on CPU, 8192 on GPU.")
+    block_size: int = setting(16, "Tokens in a KV block: a power of two up to 256. Default: 16.")
+    gpu_memory_utilization: float = setting(0.9, "Share of the GPU's memory to fill. Default: 0.9.")
+    kv_cache_tokens: int | None = setting(None, "Size of the KV pool. Default: from the memory left after warm-up.")
+    enable_prefix_caching: bool = setting(True, "Reuse the KV of prompts that start alike. Default: on.")
+    cpu_threads: int | None = setting(None, "Threads of the CPU kernels. Default: one for each usable core.")
+    speculative_config: SpeculativeConfig = setting(
+        SpeculativeConfig(), "JSON with method, num_speculative_tokens, adaptive, remember_replies."
+    )
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            if get_origin(option.type) is Literal:
+                choices, value = get_args(option.type), getattr(self, option.name)
+                require(value in choices, option.name, f"one of {', '.join(choices)}", value)
+        for name, lowest, highest in (
+            ("max_model_len", 2, 2**24),
+            ("max_num_seqs", 1, 4096),
+            ("max_num_batched_tokens", 1, 2**17),
+            ("kv_cache_tokens", self.block_size, 2**31 - 1),
+            ("cpu_threads", 1, 1024),
+        ):
+            value = getattr(self, name)
+            require(value is None or lowest <= value <= highest, name, f"from {lowest} to {highest}", value)
+        require(self.block_size in [2**n for n in range(9)], "block_size", "a power of two up to 256", self.block_size)
+        share = self.gpu_memory_utilization
+        require(0 < share <= 1, "gpu_memory_utilization", "above 0 and at most 1", share)

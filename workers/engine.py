@@ -1,0 +1,82 @@
+"""The one step path: schedule, propose, score, sample, accept, commit."""
+
+import time
+from dataclasses import dataclass
+
+from .outputs import EngineStats, RequestUpdate, StepTimes
+from .plan import StepPlan
+from .request import Request, RequestRules
+from .runner import Launched, Runner
+from .scheduling.scheduler import Chunk, Scheduler
+from .speculation.controller import Controller
+from .speculation.tree import NO_DRAFT
+
+
+@dataclass(frozen=True, slots=True)
+class StepInFlight:
+    chunks: list[Chunk]
+    plan: StepPlan
+    launched: Launched
+    started_at: float
+    propose_seconds: float
+
+
+class Engine:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, controller: Controller | None, rules: RequestRules
+    ) -> None:
+        self.rules = rules
+        self._scheduler, self._runner, self._controller = scheduler, runner, controller
+        self._steps, self._last_step = 0, StepTimes()
+
+    def add(self, request: Request, waited: float = 0.0) -> None:
+        """`waited` is how many seconds the request has already spent on its way here."""
+        self._scheduler.add(request, waited)
+
+    def abort(self, request_id: str) -> None:
+        self._scheduler.abort(request_id)
+
+    def abandon(self) -> None:
+        """Drop every request, and the step that an exception cut short. The device runs later steps after it."""
+        self._scheduler.abandon()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._scheduler.running or self._scheduler.waiting)
+
+    def step(self) -> list[RequestUpdate]:
+        expired = self._scheduler.expire()
+        return expired + self.collect(self.launch()) if self.has_work else expired
+
+    def launch(self) -> StepInFlight:
+        started_at = time.perf_counter()
+        chunks = self._scheduler.schedule()
+        scheduled_at = time.perf_counter()
+        drafts = self._controller.draft(chunks) if self._controller else [NO_DRAFT] * len(chunks)
+        propose_seconds = time.perf_counter() - scheduled_at
+        plan = self._scheduler.plan(chunks, drafts)
+        return StepInFlight(chunks, plan, self._runner.launch(plan), started_at, propose_seconds)
+
+    def collect(self, step: StepInFlight) -> list[RequestUpdate]:
+        result = self._runner.collect(step.launched)
+        updates = self._scheduler.commit(step.chunks, step.plan, result)
+        seconds = time.perf_counter() - step.started_at
+        if self._controller:
+            self._controller.observe_step(step.plan, seconds - step.propose_seconds)
+        phases = [step.propose_seconds, result.score_seconds, result.sample_seconds]
+        self._last_step = StepTimes(*(1000 * phase for phase in (*phases, max(0.0, seconds - sum(phases)))))
+        self._steps += 1
+        return updates
+
+    def stats(self) -> EngineStats:
+        scheduler, pool = self._scheduler, self._scheduler.allocator.pool
+        return EngineStats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            kv_blocks_total=pool.total,
+            kv_blocks_used=pool.total - pool.available,
+            kv_blocks_cached=pool.cached,
+            preemptions=scheduler.preemptions,
+            steps=self._steps,
+            last_step=self._last_step,
+        )

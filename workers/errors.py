@@ -1,0 +1,11 @@
+"""Errors that are the user's to fix. Their messages are shown as they are, with no traceback."""
+
+
+class StartupError(ValueError):
+    """The settings, the checkpoint or the machine do not allow serving."""
+
+
+class InvalidRequest(ValueError):
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field

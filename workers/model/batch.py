@@ -1,0 +1,133 @@
+"""Turns a step plan into the model's tensors."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.interface import RowLayout, SamplingTable, Trees
+from ..plan import Admission, Segment, StepPlan
+from ..request import Sampling
+from ..speculation.tree import MAX_NODES
+
+Columns = defaultdict[str, list[int]]
+
+
+@dataclass(frozen=True, slots=True)
+class SampledRows:
+    """The rows that need logits: the last known token and the drafts of each segment that samples."""
+
+    rows: Tensor
+    seats: Tensor
+    positions: Tensor  # of the token being sampled
+    trees: Trees
+    table: SamplingTable
+    logprob_rows: Tensor  # counted among the sampled rows
+    tree_sizes: list[int]
+    top_logprobs: list[int | None]  # how many each tree wants
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    tokens: Tensor
+    layout: RowLayout
+    sampled: SampledRows | None
+
+
+class BatchBuilder:
+    """Owns the device-side tables in which a request keeps one row, its seat, while it runs."""
+
+    def __init__(self, device: torch.device, seats: int, max_model_len: int, block_size: int) -> None:
+        self._device, self._block_size = device, block_size
+        blocks = (max_model_len + MAX_NODES) // block_size + 1  # side branches take slots past the last position
+        self._block_tables = torch.zeros(seats, blocks, dtype=torch.int32, device=device)
+        dtypes = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64)
+        self._table = SamplingTable(*(torch.zeros(seats, dtype=dtype, device=device) for dtype in dtypes))
+        self._sampling = [Sampling()] * seats
+
+    def build(self, plan: StepPlan) -> Batch:
+        self._seat(plan.admissions)
+        columns: Columns = defaultdict(list, row_starts=[0], sampled_starts=[0], logprob_rows=[])
+        for segment in plan.segments:
+            self._add_rows(columns, segment)
+            if segment.samples:
+                self._add_tree(columns, segment)
+        ancestors = self._upload(np.array(columns.pop("ancestors"), np.int64))
+        packed = self._upload(np.fromiter(chain.from_iterable(columns.values()), np.int32))
+        tensors = dict(zip(columns, packed.split([len(column) for column in columns.values()]), strict=True))
+        self._block_tables.view(-1)[tensors["table_entries"]] = tensors["table_blocks"]
+
+        sizes = [len(segment.tokens) + len(segment.draft) for segment in plan.segments]
+        layout = RowLayout(
+            positions=tensors["positions"],
+            slots=tensors["slots"],
+            ancestors=ancestors,
+            row_starts=tensors["row_starts"],
+            kv_starts=tensors["kv_starts"],
+            tree_starts=tensors["tree_starts"],
+            seats=tensors["seats"],
+            block_tables=self._block_tables,
+            max_segment_rows=max(sizes),
+            max_kv_length=max(segment.start + size for segment, size in zip(plan.segments, sizes, strict=True)),
+        )
+        sampling = [segment for segment in plan.segments if segment.samples]
+        return Batch(tensors["tokens"], layout, self._sampled_rows(tensors, sampling) if sampling else None)
+
+    def _add_rows(self, columns: Columns, segment: Segment) -> None:
+        size, start, masks = self._block_size, segment.start, segment.draft.ancestor_masks()
+        known_end = start + len(segment.tokens)
+        offsets = range(start % size, start % size + len(segment.tokens) + len(masks))
+        columns["tokens"] += segment.tokens + segment.draft.tokens
+        columns["positions"] += [*range(start, known_end), *(known_end - 1 + mask.bit_count() for mask in masks)]
+        columns["slots"] += [segment.blocks[offset // size] * size + offset % size for offset in offsets]
+        columns["ancestors"] += [0] * len(segment.tokens) + masks
+        columns["row_starts"].append(len(columns["tokens"]))
+        columns["kv_starts"].append(start)
+        columns["tree_starts"].append(known_end)
+        columns["seats"].append(segment.seat)
+        first_entry = segment.seat * self._block_tables.shape[1] + start // size
+        columns["table_entries"] += range(first_entry, first_entry + len(segment.blocks))
+        columns["table_blocks"] += segment.blocks
+
+    def _add_tree(self, columns: Columns, segment: Segment) -> None:
+        """The tree is the last rows added."""
+        size, start, end = 1 + len(segment.draft), columns["sampled_starts"][-1], len(columns["tokens"])
+        columns["sampled_starts"].append(start + size)
+        columns["sampled_rows"] += range(end - size, end)
+        columns["sampled_tokens"] += columns["tokens"][-size:]
+        columns["sampled_slots"] += columns["slots"][-size:]
+        columns["sampled_positions"] += [position + 1 for position in columns["positions"][-size:]]
+        columns["sampled_seats"] += [segment.seat] * size
+        columns["sampled_parents"] += [-1, *(parent + 1 for parent in segment.draft.parents)]
+        if self._sampling[segment.seat].logprobs is not None:
+            columns["logprob_rows"] += range(start, start + size)
+
+    def _sampled_rows(self, tensors: dict[str, Tensor], segments: list[Segment]) -> SampledRows:
+        return SampledRows(
+            rows=tensors["sampled_rows"],
+            seats=tensors["sampled_seats"],
+            positions=tensors["sampled_positions"],
+            trees=Trees(*(tensors[f"sampled_{name}"] for name in ("starts", "tokens", "parents", "slots"))),
+            table=self._table,
+            logprob_rows=tensors["logprob_rows"],
+            tree_sizes=[1 + len(segment.draft) for segment in segments],
+            top_logprobs=[self._sampling[segment.seat].logprobs for segment in segments],
+        )
+
+    def _seat(self, admissions: list[Admission]) -> None:
+        for admission in admissions:
+            seat, sampling, table = admission.seat, admission.sampling, self._table
+            self._sampling[seat] = sampling
+            self._block_tables[seat, : len(admission.blocks)] = self._upload(np.array(admission.blocks, np.int32))
+            table.temperature[seat].fill_(sampling.temperature)
+            table.top_k[seat].fill_(sampling.top_k)
+            table.top_p[seat].fill_(sampling.top_p)
+            table.min_p[seat].fill_(sampling.min_p)
+            table.noise_keys[seat].fill_(sampling.noise_key)
+
+    def _upload(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else tensor

@@ -1,0 +1,80 @@
+"""What the engine reports: about each request after a step, and about itself."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "timeout", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    """Under the model's own distribution, before temperature and filters."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(slots=True)
+class RequestMetrics:
+    queue_ms: float = 0.0
+    ttft_ms: float = 0.0
+    prefill_ms: float = 0.0
+    decode_ms: float = 0.0
+    steps: int = 0  # those that produced a token
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: FinishReason
+    metrics: RequestMetrics
+    stop: str | int | None = None  # the string or the token that ended the reply
+    message: str = ""
+
+
+@dataclass(slots=True)
+class RequestUpdate:
+    id: str
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    cached_tokens: int = 0
+    finish: Finish | None = None
+
+    def merge(self, later: "RequestUpdate") -> None:
+        self.tokens += later.tokens
+        self.logprobs += later.logprobs
+        self.cached_tokens, self.finish = later.cached_tokens, later.finish
+
+    def merge_into(self, by_id: dict[str, "RequestUpdate"]) -> None:
+        if by_id.setdefault(self.id, self) is not self:
+            by_id[self.id].merge(self)
+
+
+@dataclass(frozen=True, slots=True)
+class StepTimes:
+    """Milliseconds in each phase of a step."""
+
+    propose: float = 0.0
+    score: float = 0.0
+    sample: float = 0.0
+    update: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return self.propose + self.score + self.sample + self.update
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    running: int
+    waiting: int
+    kv_blocks_total: int
+    kv_blocks_used: int
+    kv_blocks_cached: int
+    preemptions: int
+    steps: int
+    last_step: StepTimes

@@ -1,0 +1,1 @@
+"""Which sequences run, and in which KV blocks. No torch here."""

@@ -1,0 +1,62 @@
+"""The pool of KV blocks, which is also the prefix cache: a full block can be found by its hash until it is reused."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+def block_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Stands for the block's tokens and all before them. A collision would show one user another's context."""
+    return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._holders = [0] * total
+        self._empty = list(reversed(range(total)))  # a stack: memory that was touched before is used again first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and held by nobody, the longest idle first
+        self._by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    @property
+    def cached(self) -> int:
+        return len(self._idle)
+
+    def holders(self, block: int) -> int:
+        return self._holders[block]
+
+    def allocate(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._by_hash[self._hash_of.pop(block)]
+        self._holders[block] = 1
+        return block
+
+    def find(self, digest: bytes) -> int | None:
+        return self._by_hash.get(digest)
+
+    def share(self, block: int) -> None:
+        self._idle.pop(block, None)
+        self._holders[block] += 1
+
+    def publish(self, block: int, digest: bytes) -> None:
+        if digest not in self._by_hash:
+            self._by_hash[digest], self._hash_of[block] = block, digest
+
+    def release(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):  # so that a prefix outlives what follows it
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            if block in self._hash_of:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)

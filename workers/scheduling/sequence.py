@@ -1,0 +1,54 @@
+"""A request's progress. Only the scheduling package changes it."""
+
+from dataclasses import dataclass, field
+
+from ..outputs import RequestMetrics
+from ..request import Request
+from ..speculation.tree import DraftTree, Source
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    request: Request
+    rank: tuple[int, int]  # priority, then order of arrival; lower goes first
+    arrived_at: float
+    tokens: list[int]
+    computed: int = 0  # how many of the tokens have KV
+    seat: int = -1
+    blocks: list[int] = field(default_factory=list)
+    first_block: int = 0  # entries of `blocks` before this one fell behind the window, and are not held
+    hashes: list[bytes] = field(default_factory=list)
+    published: int = 0  # blocks offered to the prefix cache
+    cached_tokens: int = 0
+    recent_text: bytes = b""  # the end of the reply, in which a stop string may have begun
+    admitted_at: float | None = None
+    first_token_at: float | None = None
+    in_flight: bool = False
+    aborted: bool = False
+    metrics: RequestMetrics = field(default_factory=RequestMetrics)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def tokens_left(self) -> int:
+        return len(self.request.prompt) + self.request.stopping.max_tokens - len(self.tokens)
+
+    def count_step(self, draft: DraftTree, committed_nodes: list[int]) -> None:
+        metrics = self.metrics
+        metrics.steps += 1
+        if draft:
+            predicted = sum(draft.sources[node] is Source.PREDICTION for node in committed_nodes)
+            metrics.draft_tokens += len(draft)
+            metrics.accepted_tokens += len(committed_nodes)
+            metrics.accepted_prediction_tokens += predicted
+            metrics.rejected_prediction_tokens += draft.sources.count(Source.PREDICTION) - predicted
+
+    def close_timings(self, now: float) -> None:
+        admitted = now if self.admitted_at is None else self.admitted_at
+        first_token = now if self.first_token_at is None else self.first_token_at
+        self.metrics.queue_ms = 1000 * (admitted - self.arrived_at)
+        self.metrics.prefill_ms = 1000 * (first_token - admitted)
+        self.metrics.ttft_ms = 1000 * (first_token - self.arrived_at)
+        self.metrics.decode_ms = 1000 * (now - first_token)

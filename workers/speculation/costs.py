@@ -1,0 +1,44 @@
+"""What a step costs on this machine, measured at start-up and kept current."""
+
+import bisect
+
+_DRIFT_RATE = 0.25  # how fast the whole curve follows a machine that speeds up or slows down
+_SHAPE_RATE = 0.04  # how fast one row count's cost moves against the others
+_LARGEST_SURPRISE = 1.3  # a step that took longer than this was disturbed, and says little
+
+
+class StepCosts:
+    """seconds = a piecewise linear curve over the rows + a price for each key that each row attends to."""
+
+    def __init__(self, seconds_by_rows: dict[int, float], seconds_per_key: float, window: int = 0) -> None:
+        self._rows = sorted(seconds_by_rows)
+        self._seconds = [seconds_by_rows[rows] for rows in self._rows]
+        self._per_key, self._window = seconds_per_key, window
+        self._drift = 1.0
+        self._keep_rising()
+
+    def keys_seen(self, length: int) -> int:
+        return min(length, self._window or length)
+
+    def seconds(self, rows: int, keys: float) -> float:
+        left, share = self._locate(rows)
+        curve = self._seconds[left] + share * (self._seconds[left + 1] - self._seconds[left])
+        return self._drift * (curve + self._per_key * keys)
+
+    def observe(self, rows: int, keys: float, seconds: float) -> None:
+        surprise = min(max(seconds / self.seconds(rows, keys), 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
+        self._drift *= surprise**_DRIFT_RATE
+        left, share = self._locate(rows)
+        share = min(share, 1.0)
+        self._seconds[left] *= surprise ** (_SHAPE_RATE * (1 - share))
+        self._seconds[left + 1] *= surprise ** (_SHAPE_RATE * share)
+        self._keep_rising()
+
+    def _locate(self, rows: int) -> tuple[int, float]:
+        left = min(max(bisect.bisect_right(self._rows, rows) - 1, 0), len(self._rows) - 2)
+        return left, (rows - self._rows[left]) / (self._rows[left + 1] - self._rows[left])
+
+    def _keep_rising(self) -> None:
+        # Noise only ever adds time, so where fewer rows seem to cost more, the larger count has it right.
+        for index in reversed(range(len(self._rows) - 1)):
+            self._seconds[index] = min(self._seconds[index], self._seconds[index + 1])

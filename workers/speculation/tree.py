@@ -1,0 +1,48 @@
+"""A tree of guesses at a sequence's next tokens."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+MAX_NODES = 63  # a node's ancestors are the bits of an int64
+ROOT = -1
+
+
+class Source(IntEnum):
+    OWN_TEXT = 0
+    EARLIER_REPLIES = 1
+    PREDICTION = 2
+
+
+@dataclass(frozen=True, slots=True)
+class DraftTree:
+    """Nodes come in order of falling survival, and after their parents, so every prefix is a tree too."""
+
+    tokens: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)  # ROOT is the last known token
+    survivals: list[float] = field(default_factory=list)  # the chance that the node and its ancestors are accepted
+    sources: list[Source] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, token: int, parent: int, survival: float, source: Source) -> int:
+        self.tokens.append(token)
+        self.parents.append(parent)
+        self.survivals.append(survival)
+        self.sources.append(source)
+        return len(self.tokens) - 1
+
+    def best(self, count: int) -> "DraftTree":
+        if count >= len(self.tokens):
+            return self
+        return DraftTree(self.tokens[:count], self.parents[:count], self.survivals[:count], self.sources[:count])
+
+    def ancestor_masks(self) -> list[int]:
+        """For each node, its own bit and those of its ancestors."""
+        masks: list[int] = []
+        for node, parent in enumerate(self.parents):
+            masks.append(1 << node | (0 if parent == ROOT else masks[parent]))
+        return masks
+
+
+NO_DRAFT = DraftTree()

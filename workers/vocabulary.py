@@ -1,0 +1,56 @@
+"""The bytes that each token adds to a reply. Stop strings and streamed text both come from this table."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from .errors import StartupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def load_token_bytes(folder: Path, vocab_size: int) -> list[bytes]:
+    """Special tokens and padding rows add nothing, and so does every token of a model that has no tokenizer."""
+    table = [b""] * vocab_size
+    if (folder / "tokenizer.json").is_file():
+        try:
+            spec = json.loads((folder / "tokenizer.json").read_bytes())
+        except ValueError as error:
+            raise StartupError(f"{folder / 'tokenizer.json'} is not valid JSON: {error}") from None
+    elif (folder / "tokenizer_config.json").is_file():
+        from transformers import AutoTokenizer  # slow to import, and needed only to convert older formats
+
+        spec = json.loads(AutoTokenizer.from_pretrained(folder).backend_tokenizer.to_str())
+    else:
+        return table
+
+    vocab, decoder = spec["model"]["vocab"], spec.get("decoder")
+    pieces = vocab.items() if isinstance(vocab, dict) else ((piece, token) for token, (piece, _) in enumerate(vocab))
+    kinds = _decoder_kinds(decoder)
+    alphabet = _byte_level_alphabet()
+    for piece, token in pieces:
+        if token >= vocab_size:
+            continue
+        if "ByteLevel" in kinds:
+            table[token] = b"".join(alphabet.get(letter) or letter.encode() for letter in piece)
+        elif "ByteFallback" in kinds and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            table[token] = bytes.fromhex(byte[1])
+        else:  # with no decoder, tokenizers puts a space between tokens
+            table[token] = (piece.replace("▁", " ") if decoder else f" {piece}").encode()
+    for added in spec.get("added_tokens", ()):
+        if added["id"] < vocab_size:
+            table[added["id"]] = b"" if added["special"] else added["content"].encode()
+    return table
+
+
+def _decoder_kinds(decoder: dict[str, Any] | None) -> set[str]:
+    return {decoder["type"]}.union(*map(_decoder_kinds, decoder.get("decoders", ()))) if decoder else set()
+
+
+def _byte_level_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE spells printable Latin-1 bytes as themselves, and the others with the letters from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = sorted(set(range(256)).difference(printable))
+    letters = {chr(byte): byte for byte in printable} | {chr(256 + index): byte for index, byte in enumerate(others)}
+    return {letter: bytes([byte]) for letter, byte in letters.items()}
