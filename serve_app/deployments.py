@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from typing import Any
 
 import ray
@@ -13,6 +14,7 @@ from ..workers.channel import Endpoint
 from ..workers.config import EngineConfig
 from .api.app import create_app
 from .api.served_model import ServedModel
+from .embedded_ray import keep_replica_on_loopback
 from .options import ServerConfig
 from .replica_client import ReplicaClient
 
@@ -21,6 +23,7 @@ _SPARE_CONNECTIONS = 8192  # beyond the queue, so that it is the ingress that re
 
 class EngineReplica:
     async def __init__(self, config: EngineConfig, gpus: int) -> None:  # type: ignore[misc]
+        keep_replica_on_loopback()
         self._rank: Any = ray.remote(RankActor).options(num_cpus=1, num_gpus=gpus).remote()
         self._endpoint: Endpoint = await self._rank.start.remote(config)
         self._loop = asyncio.ensure_future(self._rank.run.remote())
@@ -35,6 +38,7 @@ class EngineReplica:
 
 class Ingress:
     async def __init__(self, config: ServerConfig, engine: Any) -> None:  # type: ignore[misc]
+        keep_replica_on_loopback()
         _log_to_stderr()
         model = await asyncio.to_thread(ServedModel.load, config)
         replica = ReplicaClient(engine.locate.remote, config.max_num_queued_reqs)
@@ -68,6 +72,6 @@ def bind(config: ServerConfig) -> Any:
 
 def _log_to_stderr() -> None:
     logger = logging.getLogger("outrider")
-    logger.addHandler(logging.StreamHandler())
+    logger.addHandler(logging.StreamHandler(sys.__stderr__))  # Serve redirects sys.stderr to its files
     logger.setLevel(logging.INFO)
     logger.propagate = False

@@ -22,8 +22,10 @@ _OBJECT_STORE_BYTES = 256 << 20  # tokens do not pass through it; Ray's default 
 def loopback_environment(home: Path) -> dict[str, str]:
     """Settings for every process of a local cluster. `home` becomes their HOME."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")  # the only switch for the metadata queries
-    (home / ".ray").mkdir()
-    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    token = home / ".ray" / "auth_token"
+    token.parent.mkdir(mode=0o700)
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
     keep_in_place = {
         "XDG_CACHE_HOME": str(Path.home() / ".cache"),  # the hub's cache and token, and our compiled kernels
         "TRITON_HOME": str(Path.home()),
@@ -51,6 +53,8 @@ _TUNING = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    "RAY_SERVE_LOG_TO_STDERR": "0",  # Serve's own logs stay in Ray's log folder
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray warns of its own calls
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 
@@ -74,6 +78,16 @@ def embedded_ray() -> Iterator[None]:
             yield
         finally:
             _end_descendants()
+
+
+def keep_replica_on_loopback() -> None:
+    """Call from a replica's constructor. Serve then opens a gRPC port on every interface, with no setting for it."""
+    import ray
+    from ray.serve._private import replica
+
+    add_port = getattr(replica, "add_port_to_grpc_server", None)
+    if add_port and ray.util.get_node_ip_address() == "127.0.0.1":
+        replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
 
 
 def _end_descendants() -> None:

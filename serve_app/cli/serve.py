@@ -114,7 +114,8 @@ def _deploy(server: ServerConfig) -> None:
 
     from ..deployments import bind
 
-    quiet = {"log_level": "CRITICAL", "enable_access_log": False}
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+    quiet = {"enable_access_log": False}  # the ingress logs each generation itself
     try:
         ray_serve.start(http_options={"host": server.host, "port": server.port}, logging_config=quiet)
         ray_serve.run(bind(server), name=_APPLICATION, logging_config=quiet)
