@@ -1,4 +1,17 @@
+import pytest
+import torch
 from hypothesis import settings
+
+from tests.tiny import save_model, save_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A folder that tests share, and must not change."""
+    folder = tmp_path_factory.mktemp("tiny")
+    save_model(folder, dtype=torch.bfloat16)
+    save_tokenizer(folder)
+    return folder

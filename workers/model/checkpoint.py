@@ -30,7 +30,10 @@ class Checkpoint:
             self.revision = self.folder.name  # the commit, so that every file comes from the same one
 
         model_config = _read_json(config_file) | (config.hf_overrides or {})
-        self.architecture = read_architecture(model_config)
+        try:
+            self.architecture = read_architecture(model_config)
+        except (TypeError, AttributeError, ZeroDivisionError) as error:
+            raise StartupError(f"{config_file} has a value of the wrong kind: {error}") from None
         context = self.architecture.rope.context_length
         self.max_model_len = config.max_model_len or context
         if self.max_model_len > context:

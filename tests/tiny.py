@@ -1,0 +1,111 @@
+"""Tiny random models that transformers builds and saves, and ways to run them."""
+
+import json
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from outrider.workers.config import EngineConfig, SpeculativeConfig
+from outrider.workers.model.checkpoint import Checkpoint
+from outrider.workers.speculation.tree import ROOT, DraftTree, Source
+from outrider.workers.startup import start_engine
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOOP = " red, green, blue, black, white, pink," * 8
+VOCAB, BOS, EOS = 260, 256, 257
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+def save_model(folder, family="Llama", dtype=torch.float32, shard_size="1GB", **overrides):
+    sizes = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "max_position_embeddings": 256}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16}
+    ids = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS}
+    config = getattr(transformers, f"{family}Config")(**sizes | heads | ids | overrides)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():  # transformers' own norms of 1 and biases of 0 would hide mistakes
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return model
+
+
+def save_tokenizer(folder, template=TEMPLATE):
+    """One token for each byte, and a BOS before every text."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+    wrapped.chat_template = template
+    wrapped.save_pretrained(folder)
+
+
+def edit_json(path, *removed, **changes):
+    content = {key: value for key, value in json.loads(path.read_text()).items() if key not in removed}
+    path.write_text(json.dumps(content | changes))
+
+
+def engine_for(model, proposer=None, ops=None, speculation=None, **settings):
+    """Drafts are verified whatever they cost, unless `speculation` says otherwise: tests must not depend on timing."""
+    speculation = SpeculativeConfig(**{"adaptive": False, "num_speculative_tokens": 12} | (speculation or {}))
+    settings = {"device": "cpu", "kv_cache_tokens": 4096, "speculative_config": speculation} | settings
+    config = EngineConfig(model=str(model), **settings)
+    return start_engine(config, Checkpoint(config), ops, proposer)
+
+
+def run(engine, *jobs):
+    """Runs (prompt, params) pairs in one batch, checks that the engine ends clean, and returns each whole reply."""
+    requests = [request for job in jobs for request in engine.rules.requests(*job)]
+    replies = {}
+    for request in requests:
+        engine.add(request)
+    while engine.has_work:
+        for update in engine.step():
+            update.merge_into(replies)
+    assert engine.stats().kv_blocks_used == 0
+    return [replies[request.id] for request in requests]
+
+
+def answers(replies):
+    return [(reply.tokens, reply.logprobs, reply.finish.reason, reply.finish.stop) for reply in replies]
+
+
+def assert_drafts_were_accepted_and_rejected(replies):
+    metrics = [reply.finish.metrics for reply in replies]
+    assert 0 < sum(one.accepted_tokens for one in metrics) < sum(one.draft_tokens for one in metrics)
+
+
+def random_prompt(length, seed=0):
+    return random.Random(seed).choices(range(200), k=length)
+
+
+class Oracle:
+    """A proposer that knows the replies. It hides the right tokens on later branches, and sometimes leaves them out."""
+
+    def __init__(self):
+        self.replies, self.decoy = {}, None
+        self._rng = random.Random(0)
+
+    def learn(self, jobs, replies):
+        for job, reply in zip(jobs, replies, strict=True):
+            self.replies[tuple(job[0])] = reply.tokens
+
+    def propose(self, request, tokens, floors, max_depth):
+        tree, parent = DraftTree(), ROOT
+        coming = self.replies.get(request.prompt, [])[len(tokens) - len(request.prompt) :]
+        for depth, token in enumerate(coming[:max_depth]):
+            if self._rng.random() < 0.5:
+                wrong = tree.add(self.decoy or (token + 1) % 200, parent, 1.0, Source.OWN_TEXT)
+                if depth + 1 < max_depth:
+                    tree.add(token, wrong, 1.0, Source.OWN_TEXT)
+            if self._rng.random() < 0.1:
+                break
+            parent = tree.add(token, parent, 1.0, Source.OWN_TEXT)
+        return tree.best(len(floors))
+
+    def observe(self, request, tokens):
+        pass
