@@ -48,13 +48,19 @@ def loopback_environment(home: Path) -> dict[str, str]:
 
 _TUNING = {
     "RAY_worker_niceness": "0",
-    "RAY_DEDUP_LOGS": "0",
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    # Whatever Ray does beside a step, it does on the kernels' cores: fewer thread hops, and less polling.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
-    "RAY_SERVE_LOG_TO_STDERR": "0",  # Serve's own logs stay in Ray's log folder
-    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray warns of its own calls
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    # The console shows our lines, each time they come. Serve's stay in Ray's log folder.
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 

@@ -5,113 +5,132 @@ every sum runs over exactly the keys that it sees, in that order. So it gets the
 a decode row or a node on any branch, and whatever lies in other slots never touches it.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from .compiling import FLOATS, INT, INTS, LONGS, STORED, Pointer, inlined, kernel
+from .compiling import FLOATS, INT, INTS, LONGS, STORED, Pointer, called, inlined, kernel
 from .elementwise import sum_of
 from .pages import native_page_layout
 from .scalars import advance, exp, largest, start_of
 from .tile import NARROW, TILE_ROWS, narrow_tile
 
-_TASK_TOKENS = 12  # consecutive tokens of a segment that share one pass over a KV head
-_VALUE_SPAN = 64  # positions whose values stay in the L1 cache while every row and column passes over them
+_TASK_TILES = 4  # tiles of lanes that share one pass over a KV head
+_VALUE_SPAN = 64  # positions whose values stay in the L1 cache while every lane and column passes over them
 
 
-@kernel(FLOATS, FLOATS, STORED, INTS, LONGS, INTS, INTS, INTS, INTS, INTS, INT, INT, INT, INT, INT, INT, INT, INT, INT)
+class _Lanes(NamedTuple):
+    """A task's working memory. A lane is one query head of one token."""
+
+    total: int
+    queries: Pointer  # [lanes, head_dim]
+    scores: Pointer  # [lanes, stride]
+    sums: Pointer  # [lanes, width]
+    stride: int
+    width: int
+
+
+def tokens_per_task(row_heads: int, group: int, threads: int) -> int:
+    """Whole tiles of lanes: several if that still leaves each thread a few tasks."""
+    tiles = min(_TASK_TILES, row_heads * group // (TILE_ROWS * 6 * threads) or 1)
+    return tiles * TILE_ROWS // group or 1
+
+
+@kernel(FLOATS, FLOATS, STORED, INTS, LONGS, *[INTS] * 5, *[INT] * 10)
 def attend(task: int, arguments: Pointer) -> None:
-    """There is a task for each KV head and row. One row in _TASK_TOKENS does the work of those after it."""
+    """There is a task for each KV head and row. One row in `task_tokens` does the work of those after it."""
     (out, queries, cache, positions, ancestors, row_starts, kv_starts, tree_starts, seats, block_tables, table_width,
-     rows, segments, group, kv_heads, head_dim, block_size, item_size, window) = arguments[0]  # fmt: skip
+     rows, segments, task_tokens, group, kv_heads, head_dim, block_size, item_size, window) = arguments[0]  # fmt: skip
     head, row = divmod(task, rows)
     segment = _segment_of(row, row_starts, segments)
-    if (row - row_starts[segment]) % _TASK_TOKENS:
+    if (row - row_starts[segment]) % task_tokens:
         return
-    tokens = min(_TASK_TOKENS, row_starts[segment + 1] - row)
-    lanes, token_width = tokens * group, group * head_dim  # a lane is one query head of one token
-    positions, ancestors = advance(positions, row), advance(ancestors, row)
-    tree_start = np.int64(tree_starts[segment])
-    key_stride, values_at, value_stride, page_size = native_page_layout(head_dim, block_size)
+    tokens, token_width = min(task_tokens, row_starts[segment + 1] - row), group * head_dim
+    _, _, width, page_size = native_page_layout(head_dim, block_size)
     pages = advance(cache, head * page_size)
 
-    # From here on, KV indices and positions count from the first block that one of these tokens sees.
-    earliest = min(positions[0], tree_start)
-    skipped = max(0, earliest + 1 - window) // block_size if window else 0
-    table, origin = advance(block_tables, seats[segment] * table_width + skipped), skipped * block_size
-    length = kv_starts[segment] + row - row_starts[segment] + tokens - origin
-    blocks = -(-length // block_size)
-    stride = blocks * block_size + NARROW
+    # KV indices and positions count from `origin`: the first block that one of these tokens sees.
+    earliest = min(positions[row], tree_starts[segment])
+    origin = _first_seen(earliest, window) // block_size * block_size
+    table = advance(block_tables, seats[segment] * table_width + origin // block_size)
+    blocks = -(-(kv_starts[segment] + row - row_starts[segment] + tokens - origin) // block_size)
+    count, stride = tokens * group, blocks * block_size + NARROW
 
-    scratch = np.empty(lanes * (head_dim + value_stride + stride + 1), np.float32)
-    indices = np.empty(blocks * block_size + 64, np.int64)
-    scaled = start_of(scratch)
-    sums = advance(scaled, lanes * head_dim)
-    scores = advance(sums, lanes * value_stride)
-    totals = advance(scores, lanes * stride)
-    value_rows = start_of(indices)
-    path_rows = advance(value_rows, blocks * block_size)
-
-    scale = np.float32(head_dim**-0.5)
+    floats, offsets = np.empty(count * (head_dim + width + stride + 1), np.float32), np.empty(stride + 64, np.int64)
+    sums = advance(start_of(floats), count * head_dim)
+    lanes = _Lanes(count, start_of(floats), advance(sums, count * width), sums, stride, width)
+    totals, value_rows = advance(lanes.scores, count * stride), start_of(offsets)
     for token in range(tokens):
         query = advance(queries, ((row + token) * kv_heads + head) * token_width)
         for index in range(token_width):
-            scaled[token * token_width + index] = query[index] * scale
+            lanes.queries[token * token_width + index] = query[index] * np.float32(head_dim**-0.5)
+    for index in range(count * width):
+        sums[index] = 0
 
-    tiles = -(-lanes // TILE_ROWS)
+    _score(lanes, value_rows, pages, table, blocks, kv_heads, head_dim, block_size, item_size)
+    _mix_values(
+        lanes, totals, pages, value_rows, advance(positions, row), advance(ancestors, row), group,
+        tree_starts[segment] - origin, origin, window,
+    )  # fmt: skip
+    for lane in range(count):
+        target = advance(out, ((row + lane // group) * kv_heads + head) * token_width + lane % group * head_dim)
+        for index in range(head_dim):
+            target[index] = sums[lane * width + index] / totals[lane]
+    floats[0] = offsets[0] = 0  # Numba frees an array after its last use, which a pointer is not
+
+
+@called
+def _score(
+    lanes: _Lanes, value_rows: Pointer, pages: Pointer, table: Pointer,
+    blocks: int, kv_heads: int, head_dim: int, block_size: int, item_size: int,
+) -> None:  # fmt: skip
+    """Score every lane against every slot of the blocks, and note where each slot's value lies."""
+    key_stride, values_at, value_stride, page_size = native_page_layout(head_dim, block_size)
+    tiles = -(-lanes.total // TILE_ROWS)
+    share, step = page_size // tiles, page_size * item_size // (head_dim * tiles)  # of fetching the next page
     for block in range(blocks):
         page_at = np.int64(table[block]) * kv_heads * page_size
         next_page = advance(pages, np.int64(table[min(block + 1, blocks - 1)]) * kv_heads * page_size)
-        for offset in range(block_size):
-            value_rows[block * block_size + offset] = page_at + values_at + offset * value_stride
+        value_row = page_at + values_at
+        for slot in range(block * block_size, (block + 1) * block_size):
+            value_rows[slot] = value_row
+            value_row += value_stride
         for column in range(0, block_size, NARROW):
-            keys = advance(pages, page_at + column)
             for tile in range(tiles):
                 lane = tile * TILE_ROWS
+                scores = advance(lanes.scores, lane * lanes.stride + block * block_size + column)
                 narrow_tile(
-                    min(TILE_ROWS, lanes - lane), advance(scores, lane * stride + block * block_size + column), stride,
-                    False, advance(scaled, lane * head_dim), head_dim, keys, key_stride, head_dim,
-                    advance(next_page, page_size * tile // tiles), page_size * item_size // (head_dim * tiles),
+                    min(TILE_ROWS, lanes.total - lane), scores, lanes.stride, False,
+                    advance(lanes.queries, lane * head_dim), head_dim, advance(pages, page_at + column), key_stride,
+                    head_dim, advance(next_page, share * tile), step,
                 )  # fmt: skip
 
-    # All the tokens see the keys from `shared_first` to `shared_end`; each takes the others by itself.
-    shared_first, shared_end = 0, min(earliest + 1, tree_start) - origin
+
+@called
+def _mix_values(
+    lanes: _Lanes, totals: Pointer, pages: Pointer, value_rows: Pointer, positions: Pointer, ancestors: Pointer,
+    group: int, tree_start: int, origin: int, window: int,
+) -> None:  # fmt: skip
+    """The keys that all the tokens see are summed for all at once. Each sums those before and after by itself."""
+    tokens, path_rows = lanes.total // group, advance(value_rows, lanes.stride)
+    shared_first = 0
     for token in range(tokens):
         shared_first = max(shared_first, _first_seen(positions[token], window) - origin)
-    shared_end = max(shared_first, shared_end)
+    shared_end = max(shared_first, min(positions[0] + 1 - origin, tree_start))
 
-    for index in range(lanes * value_stride):
-        sums[index] = 0
-    for part in range(3):  # before the shared keys, the shared keys, and after them
-        for token in range(1 if part == 1 else tokens):
-            first, end = _first_seen(positions[token], window) - origin, positions[token] + 1 - origin
-            own_scores, own_sums = advance(scores, token * group * stride), advance(sums, token * group * value_stride)
-            known = min(end, tree_start - origin)
-            if part == 0:
-                for lane in range(group):
-                    lane_scores = advance(own_scores, lane * stride)
-                    _follow_path(advance(lane_scores, known), advance(lane_scores, known), ancestors[token])
-                    totals[token * group + lane] = _exponentiate(advance(lane_scores, first), end - first)
-                end = min(end, shared_first)
-            elif part == 1:
-                first, end = shared_first, shared_end
-            else:
-                first = max(first, shared_end)
-            _follow_path(path_rows, advance(value_rows, known), ancestors[token])
-            while first < end:
-                if first < known:
-                    count, at = min(_VALUE_SPAN, min(end, known) - first), advance(value_rows, first)
-                else:
-                    count, at = end - first, advance(path_rows, first - known)
-                _add_values(
-                    own_sums, value_stride, advance(own_scores, first), stride,
-                    lanes if part == 1 else group, pages, at, count,
-                )  # fmt: skip
-                first += count
-
-    for lane in range(lanes):
-        target = advance(out, ((row + lane // group) * kv_heads + head) * token_width + lane % group * head_dim)
-        for index in range(head_dim):
-            target[index] = sums[lane * value_stride + index] / totals[lane]
-    scratch[0] = indices[0] = 0  # Numba frees an array after its last use, which a pointer is not
+    for token in range(tokens):
+        first, end = _first_seen(positions[token], window) - origin, positions[token] + 1 - origin
+        for lane in range(token * group, (token + 1) * group):
+            scores = advance(lanes.scores, lane * lanes.stride)
+            _follow_path(advance(scores, tree_start), advance(scores, tree_start), ancestors[token])
+            totals[lane] = _exponentiate(advance(scores, first), end - first)
+        _add_values(lanes, token * group, group, pages, value_rows, first, min(end, tree_start, shared_first))
+    _add_values(lanes, np.int64(0), lanes.total, pages, value_rows, shared_first, shared_end)
+    for token in range(tokens):
+        first, end = _first_seen(positions[token], window) - origin, positions[token] + 1 - origin
+        _add_values(lanes, token * group, group, pages, value_rows, max(first, shared_end), min(end, tree_start))
+        _follow_path(path_rows, advance(value_rows, tree_start), ancestors[token])
+        _add_values(lanes, token * group, group, pages, advance(path_rows, -tree_start), max(first, tree_start), end)
 
 
 @inlined
@@ -147,13 +166,13 @@ def _exponentiate(scores: Pointer, count: int) -> np.float32:
     return sum_of(scores, count)
 
 
-@inlined
-def _add_values(
-    sums: Pointer, width: int, weights: Pointer, stride: int, lanes: int, pages: Pointer, rows: Pointer, count: int
-) -> None:
-    for lane in range(0, lanes, TILE_ROWS):
-        for column in range(0, width, NARROW):
-            narrow_tile(
-                min(TILE_ROWS, lanes - lane), advance(sums, lane * width + column), width, True,
-                advance(weights, lane * stride), stride, advance(pages, column), rows, count, sums, 0,
-            )  # fmt: skip
+@called
+def _add_values(lanes: _Lanes, first_lane: int, count: int, pages: Pointer, rows: Pointer, first: int, end: int) -> None:
+    for start in range(first, end, _VALUE_SPAN):
+        for lane in range(first_lane, first_lane + count, TILE_ROWS):
+            for column in range(0, lanes.width, NARROW):
+                narrow_tile(
+                    min(TILE_ROWS, first_lane + count - lane), advance(lanes.sums, lane * lanes.width + column),
+                    lanes.width, True, advance(lanes.scores, lane * lanes.stride + start), lanes.stride,
+                    advance(pages, column), advance(rows, start), min(_VALUE_SPAN, end - start), lanes.sums, 0,
+                )  # fmt: skip

@@ -13,7 +13,7 @@ from .tile import WIDE
 class NumbaOps:
     def __init__(self, threads: int) -> None:
         self.device = torch.device("cpu")
-        self._run = ThreadPool(threads).run
+        self._threads, self._run = threads, ThreadPool(threads).run
         self._weights = Arena()
 
     def prepare_matrix(self, weight: Tensor) -> Matrix:
@@ -80,15 +80,15 @@ class NumbaOps:
 
     def attend(self, queries: Tensor, layout: RowLayout, cache: KVCache, layer: int, window: int) -> Tensor:
         (rows, width), shape = queries.shape, cache.shape
-        out = torch.empty_like(queries)
+        out, group = torch.empty_like(queries), width // (shape.heads * shape.head_dim)
         self._run(
             attention.attend, shape.dtype, rows * shape.heads,
             out.data_ptr(), queries.data_ptr(), _layer_address(cache, layer),
             layout.positions.data_ptr(), layout.ancestors.data_ptr(), layout.row_starts.data_ptr(),
             layout.kv_starts.data_ptr(), layout.tree_starts.data_ptr(), layout.seats.data_ptr(),
             layout.block_tables.data_ptr(), layout.block_tables.stride(0), rows, layout.seats.shape[0],
-            width // (shape.heads * shape.head_dim), shape.heads, shape.head_dim, shape.block_size,
-            shape.dtype.itemsize, window,
+            attention.tokens_per_task(rows * shape.heads, group, self._threads),
+            group, shape.heads, shape.head_dim, shape.block_size, shape.dtype.itemsize, window,
         )  # fmt: skip
         return out
 

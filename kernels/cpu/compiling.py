@@ -24,9 +24,11 @@ _STORED_AS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: t
 Pointer = Any
 """A raw pointer in compiled code: index it, or move it with `advance`."""
 
-inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_HELPER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+called = numba.njit(**_HELPER)
+inlined = numba.njit(forceinline=True, **_HELPER)
 # The compiler may split such a function's sums over vector lanes, in an order that depends on their length alone.
-summing = numba.njit(fastmath={"reassoc"}, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+summing = numba.njit(fastmath={"reassoc"}, **_HELPER)
 
 
 class Kernel:

@@ -54,10 +54,19 @@ class _Emitter:
                 value = self._spread(builder.load(builder.gep(row, [loop.index])))
                 for total, weight in zip(pair, weights, strict=True):
                     builder.store(self._fma(value, weight, builder.load(total)), total)
+            last_block = builder.block
+        self._forbid_unrolling(last_block.terminator)
         in_order = [self.columns.index(column) for column in range(2 * self.lanes)]
         for pair, row in zip(sums, outs, strict=True):
             for half, value in enumerate(self._shuffle([builder.load(total) for total in pair], in_order)):
                 builder.store(value, self._half(row, half, self.floats), align=4)
+
+    def _forbid_unrolling(self, back_edge: Any) -> None:
+        """Unrolled, the loop can be scheduled in a way that spills the sums from their registers."""
+        module = self.builder.module
+        loop = module.add_metadata([module.get_unique_name("tile")])
+        loop.operands = (loop, module.add_metadata(["llvm.loop.unroll.disable"]))
+        back_edge.set_metadata("llvm.loop", loop)
 
     def _half(self, pointer: Any, half: int, vector: ir.VectorType) -> Any:
         return self.builder.bitcast(self.builder.gep(pointer, [_i64(half * self.lanes)]), vector.as_pointer())
