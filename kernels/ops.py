@@ -11,7 +11,7 @@ from .reference import ReferenceOps
 logger = logging.getLogger(__name__)
 
 
-def ops_for(device: torch.device, threads: int) -> Ops:
+def ops_for(device: torch.device, cpu_threads: int) -> Ops:
     compiler = "triton" if device.type == "cuda" else "numba"
     if find_spec(compiler) is None:
         logger.warning("%s is not installed: using the plain torch kernels, which are slow and not bit-exact", compiler)
@@ -22,4 +22,4 @@ def ops_for(device: torch.device, threads: int) -> Ops:
         return TritonOps(device)
     from .cpu.backend import NumbaOps
 
-    return NumbaOps(threads)
+    return NumbaOps(cpu_threads)

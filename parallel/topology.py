@@ -1,9 +1,10 @@
 """The device, cores and memory that this process may use."""
 
 import os
+import resource
+import sys
 from pathlib import Path
 
-import psutil
 import torch
 
 
@@ -15,6 +16,8 @@ def local_device(allow_gpu: bool) -> torch.device:
 
 def usable_cores() -> int:
     """Physical cores, within the affinity mask and a container's quota. The kernels gain nothing from hyperthreads."""
+    import psutil  # only a CPU rank needs it, and a bare GPU image may lack it
+
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -23,11 +26,14 @@ def usable_cores() -> int:
     return min(limits)
 
 
-def available_host_memory() -> int:
-    limits = [psutil.virtual_memory().available]
-    if quota := _cgroup_numbers("memory.max"):
-        limits.append(quota[0] - psutil.Process().memory_info().rss)
-    return min(limits)
+def spare_host_memory() -> int:
+    """Bytes that could be taken even when this process is back at its peak."""
+    import psutil
+
+    resident = psutil.Process().memory_info().rss
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    available = min([psutil.virtual_memory().available, *(quota - resident for quota in _cgroup_numbers("memory.max"))])
+    return available - min(max(0, peak - resident), available // 2)  # the peak may be from something long past
 
 
 def _cgroup_numbers(name: str) -> list[int]:

@@ -68,7 +68,7 @@ def _pick_ops(config: EngineConfig) -> Ops:
     device = local_device(allow_gpu=config.device != "cpu")
     if config.device == "cuda" and device.type != "cuda":
         raise StartupError("device is cuda, but torch finds no GPU")
-    return ops_for(device, config.cpu_threads or usable_cores())
+    return ops_for(device, config.cpu_threads or (usable_cores() if device.type == "cpu" else 1))
 
 
 def _step_limits(config: EngineConfig, device: torch.device) -> StepLimits:

@@ -1,15 +1,12 @@
 """Runs made-up steps through the real path, to learn how much memory the largest needs and what each size costs."""
 
 import math
-import resource
-import sys
 import time
 
-import psutil
 import torch
 
 from ..kernels.interface import KVShape, Ops
-from ..parallel.topology import available_host_memory
+from ..parallel.topology import spare_host_memory
 from .model.batch import BatchBuilder
 from .model.decoder import Decoder
 from .plan import Admission, Segment, StepLimits, StepPlan
@@ -40,9 +37,7 @@ class Warmup:
         own_cache = self.block_bytes * self._blocks
         if self._device.type != "cuda":
             self._run(self._largest_step())
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-            available = available_host_memory() + own_cache
-            return available - min(max(0, peak - psutil.Process().memory_info().rss), available // 2)
+            return spare_host_memory() + own_cache
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
         self._run(self._largest_step())

@@ -167,7 +167,9 @@ def _exponentiate(scores: Pointer, count: int) -> np.float32:
 
 
 @called
-def _add_values(lanes: _Lanes, first_lane: int, count: int, pages: Pointer, rows: Pointer, first: int, end: int) -> None:
+def _add_values(
+    lanes: _Lanes, first_lane: int, count: int, pages: Pointer, rows: Pointer, first: int, end: int
+) -> None:
     for start in range(first, end, _VALUE_SPAN):
         for lane in range(first_lane, first_lane + count, TILE_ROWS):
             for column in range(0, lanes.width, NARROW):

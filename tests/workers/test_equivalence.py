@@ -135,7 +135,9 @@ def test_nothing_after_an_eos_inside_an_accepted_run_is_sent_counted_or_cached(m
 
 
 def test_prompts_just_short_of_the_context(model):
-    jobs = [(random_prompt(256 - room, room), SamplingParams(seed=1, logprobs=1, ignore_eos=True)) for room in range(1, 8)]
+    jobs = [
+        (random_prompt(256 - room, room), SamplingParams(seed=1, logprobs=1, ignore_eos=True)) for room in range(1, 8)
+    ]
     expected, oracle = run(engine_for(model, **PLAIN), *jobs), Oracle()
     oracle.learn(jobs, expected)
     replies = run(engine_for(model, oracle, max_num_batched_tokens=2048), *jobs)

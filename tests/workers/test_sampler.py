@@ -17,7 +17,9 @@ ops = NumbaOps(2)
 
 
 def draw(seeds, positions, logits=LOGITS, **settings):
-    samplings = [request.sampling for seed in seeds for request in RULES.requests([0], SamplingParams(seed=seed, **settings))]
+    samplings = [
+        request.sampling for seed in seeds for request in RULES.requests([0], SamplingParams(seed=seed, **settings))
+    ]
     table = sampling_table([(one.temperature, one.top_k, one.top_p, one.min_p, one.noise_key) for one in samplings])
     seats, at = torch.cartesian_prod(ints(range(len(samplings))), ints(positions)).T.contiguous()
     return ops.sample(logits.repeat(len(seats), 1), table, seats, at)

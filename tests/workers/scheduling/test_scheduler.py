@@ -29,7 +29,9 @@ class Harness:
         self.pool, self.ended, self.replies = BlockPool(blocks), [], {}
         self.allocator = Allocator(self.pool, size, window, caching)
         limits = StepLimits(seats, rows, rows)
-        self.scheduler = Scheduler(self.allocator, limits, [], lambda one, _: self.ended.append(one.id), lambda: self.now)
+        self.scheduler = Scheduler(
+            self.allocator, limits, [], lambda one, _: self.ended.append(one.id), lambda: self.now
+        )
         self.kv, self.tables = {}, {}
 
     def add(self, *requests):
@@ -105,7 +107,9 @@ def test_blocks_balance_and_hold_the_right_kv_under_random_schedules(seed, size,
             prompt = [*stem[: rng.randrange(longest - 1)], rng.randrange(3)]
             fields = {"priority": rng.randint(0, 2), "namespace": rng.choice([b"a", b"b"])}
             timeout = rng.choice([None, None, None, 5])
-            requests.append(request(len(requests), prompt, rng.randint(1, longest - len(prompt)), timeout=timeout, **fields))
+            requests.append(
+                request(len(requests), prompt, rng.randint(1, longest - len(prompt)), timeout=timeout, **fields)
+            )
             harness.add(requests[-1])
         maybe_abort()
         harness.now += 1

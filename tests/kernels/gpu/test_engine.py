@@ -1,0 +1,23 @@
+"""The whole step path on the Triton kernels."""
+
+import torch
+
+from outrider import SamplingParams
+from tests.kernels.gpu.interpreter import available_ops
+from tests.tiny import Oracle, assert_drafts_were_accepted_and_rejected, engine_for, random_prompt, run, save_model
+
+
+def test_speculation_on_triton_gives_the_tokens_of_plain_decoding_on_numba(tmp_path):
+    save_model(tmp_path, "Qwen3", num_hidden_layers=1, use_sliding_window=True, sliding_window=20, max_window_layers=0)
+    jobs = [
+        (random_prompt(21), SamplingParams(temperature=0, max_tokens=10, logprobs=2, ignore_eos=True)),
+        (random_prompt(5), SamplingParams(seed=1, top_k=20, top_p=0.9, max_tokens=10, ignore_eos=True)),
+    ]
+    expected, oracle = run(engine_for(tmp_path, speculation={"method": "none"}), *jobs), Oracle()
+    oracle.learn(jobs, expected)
+    with available_ops() as ops:
+        replies = run(engine_for(tmp_path, oracle, ops, max_num_batched_tokens=8, max_model_len=48), *jobs)
+    assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected]
+    ours, theirs = ([one.logprob for one in reply.logprobs] for reply in (replies[0], expected[0]))
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+    assert_drafts_were_accepted_and_rejected(replies)

@@ -1,0 +1,147 @@
+import json
+import socket
+import sys
+
+import pytest
+
+from outrider import LLM, SamplingParams
+from outrider.serve_app.cli import serve as serve_module
+from outrider.serve_app.cli.main import main
+from outrider.serve_app.options import read_options
+from outrider.workers.errors import StartupError
+from tests.servers import free_port
+
+
+@pytest.fixture
+def outrider(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["outrider", *map(str, words)])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return exited.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def settings_of(outrider, monkeypatch):
+    """What `outrider serve` makes of a command line."""
+
+    def parse(*words):
+        seen = []
+
+        def stop_here(config):
+            seen.append(config)
+            raise StartupError
+
+        monkeypatch.setattr(serve_module, "_check_port", lambda *_: None)
+        monkeypatch.setattr(serve_module, "_fetch_model", stop_here)
+        _, _, errors = outrider("serve", *words)
+        assert seen, errors
+        return seen[0]
+
+    return parse
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        (["serve"], "no model is given"),
+        (["serve", "/no/such/folder", "--port", free_port()], "neither a folder nor a hub id"),
+        (["serve", "m", "--max-model-length", "9"], "did you mean --max-model-len?"),
+        (["serve", "m", "--port", "http"], "--port: Input should be a valid integer"),
+        (["serve", "m", "--block-size", "24"], "a power of two"),
+        (["serve", "m", "--api-key", ""], "must not be empty"),
+        (["serve", "m", "--speculative-config", "{"], "not valid JSON"),
+        (["serve", "m", "--speculative-config", '{"method": "eagle"}'], "one of auto, none, ngram, suffix"),
+        (["serve", "m", "--speculative-config", '{"adaptiv": false}'], "did you mean speculative_config.adaptive?"),
+        (["serve", "m", "--config", "/no/such.yaml"], "cannot read /no/such.yaml"),
+        (["generate", "m"], "either --prompt or --input"),
+        (["generate", "m", "--prompt", "x", "--top-p", "2"], "top_p: must be"),
+        (["chat", "--url", f"http://127.0.0.1:{free_port()}"], "no usable answer"),
+        (["bench", "serve", "--concurrency", "0"], "--concurrency takes numbers"),
+        (["bench", "serve", "--workload", "poems"], "no prompt belongs to the workload 'poems'"),
+        (["bench", "serve", "--nothing"], "--nothing"),
+    ],
+)
+def test_a_mistake_gives_one_line(outrider, words, reason):
+    code, output, errors = outrider(*words)
+    assert code != 0 and output == ""
+    [line] = errors.splitlines()
+    assert line.startswith("error: ") and reason in line
+
+
+def test_a_busy_port_is_found_before_the_model_is_looked_at(outrider):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        code, _, errors = outrider("serve", "/no/such/folder", "--port", busy.getsockname()[1])
+    assert code == 1 and "Address already in use" in errors
+
+
+def test_a_vllm_command_line_carries_over(settings_of):
+    config = settings_of(
+        *("--trust-remote-code", "some/model", "-tp", "1", "--max_model_len=512", "--enable-prefix-caching"),
+        *("--kv-cache-dtype", "auto", "--api-key", "a", "b", "--no-enforce-eager", "--dtype", "half"),
+        *("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 3}'),
+    )
+    engine = config.engine
+    assert (engine.model, engine.max_model_len, engine.dtype, config.api_key) == ("some/model", 512, "half", ("a", "b"))
+    assert engine.speculative_config.num_speculative_tokens == 4
+    assert sorted(notice.split()[0] for notice in config.notices) == [
+        "--trust-remote-code",
+        "speculative_config.prompt_lookup_max",
+    ]
+
+
+def test_all_refusals_come_in_one_message(outrider):
+    _, _, errors = outrider("serve", "m", "-tp", "4", "--kv-cache-dtype", "fp8", "--tokenizer", "t", "--colour")
+    [line] = errors.splitlines()
+    assert all(flag in line for flag in ("--tensor-parallel-size", "--kv-cache-dtype", "--tokenizer", "--colour"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_version_1_config_file_under_the_command_line(settings_of, tmp_path, monkeypatch, encoding):
+    lines = ["version: 1", "model: a/b", "port: 9001", "max-num-seqs: 5", "enable_prefix_caching: false"]
+    lines += ["served-model-name: 2024", "speculative_config:", "  remember_replies: false"]
+    (tmp_path / "serve.yaml").write_text("\r\n".join(lines), encoding)
+    monkeypatch.setenv("OUTRIDER_API_KEY", "secret")
+    config = settings_of("--config", tmp_path / "serve.yaml", "--port", "9002")
+    assert (config.port, config.api_key, config.model_names) == (9002, ("secret",), ("2024",))
+    assert (config.engine.model, config.engine.max_num_seqs, config.engine.enable_prefix_caching) == ("a/b", 5, False)
+    assert not config.engine.speculative_config.remember_replies
+    with pytest.raises(StartupError, match="has version 2"):
+        read_options({"version": 2, "model": "a/b"})
+
+
+def test_generate_from_a_prompt_and_from_a_file(outrider, tiny_model, tmp_path):
+    records = [{"id": 7, "prompt": "abc"}, {"messages": [{"role": "user", "content": "é"}], "max_tokens": 3}]
+    source, results = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in records), "utf-8-sig")
+    common = ["generate", tiny_model, "--seed", "1", "--max-tokens", "12", "--kv-cache-tokens", "256"]
+    assert outrider(*common, "--input", source, "--output", results)[0] == 0
+
+    llm, params = LLM(tiny_model, kv_cache_tokens=256), SamplingParams(seed=1, max_tokens=12)
+    expected = llm.generate("abc", params) + llm.chat(records[1]["messages"], SamplingParams(seed=1, max_tokens=3))
+    assert [json.loads(line) for line in results.read_text().splitlines()] == [
+        record | {"outputs": [{"text": one.outputs[0].text, "finish_reason": "length"}]}
+        for record, one in zip(records, expected, strict=True)
+    ]
+    assert "exists" in outrider(*common, "--input", source, "--output", results)[2]
+    code, printed, _ = outrider(*common, "--prompt", "abc")
+    assert code == 0
+    assert list(filter(str.isprintable, printed)) == list(filter(str.isprintable, expected[0].outputs[0].text))
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("{", "not valid JSON"),
+        ('{"text": "x"}', "needs either"),
+        ('{"prompt": "x", "stop": 3}', "stop: must be"),
+        (json.dumps({"prompt": "x" * 300}), "maximum context length"),
+    ],
+)
+def test_generate_names_a_bad_line(outrider, tiny_model, tmp_path, line, reason):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "fine"}\n' + line)
+    code, output, errors = outrider("generate", tiny_model, "--input", tmp_path / "in.jsonl")
+    assert (code, output) == (1, "")
+    assert "in.jsonl, line 2" in errors and reason in errors

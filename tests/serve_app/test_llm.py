@@ -1,0 +1,45 @@
+import pytest
+
+from outrider import LLM, SamplingParams
+from outrider.workers.runner import Runner
+
+PARAMS = SamplingParams(seed=1, max_tokens=10, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_model):
+    return LLM(tiny_model, max_num_seqs=2, speculative_config={"num_speculative_tokens": 3})
+
+
+def test_texts_ids_and_conversations_agree(llm):
+    [chat] = llm.chat([{"role": "user", "content": "hi"}], PARAMS)
+    text, ids, other = llm.generate(["user: hi\nassistant:", chat.prompt_token_ids, "other"], PARAMS)
+    assert chat.outputs[0].token_ids == text.outputs[0].token_ids == ids.outputs[0].token_ids
+    assert chat.outputs[0].text == text.outputs[0].text != other.outputs[0].text
+    assert (chat.num_cached_tokens, ids.num_cached_tokens) == (0, 16)
+
+
+def test_each_prompt_may_have_its_own_settings(llm):
+    first, second = llm.generate(["a", "a"], [PARAMS, SamplingParams(n=3, max_tokens=2, logprobs=0, ignore_eos=True)])
+    assert [len(one.token_ids) for one in first.outputs + second.outputs] == [10, 2, 2, 2]
+    assert first.outputs[0].logprobs is None and len(second.outputs[2].logprobs) == 2
+
+
+def test_mistakes_are_value_errors_that_name_the_field(llm, tiny_model):
+    with pytest.raises(ValueError, match="prompt: token ids"):
+        llm.generate([[1], [9999]])
+    with pytest.raises(ValueError, match="sampling_params: has 1 entries for 2 prompts"):
+        llm.generate(["a", "b"], [PARAMS])
+    with pytest.raises(ValueError, match="unknown setting max_len"):
+        LLM(tiny_model, max_len=5)
+
+
+def test_it_is_usable_after_ctrl_c_in_the_middle_of_a_step(llm, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    expected = llm.generate("abc", PARAMS)[0].outputs[0].token_ids
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Runner, "collect", interrupt)
+        llm.generate(["x", "y", "z"], PARAMS)
+    assert llm.generate("abc", PARAMS)[0].outputs[0].token_ids == expected

@@ -1,0 +1,120 @@
+import json
+import shutil
+
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outrider.serve_app.text.detokenizer import Detokenizer
+from outrider.serve_app.text.tokenizer import Tokenizer
+from outrider.workers.config import EngineConfig
+from outrider.workers.errors import InvalidRequest
+from outrider.workers.model.checkpoint import Checkpoint
+from outrider.workers.outputs import RequestUpdate
+from outrider.workers.request import Request, Sampling, Stopping
+from outrider.workers.scheduling.commit import commit_token
+from outrider.workers.scheduling.sequence import Sequence
+from outrider.workers.vocabulary import load_token_bytes
+from tests.tiny import BOS, SMOLLM, TEMPLATE, edit_json, save_tokenizer
+
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+def stream(pieces, stops=(), step_ends=None):
+    """Commits a token for each piece of bytes, and returns the text sent after each step."""
+    sequence = Sequence(Request("r", (0,), Sampling(), Stopping(len(pieces), strings=tuple(stops))), (0, 0), 0.0, [0])
+    detokenizer, update, deltas = Detokenizer(pieces, tuple(stops)), RequestUpdate("r"), []
+    for token in range(len(pieces)):
+        update.tokens.append(token)
+        update.finish = commit_token(sequence, token, pieces)
+        if update.finish or step_ends is None or token in step_ends:
+            deltas.append(detokenizer.add(update))
+            if update.finish:
+                return deltas
+            update = RequestUpdate("r")
+
+
+def split(data, cuts):
+    edges = [0, *sorted(cut for cut in cuts if cut < len(data)), len(data)]
+    return [data[start:end] for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+
+
+def test_emoji_and_chinese_in_every_grouping():
+    text = "a😀中é"
+    for grouping in range(1 << 9):
+        pieces = split(text.encode(), [cut + 1 for cut in range(9) if grouping >> cut & 1])
+        assert "".join(stream(pieces)) == "".join(stream(pieces, step_ends={1, 4})) == text
+
+
+def test_a_stop_that_spans_tokens_is_never_sent_and_a_near_miss_is_released():
+    assert stream([b"one E", b"N", b"D two", b"x"], ["END"]) == ["one ", "", ""]
+    assert stream([b"one E", b"N", b"x E", b"N"], ["END"]) == ["one ", "", "ENx ", "EN"]
+
+
+@given(
+    st.text("ab中😀", min_size=1, max_size=20),
+    st.lists(st.text("ab中", min_size=1, max_size=4), max_size=3),
+    st.sets(st.integers(1, 60)),
+    st.sets(st.integers(0, 30)),
+)
+def test_the_text_ends_just_before_the_first_stop(text, stops, cuts, step_ends):
+    pieces, expected = split(text.encode(), cuts), text
+    for count in range(len(pieces)):
+        so_far = b"".join(pieces[: count + 1]).decode(errors="ignore")
+        if starts := [so_far.index(stop) for stop in stops if stop in so_far]:
+            expected = so_far[: min(starts)]
+            break
+    assert "".join(stream(pieces, stops, step_ends)) == expected
+
+
+def test_token_bytes_agree_with_a_real_tokenizer():
+    theirs = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    table = load_token_bytes(Checkpoint(EngineConfig(model=SMOLLM)).folder, len(theirs))
+    expected = theirs.batch_decode([[token] for token in range(len(theirs))], skip_special_tokens=True)
+    assert [piece.decode(errors="replace") for piece in table] == expected
+
+
+def test_a_sentencepiece_reply_keeps_its_leading_space(tmp_path):
+    pieces = ["<unk>", "▁The", "▁sky", "▁is", "▁blue", "<0xC3>", "<0xA9>"]
+    model = tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0, byte_fallback=True)
+    tokenizer, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    reply = "".join(stream(load_token_bytes(tmp_path, 7)[4:]))
+    assert reply == " blueé"
+    assert "The sky is" + reply == tokenizer.decode(list(range(1, 7)))
+
+
+def test_a_tokenizer_in_the_older_format_is_converted(tmp_path):
+    folder = Checkpoint(EngineConfig(model=SMOLLM)).folder
+    spec = json.loads((folder / "tokenizer.json").read_bytes())["model"]
+    shutil.copy(folder / "tokenizer_config.json", tmp_path)
+    (tmp_path / "vocab.json").write_text(json.dumps(spec["vocab"]))
+    (tmp_path / "merges.txt").write_text("#version: 0.2\n")
+    assert load_token_bytes(tmp_path, 49152) == load_token_bytes(folder, 49152)
+
+
+def test_the_template_gives_the_same_ids_and_one_bos_from_every_place(tmp_path):
+    save_tokenizer(tmp_path)
+    ids = Tokenizer(tmp_path, 256).encode_chat(HELLO)
+    assert ids == Tokenizer(tmp_path, 256).encode("user: hello\nassistant:")
+    assert ids.count(BOS) == 1
+
+    (tmp_path / "chat_template.jinja").unlink()
+    with pytest.raises(InvalidRequest, match="no chat template"):
+        Tokenizer(tmp_path, 256).encode_chat(HELLO)
+    assert Tokenizer(tmp_path, 256, TEMPLATE).encode_chat(HELLO) == ids
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=TEMPLATE)
+    assert Tokenizer(tmp_path, 256).encode_chat(HELLO) == ids
+
+
+def test_a_template_gets_its_variables_and_its_refusal_reaches_the_client(tiny_model):
+    tokenizer = Tokenizer(tiny_model, 256, "{{ mood or raise_exception('no mood') }}")
+    assert tokenizer.decode(tokenizer.encode_chat(HELLO, template_arguments={"mood": "calm"})) == "calm"
+    with pytest.raises(InvalidRequest, match="no mood"):
+        tokenizer.encode_chat(HELLO)
+    with pytest.raises(InvalidRequest, match="may not set chat_template"):
+        tokenizer.encode_chat(HELLO, template_arguments={"chat_template": "x"})
