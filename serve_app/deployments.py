@@ -24,7 +24,8 @@ _SPARE_CONNECTIONS = 8192  # beyond the queue, so that it is the ingress that re
 class EngineReplica:
     async def __init__(self, config: EngineConfig, gpus: int) -> None:  # type: ignore[misc]
         keep_replica_on_loopback()
-        self._rank: Any = ray.remote(RankActor).options(num_cpus=1, num_gpus=gpus).remote()
+        rank_class: Any = ray.remote(RankActor)
+        self._rank = rank_class.options(num_cpus=1, num_gpus=gpus).remote()
         self._endpoint: Endpoint = await self._rank.start.remote(config)
         self._loop = asyncio.ensure_future(self._rank.run.remote())
 

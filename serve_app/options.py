@@ -36,7 +36,7 @@ class ServerConfig:
         require(1 <= self.port <= 65535, "port", "from 1 to 65535", self.port)
         queued = self.max_num_queued_reqs
         require(0 <= queued <= 10**6, "max_num_queued_reqs", "from 0 to 1000000", queued)
-        if not all(key.strip() for key in (*self.api_key, *[self.admin_key] * (self.admin_key is not None))):
+        if any(key is not None and not key.strip() for key in (*self.api_key, self.admin_key)):
             raise StartupError("api_key and admin_key must not be empty")
 
     @property

@@ -76,7 +76,7 @@ class Message(Body):
     reasoning_content: str | None = None
 
     def for_template(self) -> dict[str, Any]:
-        turn = self.model_dump(exclude_none=True) | {"content": text_of(self.content, "\n")}
+        turn: dict[str, Any] = self.model_dump(exclude_none=True) | {"content": text_of(self.content, "\n")}
         if not self.tool_calls:
             turn.pop("tool_calls", None)  # some templates test only whether the key is there
         for call in turn.get("tool_calls", ()):

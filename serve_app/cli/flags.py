@@ -36,7 +36,7 @@ def _parameter(name: str) -> inspect.Parameter:
     kind: Any = bool if setting.type is bool else list[str] if _takes_several(name) else str
     spelling = f"{flag}/--no-{flag[2:]}" if kind is bool else flag
     option = typer.Option(spelling, help=setting.metadata["help"], metavar="VALUE", show_default=False)
-    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    annotation = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 

@@ -66,7 +66,7 @@ def generate(
             engine = OfflineEngine(config.engine, config.chat_template)
         groups = []
         for job in jobs:
-            text, messages = job.record.get("prompt"), job.record.get("messages")
+            text, messages = job.record.get("prompt", ""), job.record.get("messages")
             messages = [{"role": "user", "content": text}] if chat and isinstance(text, str) else messages
             try:
                 groups.append(engine.prepare(engine.tokenizer.encode_chat(messages) if messages else text, job.params))

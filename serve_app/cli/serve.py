@@ -121,6 +121,9 @@ def _deploy(server: ServerConfig) -> None:
         ray_serve.run(bind(server), name=_APPLICATION, logging_config=quiet)
     except RuntimeError as error:
         # Serve hands a constructor's failure on only as the text of its traceback.
-        if reasons := re.findall(r"StartupError: (.*)", str(error)):
+        application = ray_serve.status().applications.get(_APPLICATION)
+        details = "\n".join(one.message for one in application.deployments.values()) if application else ""
+        if reasons := re.findall(r"StartupError: (.*)", details):
             raise StartupError(reasons[-1]) from None
-        raise
+        say(details)
+        raise StartupError(f"the server did not start: {error}") from None

@@ -51,7 +51,7 @@ FAMILIES = {
         head_norms=True,
     ),
 }
-_DEFAULTS = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu", "rms_norm_eps": 1e-6}
+_DEFAULTS: Config = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu", "rms_norm_eps": 1e-6}
 
 
 @dataclass(frozen=True)

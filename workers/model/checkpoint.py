@@ -118,8 +118,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _generation_defaults(generation: dict[str, Any], model_config: dict[str, Any]) -> GenerationDefaults:
     eos = generation.get("eos_token_id")
     eos = model_config.get("eos_token_id") if eos is None else eos
-    given = {name: generation.get(name) for name in ("temperature", "top_k", "top_p", "min_p")}
-    given = {name: value for name, value in given.items() if value is not None}
+    names = ("temperature", "top_k", "top_p", "min_p")
+    given = {name: generation[name] for name in names if generation.get(name) is not None}
     if generation.get("do_sample") is False:
         given["temperature"] = 0.0
     given["max_tokens"] = generation.get("max_new_tokens")

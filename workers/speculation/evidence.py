@@ -3,6 +3,8 @@
 The matches are asked in turn, the longest first. Each takes a share of the probability that is left, its trust,
 and spreads it over its successors by their counts. Trust is learnt for each kind of match from the tokens that
 really came, by online expectation-maximisation. That needs no verified draft, so it goes on under any load.
+Such a mixture ranks tokens well but is too timid about the best, so each band of chances is then corrected by
+how often its tokens came.
 """
 
 from .ngrams import CONTEXT, Successors
@@ -16,20 +18,40 @@ _PRIOR_WEIGHT = 6.0
 _MEMORY = 400.0  # observations after which older ones fade
 _UNSEEN = 0.002  # how likely the model is to give any one token that no match foresaw
 _NEGLIGIBLE = 0.03
+_CERTAIN = 0.995
+_BANDS = 12
 
 
-class _Trust:
+class _Rate:
+    """A running mean that starts from a guess."""
+
     __slots__ = ("value", "weight")
 
     def __init__(self, value: float) -> None:
         self.value, self.weight = value, _PRIOR_WEIGHT
 
+    def add(self, hits: float, trials: float) -> None:
+        self.weight = min(self.weight + trials, _MEMORY)
+        self.value += (hits - trials * self.value) / self.weight
+
 
 class Calibration:
     def __init__(self) -> None:
-        self._trust: dict[tuple[object, ...], _Trust] = {}
+        self._trust: dict[tuple[object, ...], _Rate] = {}
+        self._corrections = [_Rate(1.0) for _ in range(_BANDS + 1)]
 
     def chances(self, evidence: list[Evidence]) -> dict[int, float]:
+        return {
+            token: min(chance * self._corrections[int(chance * _BANDS)].value, _CERTAIN)
+            for token, chance in self._mixture(evidence).items()
+        }
+
+    def learn(self, evidence: list[Evidence], token: int) -> None:
+        for guess, chance in self._mixture(evidence).items():
+            self._corrections[int(chance * _BANDS)].add(guess == token, chance)
+        self._learn_trust(evidence, token)
+
+    def _mixture(self, evidence: list[Evidence]) -> dict[int, float]:
         chances: dict[int, float] = {}
         left = 1.0
         for place, (length, source, successors) in enumerate(evidence):
@@ -38,34 +60,31 @@ class Calibration:
                 chances[successors] = chances.get(successors, 0.0) + share
             else:
                 for token in successors.leaders:
-                    chances[token] = chances.get(token, 0.0) + share * successors.counts[token] / successors.total
+                    chances[token] = chances.get(token, 0.0) + share * successors.frequency(token)
             left -= share
             if left < _NEGLIGIBLE:
                 break
         return chances
 
-    def learn(self, evidence: list[Evidence], token: int) -> None:
-        explained: list[tuple[_Trust, float]] = []
+    def _learn_trust(self, evidence: list[Evidence], token: int) -> None:
+        explained: list[tuple[_Rate, float]] = []
         left = 1.0
         for place, (length, source, successors) in enumerate(evidence):
             trust = self._trust_in(place, length, source, successors)
-            if isinstance(successors, int):
-                frequency = float(successors == token)
-            else:
-                frequency = successors.counts.get(token, 0) / successors.total
+            frequency = float(successors == token) if isinstance(successors, int) else successors.frequency(token)
             explained.append((trust, left * trust.value * frequency))
             left *= 1 - trust.value
         total = sum(part for _, part in explained) + left * _UNSEEN
         asked = 1.0  # the chance, given the token, that no earlier match produced it
         for trust, part in explained:
-            trust.weight = min(trust.weight + asked, _MEMORY)
-            trust.value = min(max(trust.value + (part / total - asked * trust.value) / trust.weight, 0.005), 0.995)
+            trust.add(part / total, asked)
+            trust.value = min(max(trust.value, 1 - _CERTAIN), _CERTAIN)
             asked -= part / total
 
-    def _trust_in(self, place: int, length: int, source: Source, successors: Successors | int) -> _Trust:
+    def _trust_in(self, place: int, length: int, source: Source, successors: Successors | int) -> _Rate:
         total, distinct = (1, 1) if isinstance(successors, int) else (successors.total, len(successors.counts))
         kind = (place == 0, source, _LENGTH_CLASSES[length], min(total.bit_length(), 5), min(total // distinct, 3))
         if (trust := self._trust.get(kind)) is None:
             # The more a context's occurrences agree, and the longer it is, the less likely is something new.
-            trust = self._trust[kind] = _Trust(total / (total + distinct * 5 / max(length, 0.7) ** 1.25))
+            trust = self._trust[kind] = _Rate(total / (total + distinct * 5 / max(length, 0.7) ** 1.25))
         return trust

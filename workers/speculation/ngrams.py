@@ -5,6 +5,7 @@ from collections.abc import Sequence
 ORDERS = (1, 2, 3, 4, 7, 16)
 CONTEXT = 32  # the longest match that is told from a longer one
 _LEADERS = 4
+_DISCOUNT = 0.7  # taken off every count: what came once is much less likely to come again than its count says
 
 Match = tuple[int, "Successors | int"]
 """How many tokens of context matched, and what followed: counts, or one token if the context was seen once."""
@@ -15,6 +16,9 @@ class Successors:
 
     def __init__(self, token: int) -> None:
         self.counts, self.leaders, self.total = {token: 1}, [token], 1
+
+    def frequency(self, token: int) -> float:
+        return (self.counts.get(token, _DISCOUNT) - _DISCOUNT) / (self.total - _DISCOUNT * len(self.counts))
 
     def add(self, token: int) -> None:
         counts, leaders = self.counts, self.leaders

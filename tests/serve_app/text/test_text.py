@@ -32,8 +32,9 @@ def stream(pieces, stops=(), step_ends=None):
         if update.finish or step_ends is None or token in step_ends:
             deltas.append(detokenizer.add(update))
             if update.finish:
-                return deltas
+                break
             update = RequestUpdate("r")
+    return deltas
 
 
 def split(data, cuts):

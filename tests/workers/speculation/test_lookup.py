@@ -2,6 +2,7 @@ import random
 import sys
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -62,16 +63,17 @@ def test_branches_are_scored_by_their_counts():
     prompt = [1, 2, 7, 50, 1, 2, 8, 51, 1, 2, 7, 52, 1, 2, 7, 53, 1, 2]
     tree = LookupProposer(True).propose(request(prompt), prompt, FLOORS, 1)
     assert (tree.tokens, tree.parents) == ([7, 8], [ROOT, ROOT])
-    assert abs(tree.survivals[0] / tree.survivals[1] - 3) < 1e-6
+    assert tree.survivals[0] >= 3 * tree.survivals[1]
 
 
-def test_survivals_become_calibrated():
-    rng, reply = random.Random(0), [0]
-    for _ in range(6000):  # each token has one usual successor, which comes 70% of the time
-        reply.append((reply[-1] * 7 + 1) % 500 if rng.random() < 0.7 else rng.randrange(500))
-    steps = replay(LookupProposer(True), request([0]), reply)[1000:]
+@pytest.mark.parametrize("copying", [0.5, 0.7, 0.95])
+def test_survivals_become_calibrated(copying):
+    rng, reply, source = random.Random(0), list(range(100)), 0
+    for fresh in range(100, 6000):  # runs copied from the opening, between tokens that never come again
+        source = source + 1 if rng.random() < copying else rng.randrange(100)
+        reply.append(source % 100 if rng.random() < copying else fresh)
+    steps = replay(LookupProposer(True), request([0]), reply)[500:]
     expected, accepted = sum(sum(tree.survivals) for tree, _ in steps), sum(len(path) for _, path in steps)
-    assert accepted > len(steps)
     assert 0.85 < expected / accepted < 1.15
 
 

@@ -1,0 +1,28 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := benchmarks kernels parallel serve_app workers
+
+.PHONY: install serve test lint
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+serve: install
+	exec $(BIN)/outrider serve $(MODEL) $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+# The type and import checkers need the package as one tree, so they get a folder of links to it.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/lint/outrider && mkdir -p build/lint/outrider
+	ln -s $(abspath $(SOURCES) $(wildcard outrider/*.py) outrider/py.typed) build/lint/outrider/
+	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p outrider
+	cd build/lint && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
