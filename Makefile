@@ -1,7 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := benchmarks kernels parallel serve_app workers
+SOURCES := benchmarks parallel serve_app workers
 
 .PHONY: install serve test lint
 
@@ -22,7 +22,8 @@ test: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/lint/outrider && mkdir -p build/lint/outrider
+	rm -rf build/lint/outrider && mkdir -p build/lint/outrider/kernels && touch build/lint/outrider/kernels/__init__.py
+	ln -s $(abspath $(wildcard kernels/*.py) kernels/cpu kernels/gpu) build/lint/outrider/kernels/
 	ln -s $(abspath $(SOURCES) $(wildcard outrider/*.py) outrider/py.typed) build/lint/outrider/
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p outrider
-	cd build/lint && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/lint && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache
