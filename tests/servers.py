@@ -67,6 +67,12 @@ class Server:
         )
         return connection
 
+    def answers(self):
+        try:
+            return self.call("/health")[0] == 200
+        except (OSError, ValueError):  # nothing listens, or Serve has no route yet
+            return False
+
     def status(self):
         return self.call("/worker_status", key=self.admin_key)[1]["replicas"][0]
 

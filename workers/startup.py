@@ -1,5 +1,8 @@
 """Builds an engine from its settings."""
 
+import contextlib
+import ctypes
+
 import torch
 
 from ..kernels.interface import Ops
@@ -38,6 +41,7 @@ def start_engine(
     limits, shape = _step_limits(config, ops.device), model.kv_shape(config.block_size)
 
     warmup = Warmup(model, ops, shape, limits, max_model_len)
+    warmup.compile_kernels()
     memory = warmup.memory_for_kv(config.gpu_memory_utilization)
     blocks = _pool_blocks(config, ops.device, memory, warmup.block_bytes, max_model_len)
     speculation, controller = config.speculative_config, None
@@ -45,6 +49,7 @@ def start_engine(
         proposer = proposer or LookupProposer(speculation.remember_replies)
         controller = Controller(proposer, warmup.step_costs(architecture.kv_window), limits, speculation)
     del warmup  # its KV cache goes before the real one comes
+    _return_freed_memory()
 
     batches = BatchBuilder(ops.device, limits.seats, max_model_len, config.block_size)
     runner = Runner(model, ops, ops.allocate_kv(shape, blocks), batches)
@@ -69,6 +74,12 @@ def _pick_ops(config: EngineConfig) -> Ops:
     if config.device == "cuda" and device.type != "cuda":
         raise StartupError("device is cuda, but torch finds no GPU")
     return ops_for(device, config.cpu_threads or (usable_cores() if device.type == "cpu" else 1))
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the loader's and the warm-up's scratch memory, some 200 MB, for ever."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _step_limits(config: EngineConfig, device: torch.device) -> StepLimits:

@@ -13,12 +13,12 @@ from .plan import Admission, Segment, StepLimits, StepPlan
 from .request import MAX_LOGPROBS, Sampling
 from .runner import Runner
 from .speculation.costs import StepCosts
-from .speculation.tree import MAX_NODES, DraftTree, Source
+from .speculation.tree import MAX_NODES, ROOT, DraftTree, Source
 
 _TIMED_ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 _LINEAR_FROM = 3.0  # times the cost of one row: from there on a step is bound by arithmetic, and need not be timed
 _ROUNDS = 3
-_LONG_CONTEXT = 2048
+_LONG_CONTEXT, _LONG_ROWS = 2048, 12
 
 
 class Warmup:
@@ -26,11 +26,17 @@ class Warmup:
 
     def __init__(self, model: Decoder, ops: Ops, shape: KVShape, limits: StepLimits, max_model_len: int) -> None:
         self._device, self._limits, self._size, self._max_length = ops.device, limits, shape.block_size, max_model_len
+        self._long_context = max(0, min(_LONG_CONTEXT, max_model_len - _LONG_ROWS))
         self._blocks = -(-(_LONG_CONTEXT + MAX_NODES + 1) // shape.block_size)
         cache = ops.allocate_kv(shape, self._blocks)
         cache.data.zero_()
         self.block_bytes = cache.data.nbytes // self._blocks
-        self._runner = Runner(model, ops, cache, BatchBuilder(ops.device, limits.seats, max_model_len, self._size))
+        self._runner = Runner(model, ops, cache, BatchBuilder(ops.device, 1, max_model_len, self._size))
+
+    def compile_kernels(self) -> None:
+        """Few rows on a long context take kernels of their own on a GPU, and no request should wait for those."""
+        for rows in (1, _LONG_ROWS):
+            self._run(self._verify_step(rows, self._long_context))
 
     def memory_for_kv(self, gpu_share: float) -> int:
         """Run the largest step, and return the bytes that are left beside its peak."""
@@ -49,11 +55,11 @@ class Warmup:
         sizes = [rows for rows in _TIMED_ROWS if rows <= max(2, self._limits.sampled_rows)]
         seconds: dict[int, float] = {}
         for rows in sizes:
-            seconds[rows] = min(self._run(self._verify_step(rows, 0)) for _ in range(1 + (rows == 1)))
+            seconds[rows] = self._run(self._verify_step(rows, 0))
             if rows >= 16 and seconds[rows] > _LINEAR_FROM * seconds[1]:
                 break
-        long_rows = max(rows for rows in seconds if rows <= 12)
-        context, long_seconds = min(_LONG_CONTEXT, self._max_length - 2), math.inf
+        long_rows = max(rows for rows in seconds if rows <= _LONG_ROWS)
+        context, long_seconds = self._long_context, math.inf
         # Sizes take turns, and the least time counts: the machine's speed wanders, and noise only ever adds.
         for _ in range(_ROUNDS):
             for rows in seconds:
@@ -76,12 +82,12 @@ class Warmup:
         return StepPlan([Admission(0, sampling, [])], segments)
 
     def _verify_step(self, rows: int, context: int) -> StepPlan:
-        segments = []
-        for first in range(0, rows, MAX_NODES + 1):
-            draft = DraftTree()
-            for _ in range(min(MAX_NODES, rows - first - 1)):
-                draft.add(0, -1, 1.0, Source.OWN_TEXT)
-            segments.append(self._segment(context, 1, draft, samples=True))
+        segments, most = [], min(MAX_NODES + 1, self._max_length - context)
+        for first in range(0, rows, most):
+            chain = DraftTree()
+            for node in range(min(most, rows - first) - 1):
+                chain.add(0, ROOT + node, 1.0, Source.OWN_TEXT)
+            segments.append(self._segment(context, 1, chain, samples=True))
         return StepPlan([Admission(0, Sampling(), list(range(context // self._size)))], segments)
 
     def _segment(self, start: int, count: int, draft: DraftTree, samples: bool) -> Segment:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-ORDERS = (1, 2, 3, 4, 7, 16)
+ORDERS = (0, 1, 2, 3, 4, 7, 16)  # order 0 knows the commonest tokens, which are worth rows that cost nothing
 CONTEXT = 32  # the longest match that is told from a longer one
-_LEADERS = 4
+_LEADERS = 5
 _DISCOUNT = 0.7  # taken off every count: what came once is much less likely to come again than its count says
 
 Match = tuple[int, "Successors | int"]
@@ -36,7 +36,7 @@ class Successors:
 
 def context_keys(context: tuple[int, ...]) -> list[int]:
     # Hashes stand for contexts to save memory. A collision costs a wrong guess at most.
-    return [hash(context[-order:]) for order in ORDERS if order <= len(context)]
+    return [hash(context[len(context) - order :]) for order in ORDERS if order <= len(context)]
 
 
 class NgramIndex:

@@ -41,9 +41,10 @@ def test_matches_agree_with_a_search_of_the_text(text):
     for position in range(len(text)):
         index.add(position)
     matches = index.matches(context, context_keys(context))
-    assert bool(matches) == (text[-1] in text[:-1])
+    assert (matches[-1][0] > 0) == (text[-1] in text[:-1])
     for length, successors in matches:
-        followers = Counter(text[at] for at in range(length, len(text)) if text[at - length : at] == text[-length:])
+        suffix = text[len(text) - length :]
+        followers = Counter(text[at] for at in range(length, len(text)) if text[at - length : at] == suffix)
         assert followers == ({successors: 1} if isinstance(successors, int) else successors.counts)
 
 
@@ -62,8 +63,8 @@ def test_trees_keep_to_their_limits_and_their_order(prompt, nodes, max_depth):
 def test_branches_are_scored_by_their_counts():
     prompt = [1, 2, 7, 50, 1, 2, 8, 51, 1, 2, 7, 52, 1, 2, 7, 53, 1, 2]
     tree = LookupProposer(True).propose(request(prompt), prompt, FLOORS, 1)
-    assert (tree.tokens, tree.parents) == ([7, 8], [ROOT, ROOT])
-    assert tree.survivals[0] >= 3 * tree.survivals[1]
+    assert tree.tokens[0] == 7 and set(tree.parents) == {ROOT}
+    assert tree.survivals[0] >= 3 * tree.survivals[tree.tokens.index(8)]
 
 
 @pytest.mark.parametrize("copying", [0.5, 0.7, 0.95])
