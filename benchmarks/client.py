@@ -91,7 +91,7 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
             text = _message_of(json.loads(text))
         except (ValueError, LookupError, TypeError):
             text = text[:200]
-        raise ServerError(f"HTTP {response.status}: {text}")
+        raise ServerError(f"HTTP {response.status} from {response.url}: {text}")
 
 
 def _message_of(body: dict[str, Any]) -> str:

@@ -12,13 +12,17 @@ from .client import ChatClient, ServerError
 from .workloads import Prompt
 
 _WARM_UP = Prompt("", [{"role": "user", "content": "Say hello."}], repeat=-1)
-_PROMPTS_PER_STREAM = 2  # in one turn of a comparison
 
 
 @dataclass(frozen=True)
 class Load:
     concurrency: int | None = None
     rate: float | None = None
+
+    @property
+    def prompts_to_fill(self) -> int:
+        """Enough that a stream which ends early is followed by another."""
+        return 2 * self.concurrency if self.concurrency and self.concurrency > 1 else 1
 
     def __str__(self) -> str:
         return f"{self.rate:g} a second" if self.rate else f"{self.concurrency} at once"
@@ -59,7 +63,7 @@ async def run_load(targets: list[Target], prompts: list[Prompt], load: Load) -> 
     """Several targets take turns on the same few prompts, so that a machine whose speed wanders favours none."""
     runs, size = [Run(target) for target in targets], len(prompts)
     if len(runs) > 1 and load.concurrency:
-        size = 1 if load.concurrency == 1 else _PROMPTS_PER_STREAM * load.concurrency
+        size = load.prompts_to_fill
     async with contextlib.AsyncExitStack() as stack:
         for run in runs:
             await stack.enter_async_context(run.target.client)

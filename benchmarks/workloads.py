@@ -33,7 +33,7 @@ def read_prompt(place: str, record: dict[str, Any]) -> Prompt:
     return Prompt(str(record.get("category", "")), messages)
 
 
-def select(prompts: list[Prompt], names: str | None, count: int | None) -> dict[str, list[Prompt]]:
+def select(prompts: list[Prompt], names: str | None) -> dict[str, list[Prompt]]:
     """Each workload's prompts. Its categories take turns, so that a small count still covers them."""
     by_category: dict[str, list[Prompt]] = {}
     for prompt in prompts:
@@ -44,6 +44,9 @@ def select(prompts: list[Prompt], names: str | None, count: int | None) -> dict[
         mixed = list(filter(None, chain(*zip_longest(*(by_category.get(category, ()) for category in categories)))))
         if not mixed:
             raise DatasetError(f"no prompt belongs to the workload {name!r}; the categories are {sorted(by_category)}")
-        total = count or len(mixed)
-        chosen[name] = [replace(mixed[index % len(mixed)], repeat=index // len(mixed)) for index in range(total)]
+        chosen[name] = mixed
     return chosen
+
+
+def take(prompts: list[Prompt], count: int) -> list[Prompt]:
+    return [replace(prompts[index % len(prompts)], repeat=index // len(prompts)) for index in range(count)]

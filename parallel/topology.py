@@ -21,7 +21,7 @@ def usable_cores() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    if quota := _cgroup_numbers("cpu.max"):
+    if len(quota := _cgroup_numbers("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")) == 2:
         limits.append(max(1, round(quota[0] / quota[1])))
     return min(limits)
 
@@ -32,12 +32,12 @@ def spare_host_memory() -> int:
 
     resident = psutil.Process().memory_info().rss
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    available = min([psutil.virtual_memory().available, *(quota - resident for quota in _cgroup_numbers("memory.max"))])
+    quotas = _cgroup_numbers("memory.max", "memory/memory.limit_in_bytes")
+    available = min([psutil.virtual_memory().available, *(quota - resident for quota in quotas)])
     return available - min(max(0, peak - resident), available // 2)  # the peak may be from something long past
 
 
-def _cgroup_numbers(name: str) -> list[int]:
-    try:
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    except (OSError, ValueError):  # no cgroup, or "max"
-        return []
+def _cgroup_numbers(*names: str) -> list[int]:
+    """From whichever of the files of cgroup v2 and v1 exist. They spell "no limit" as max or -1."""
+    files = [file for name in names if (file := Path("/sys/fs/cgroup", name)).is_file()]
+    return [int(word) for file in files for word in file.read_text().split() if word.isdigit()]

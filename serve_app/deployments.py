@@ -50,9 +50,12 @@ class Ingress:
         return self._app
 
 
+def cluster_has_gpu() -> bool:
+    return ray.is_initialized() and ray.cluster_resources().get("GPU", 0) >= 1
+
+
 def bind(config: ServerConfig) -> Any:
-    has_gpu = ray.is_initialized() and ray.cluster_resources().get("GPU", 0) >= 1
-    gpus = int(config.engine.device == "cuda" or (config.engine.device == "auto" and has_gpu))
+    gpus = int(config.engine.device == "cuda" or (config.engine.device == "auto" and cluster_has_gpu()))
     engine: Any = serve.deployment(
         name="Engine",
         ray_actor_options={"num_cpus": 0},

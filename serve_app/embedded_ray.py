@@ -11,10 +11,12 @@ import secrets
 import site
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
+
+from ..workers.errors import StartupError
 
 _OBJECT_STORE_BYTES = 256 << 20  # tokens do not pass through it; Ray's default is a third of the memory
 
@@ -66,7 +68,8 @@ _TUNING = {
 
 
 @contextlib.contextmanager
-def embedded_ray() -> Iterator[None]:
+def embedded_ray() -> Iterator[Callable[[], None]]:
+    """Gives a function that raises once this Ray has died."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before its loopback settings were made")
     with tempfile.TemporaryDirectory(prefix="outrider-home-") as home:
@@ -81,7 +84,8 @@ def embedded_ray() -> Iterator[None]:
                 object_store_memory=_OBJECT_STORE_BYTES,
                 logging_level=logging.ERROR,
             )
-            yield
+            daemons = {one.name(): one for one in psutil.Process().children() if one.name() in ("gcs_server", "raylet")}
+            yield lambda: _check_alive(daemons)
         finally:
             _end_descendants()
 
@@ -94,6 +98,12 @@ def keep_replica_on_loopback() -> None:
     add_port = getattr(replica, "add_port_to_grpc_server", None)
     if add_port and ray.util.get_node_ip_address() == "127.0.0.1":
         replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
+
+
+def _check_alive(daemons: dict[str, psutil.Process]) -> None:
+    for name, daemon in daemons.items():
+        if not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE:
+            raise StartupError(f"Ray's {name} has died; its log is in /tmp/ray/session_latest/logs")
 
 
 def _end_descendants() -> None:

@@ -23,6 +23,7 @@ _NO_TOOLS = "has no effect: requests with tools are refused"
 _NO_LORA = "merge the adapter into the model and serve that"
 
 SHORT_FLAGS = {
+    "h": "help",
     "tp": "tensor_parallel_size",
     "dp": "data_parallel_size",
     "pp": "pipeline_parallel_size",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from numbers import Integral
 from os import PathLike, fspath
 from typing import Any
 
@@ -25,9 +26,14 @@ class LLM:
 
     def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
         """Complete texts or lists of token ids, in one batch. `sampling_params` is one for all, or one for each."""
-        batch: Any = [prompts] if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)) else prompts
+        if isinstance(prompts, Mapping):
+            raise InvalidRequest("prompts", "must be a text, a list of token ids, or a list of those")
+        single = isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral))
+        batch: Any = [prompts] if single else prompts
         params = sampling_params or SamplingParams()
         each = params if isinstance(params, Sequence) else [params] * len(batch)
+        if not all(isinstance(one, SamplingParams) for one in each):
+            raise InvalidRequest("sampling_params", "must be a SamplingParams, or a list of them")
         if len(each) != len(batch):
             raise InvalidRequest("sampling_params", f"has {len(each)} entries for {len(batch)} prompts")
         return self._offline.run([self._offline.prepare(*pair) for pair in zip(batch, each, strict=True)])
@@ -48,6 +54,8 @@ class LLM:
 
 
 def _build(kind: Any, settings: Mapping[str, Any]) -> Any:
+    if not isinstance(settings, Mapping):
+        raise StartupError("speculative_config must be a dict")
     known = [field.name for field in fields(kind)]
     if unknown := sorted(set(settings).difference(known)):
         raise StartupError(f"unknown setting {', '.join(unknown)}; the settings are {', '.join(known)}")

@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, fields
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from ..workers.config import EngineConfig, SpeculativeConfig, require, setting
+from ..workers.config import EngineConfig, SpeculativeConfig, require_count, setting
 from ..workers.errors import StartupError
 from .foreign_options import FOREIGN, FOREIGN_SPECULATION, Foreign
 
@@ -33,11 +34,10 @@ class ServerConfig:
     max_num_queued_reqs: int = setting(1024, "Requests that may wait beyond --max-num-seqs. Default: 1024.")
 
     def __post_init__(self) -> None:
-        require(1 <= self.port <= 65535, "port", "from 1 to 65535", self.port)
-        queued = self.max_num_queued_reqs
-        require(0 <= queued <= 10**6, "max_num_queued_reqs", "from 0 to 1000000", queued)
-        if any(key is not None and not key.strip() for key in (*self.api_key, self.admin_key)):
-            raise StartupError("api_key and admin_key must not be empty")
+        require_count("port", self.port, 1, 65535)
+        require_count("max_num_queued_reqs", self.max_num_queued_reqs, 0, 10**6)
+        if any(key is not None and key.split() != [key] for key in (*self.api_key, self.admin_key)):
+            raise StartupError("api_key and admin_key must not be empty or hold white space")
 
     @property
     def model_names(self) -> tuple[str, ...]:
@@ -61,18 +61,32 @@ def read_config_file(path: Path) -> dict[str, Any]:
             text = file.read(_MAX_FILE_BYTES + 1)
         if len(text) > _MAX_FILE_BYTES:
             raise StartupError(f"{path} is larger than 1 MiB, the limit for a config file")
-        content = yaml.safe_load(text) or {}
+        content, spelt = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader)
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise StartupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold `flag: value` lines")
-    return {str(key).replace("-", "_"): value for key, value in content.items()}
+    # A text setting is taken as it is spelt: YAML would read the key 012345 as the number 5349.
+    texts = {key: spelt[key] for key, value in content.items() if value is not None and _is_text(_name_of(key))}
+    return {_name_of(key): value for key, value in (content | texts).items()}
+
+
+def _name_of(key: object) -> str:
+    return str(key).replace("-", "_")
+
+
+def _is_text(name: str) -> bool:
+    return name == "model" or (name in SETTINGS and SETTINGS[name].type in (str, str | None, tuple[str, ...]))
 
 
 def read_options(given: Mapping[str, Any]) -> ServerConfig:
     """Raises one error that names everything wrong, so that a long command line is fixed in one go."""
-    options = {str(key).replace("-", "_"): value for key, value in given.items() if value is not None}
-    problems: list[str] = []
+    options = {_name_of(key): value for key, value in given.items()}
+    # An unset variable in a template must not leave the server open.
+    problems = [
+        f"{flag_of(key)} is given, but empty" for key in ("api_key", "admin_key") if options.get(key, 1) in (None, [])
+    ]
+    options = {name: value for name, value in options.items() if value is not None}
     notices: list[str] = []
     if (version := options.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
         problems.append(f"the config has version {version!r}, and this release reads version {CONFIG_VERSION}")
@@ -111,10 +125,10 @@ def _check(
         return flag_of(name) if prefix == "--" else prefix + name
 
     values = {}
-    for name, value in options.items():
-        if name in known:
+    for key, value in options.items():
+        if (name := _name_of(key)) in known:
             try:
-                values[name] = _convert(known[name].type, value)
+                values[name] = _convert(name, known[name].type, value)
             except ValidationError as error:
                 first = error.errors()[0]
                 cause = first.get("ctx", {}).get("error")
@@ -123,17 +137,18 @@ def _check(
             if foreign[name].matters(value):
                 (problems if foreign[name].refused else notices).append(f"{shown(name)} {foreign[name].why}")
         else:
-            close = difflib.get_close_matches(str(name), [*known, *foreign], n=1)
-            problems.append(f"{shown(str(name))} is unknown" + (f" (did you mean {shown(close[0])}?)" if close else ""))
+            close = difflib.get_close_matches(name, [*known, *foreign], n=1)
+            problems.append(f"{shown(name)} is unknown" + (f" (did you mean {shown(close[0])}?)" if close else ""))
     return values
 
 
-def _convert(kind: Any, value: Any) -> Any:
-    if kind == tuple[str, ...]:
-        # YAML reads a key such as 12345 as a number.
-        value = [str(item) if type(item) is int else item for item in (value if isinstance(value, list) else [value])]
-    elif kind == str | None and type(value) is int:
-        value = str(value)
+def _convert(name: str, kind: Any, value: Any) -> Any:
+    if kind == tuple[str, ...] and not isinstance(value, list):
+        value = [value]
+    elif name == "max_model_len" and str(value) in ("-1", "auto"):  # vLLM's spellings
+        value = None
+    elif kind == int | None and (short := re.fullmatch(r"(\d{1,9})([kKmM])", str(value))):
+        value = int(short[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[short[2]]
     return TypeAdapter(kind).validate_python(value)
 
 

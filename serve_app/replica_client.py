@@ -10,6 +10,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..workers.channel import HEADER, Abort, Endpoint, Report, Submit, decode_report, frame
+from ..workers.errors import InvalidRequest
 from ..workers.outputs import EngineStats, RequestUpdate
 from ..workers.request import Request
 
@@ -77,8 +78,10 @@ class ReplicaClient:
         """Whatever has not finished when the block ends is aborted."""
         if self._writer is None:
             raise ReplicaUnavailable("the engine is being restarted")
-        # A call with more choices than the queue holds is let into an empty one, or it could never run.
-        if self._inboxes and len(self._inboxes) + len(requests) > self.endpoint.rules.max_num_seqs + self._max_queued:
+        capacity = self.endpoint.rules.max_num_seqs + self._max_queued
+        if len(requests) > capacity:
+            raise InvalidRequest("n", f"the call has {len(requests)} choices, and this server holds {capacity} at once")
+        if len(self._inboxes) + len(requests) > capacity:
             raise QueueFull("the server's queue is full; try again shortly")
         inbox = Inbox()
         self._writer.write(frame(Submit(requests, time.time())))

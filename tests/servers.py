@@ -86,10 +86,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def real_server(log, model, *flags, key=None, admin_key=None, env=None):
+def real_server(log, model, *flags, key=None, admin_key=None, env=None, prefix=()):
     server = Server(key, admin_key)
     with log.open("w") as output:
-        command = [*OUTRIDER, "serve", str(model), "--port", str(server.port), *flags]
+        command = [*prefix, *OUTRIDER, "serve", str(model), "--port", str(server.port), *flags]
         process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, env=env)
     server.process, server.log = psutil.Process(process.pid), log
     try:

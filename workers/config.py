@@ -21,6 +21,11 @@ def require(holds: bool, name: str, rule: str, value: object) -> None:
         raise StartupError(f"{name} must be {rule}, not {value!r}")
 
 
+def require_count(name: str, value: object, lowest: int, highest: int) -> None:
+    fits = value is None or (isinstance(value, int) and lowest <= value <= highest)
+    require(fits, name, f"a whole number from {lowest} to {highest}", value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeConfig:
     method: str = "auto"
@@ -31,8 +36,7 @@ class SpeculativeConfig:
     def __post_init__(self) -> None:
         methods = ("auto", "none", "ngram", "suffix")
         require(self.method in methods, "speculative_config.method", f"one of {', '.join(methods)}", self.method)
-        cap = self.num_speculative_tokens
-        require(cap is None or 1 <= cap <= MAX_NODES, "num_speculative_tokens", f"from 1 to {MAX_NODES}", cap)
+        require_count("num_speculative_tokens", self.num_speculative_tokens, 1, MAX_NODES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,15 +66,14 @@ class EngineConfig:
             if get_origin(option.type) is Literal:
                 choices, value = get_args(option.type), getattr(self, option.name)
                 require(value in choices, option.name, f"one of {', '.join(choices)}", value)
-        for name, lowest, highest in (
-            ("max_model_len", 2, 2**24),
-            ("max_num_seqs", 1, 4096),
-            ("max_num_batched_tokens", 1, 2**17),
-            ("kv_cache_tokens", self.block_size, 2**31 - 1),
-            ("cpu_threads", 1, 1024),
-        ):
-            value = getattr(self, name)
-            require(value is None or lowest <= value <= highest, name, f"from {lowest} to {highest}", value)
         require(self.block_size in [2**n for n in range(9)], "block_size", "a power of two up to 256", self.block_size)
+        require_count("block_size", self.block_size, 1, 256)
+        require_count("max_model_len", self.max_model_len, 2, 2**24)
+        require_count("max_num_seqs", self.max_num_seqs, 1, 4096)
+        require_count("max_num_batched_tokens", self.max_num_batched_tokens, 1, 2**17)
+        require_count("kv_cache_tokens", self.kv_cache_tokens, self.block_size, 2**31 - 1)
+        require_count("cpu_threads", self.cpu_threads, 1, 1024)
         share = self.gpu_memory_utilization
-        require(0 < share <= 1, "gpu_memory_utilization", "above 0 and at most 1", share)
+        require(
+            isinstance(share, int | float) and 0 < share <= 1, "gpu_memory_utilization", "above 0 and at most 1", share
+        )

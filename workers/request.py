@@ -1,7 +1,9 @@
 """What a caller asks for, and the validated requests that the engine takes."""
 
+import contextlib
 import hashlib
 import numbers
+import operator
 import re
 import secrets
 from collections.abc import Sequence
@@ -139,7 +141,7 @@ class RequestRules:
         self, prompt: Sequence[int], params: SamplingParams, prediction: Sequence[int] = (), tenant: str = ""
     ) -> list[Request]:
         """One request for each of the `n` samples. A reply that reaches `max_length` ends there."""
-        if not prompt:
+        if not len(prompt):
             raise InvalidRequest("prompt", "is empty")
         if len(prompt) >= self.max_length:
             raise InvalidRequest("prompt", f"has {len(prompt)} tokens, and {self.length_limit}")
@@ -175,9 +177,11 @@ class RequestRules:
         return f"this model's {limit} {self.max_length} tokens, prompt and reply together"
 
     def checked_ids(self, field: str, ids: Sequence[int]) -> tuple[int, ...]:
-        if not all(isinstance(token, int) and 0 <= token < self.vocab_size for token in ids):
-            raise InvalidRequest(field, f"token ids must be whole numbers from 0 to {self.vocab_size - 1}")
-        return tuple(ids)
+        with contextlib.suppress(TypeError):
+            tokens = tuple(map(operator.index, ids))
+            if not tokens or 0 <= min(tokens) <= max(tokens) < self.vocab_size:
+                return tokens
+        raise InvalidRequest(field, f"token ids must be whole numbers from 0 to {self.vocab_size - 1}")
 
     def _sampling(self, params: SamplingParams, seed: int, sample: int) -> Sampling:
         temperature = float(self._setting(params, "temperature"))

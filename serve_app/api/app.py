@@ -68,7 +68,10 @@ def create_app(config: ServerConfig, model: ServedModel, replica: ReplicaClient)
     @app.post("/detokenize")
     def detokenize(body: DetokenizeBody) -> Json:
         model.name_for(body.model)
-        return {"prompt": model.tokenizer.decode(replica.endpoint.rules.checked_ids("tokens", body.tokens))}
+        rules = replica.endpoint.rules
+        if len(body.tokens) > (most := max(1 << 16, 2 * rules.max_model_len)):
+            raise InvalidRequest("tokens", f"takes up to {most} ids")
+        return {"prompt": model.tokenizer.decode(rules.checked_ids("tokens", body.tokens))}
 
     @app.get("/health")
     async def health() -> Json:

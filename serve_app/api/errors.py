@@ -10,6 +10,8 @@ from ...workers.errors import InvalidRequest
 from ..replica_client import QueueFull, ReplicaUnavailable
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+# The openai client would run a request that passed its own deadline twice more.
+_HEADERS = {429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}, 504: {"X-Should-Retry": "false"}}
 _MAX_MESSAGE_LENGTH = 1000
 
 
@@ -25,8 +27,7 @@ class ApiError(HTTPException):
 
     @property
     def response(self) -> JSONResponse:
-        headers = {"Retry-After": "1"} if self.status_code in (429, 503) else None
-        return JSONResponse(self.body, self.status_code, headers)
+        return JSONResponse(self.body, self.status_code, _HEADERS.get(self.status_code))
 
 
 EXPECTED = (HTTPException, InvalidRequest, RequestValidationError, QueueFull, ReplicaUnavailable)

@@ -4,12 +4,13 @@ import contextlib
 import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, field_validator, model_validator
 
 from ...workers.errors import InvalidRequest
 from ...workers.request import MAX_LOGPROBS, SamplingParams
 
 MAX_MESSAGES = 16_384
+MAX_PARTS = 32_768  # content parts and tool calls, in all the messages together
 
 _Item = TypeVar("_Item")
 Many = Annotated[list[_Item], Field(fail_fast=True)]  # a long list of wrong items must not cost an error each
@@ -52,10 +53,6 @@ class TextPart(Body):
     text: str
 
 
-def text_of(content: str | list[TextPart], separator: str) -> str:
-    return content if isinstance(content, str) else separator.join(part.text for part in content)
-
-
 class FunctionCall(Body):
     name: str
     arguments: Any = "{}"
@@ -76,7 +73,7 @@ class Message(Body):
     reasoning_content: str | None = None
 
     def for_template(self) -> dict[str, Any]:
-        turn: dict[str, Any] = self.model_dump(exclude_none=True) | {"content": text_of(self.content, "\n")}
+        turn = self.model_dump(exclude_none=True)
         if not self.tool_calls:
             turn.pop("tool_calls", None)  # some templates test only whether the key is there
         for call in turn.get("tool_calls", ()):
@@ -86,15 +83,30 @@ class Message(Body):
 
 
 class Conversation(Body):
-    messages: Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[Many[Message], Field(min_length=1)]
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
 
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_before_checking_each(cls, messages: Any) -> Any:
+        turns = messages if isinstance(messages, list) else []
+        lists = (turn.get(key) for turn in turns if isinstance(turn, dict) for key in ("content", "tool_calls"))
+        if len(turns) > MAX_MESSAGES or sum(len(one) for one in lists if isinstance(one, list)) > MAX_PARTS:
+            raise InvalidRequest(
+                "messages", f"takes up to {MAX_MESSAGES}, with {MAX_PARTS} parts and tool calls in all"
+            )
+        return messages
+
 
 class Prediction(Body):
     type: Literal["content"] = "content"
-    content: str | Many[TextPart]
+    content: str | Annotated[Many[TextPart], Field(max_length=MAX_PARTS)]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
 class StreamOptions(Body):
@@ -131,7 +143,7 @@ class GenerationBody(Body):
 
     def sampling_params(self, **own: Any) -> SamplingParams:
         shared = (GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()) - {"prediction"}
-        prediction = text_of(self.prediction.content, "") if self.prediction else None
+        prediction = self.prediction.text if self.prediction else None
         return SamplingParams(**{name: getattr(self, name) for name in shared} | own, prediction=prediction)
 
 
@@ -169,7 +181,7 @@ class CompletionBody(GenerationBody):
 class TokenizeBody(Conversation):
     model: str | None = None
     prompt: str | None = None
-    messages: Annotated[Many[Message], Field(max_length=MAX_MESSAGES)] = []
+    messages: Many[Message] = []
     add_special_tokens: bool = True
 
 

@@ -13,8 +13,8 @@ from .errors import ApiError
 from .guard import Caller
 from .schemas import ChatBody, CompletionBody, Conversation
 
-MAX_CHOICES = 2048  # prompts times n, in one call
-MAX_CALL_TOKENS = 1 << 23  # the prompts and predictions of all its choices
+MAX_CHOICES = 1024  # prompts times n, in one call
+MAX_CALL_TOKENS = 1 << 21  # the prompts, predictions and stops of all its choices, each of which gets a copy
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,10 @@ class ServedModel:
                 raise InvalidRequest("prompt", f"the number of prompts times n may be at most {MAX_CHOICES}")
             prompt_field, prompts = "prompt", [self._encode(prompt, body) for prompt in body.prompts]
         prediction = self.tokenizer.encode(params.prediction or "", "prediction", add_special_tokens=False)
-        if params.n * sum(len(prompt) + len(prediction) for prompt in prompts) > MAX_CALL_TOKENS:
-            raise InvalidRequest("n", f"the choices of one call may have at most {MAX_CALL_TOKENS} tokens of input")
+        shared = len(prediction) + len(params.stop_token_ids or ()) + sum(map(len, params.stop_strings))
+        if params.n * sum(len(prompt) + shared for prompt in prompts) > MAX_CALL_TOKENS:
+            problem = f"over all its choices, a call may have {MAX_CALL_TOKENS} tokens of prompt, prediction and stops"
+            raise InvalidRequest("n" if params.n > 1 else prompt_field, problem)
 
         longest, wanted = max(map(len, prompts)), getattr(body, body.max_tokens_field)
         if longest + (wanted or 1) > rules.max_length:

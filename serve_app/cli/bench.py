@@ -25,7 +25,10 @@ def bench_serve(
     workload: Annotated[
         str | None, typer.Option(help="Reported apart: any of chat,maths,summary,edit, or a dataset's categories.")
     ] = None,
-    num_prompts: Annotated[int | None, typer.Option(min=1, max=10**6, help="Per workload. Default: each once.")] = None,
+    num_prompts: Annotated[
+        int | None,
+        typer.Option(min=1, max=10**6, help="Per workload. Default: each once, or enough to fill the streams."),
+    ] = None,
     concurrency: Annotated[str | None, typer.Option(help="Streams kept open, such as 1,4,16. Default: 1.")] = None,
     request_rate: Annotated[str | None, typer.Option(help="Poisson arrivals a second, such as 0.5,2.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1)] = 128,
@@ -35,26 +38,30 @@ def bench_serve(
         bool, typer.Option("--compare-speculation", help="Also run with speculation off, taking turns.")
     ] = False,
     baseline_url: Annotated[list[str] | None, typer.Option(help="Another server to run, taking turns.")] = None,
+    baseline_api_key: str | None = None,
     output: Annotated[Path | None, typer.Option(help="Write the results here as JSON.")] = None,
 ) -> None:
     """Measure the latency and throughput of any OpenAI-style server."""
     loads = [Load(concurrency=streams) for streams in _numbers("--concurrency", concurrency, int)]
     loads += [Load(rate=rate) for rate in _numbers("--request-rate", request_rate, float)]
+    if num_prompts and any(num_prompts < (load.concurrency or 0) for load in loads):
+        raise CommandError("--num-prompts must be at least the highest --concurrency")
     body = {"max_tokens": max_tokens, "temperature": temperature} | _json_object(extra_body)
     if output and not output.parent.is_dir():
         raise CommandError(f"cannot write {output}: there is no folder {output.parent}")
     targets = [Target(url, ChatClient(url, model, api_key), body)]
     if compare_speculation:
         targets.append(Target("speculation off", ChatClient(url, model, api_key), body | {"speculation": False}))
-    targets += [Target(other, ChatClient(other, None, None), body) for other in baseline_url or ()]
+    targets += [Target(other, ChatClient(other, None, baseline_api_key), body) for other in baseline_url or ()]
 
     results = []
     try:
         prompts = [
             workloads.read_prompt(*line) for path in dataset or [workloads.BUILT_IN] for line in read_jsonl(path)
         ]
-        for name, chosen in workloads.select(prompts, workload, num_prompts).items():
+        for name, distinct in workloads.select(prompts, workload).items():
             for load in loads or [Load(concurrency=1)]:
+                chosen = workloads.take(distinct, num_prompts or max(len(distinct), load.prompts_to_fill))
                 with stage(f"{name}: {len(chosen)} prompts, {load}"):
                     results += report.summarise(name, load, asyncio.run(run_load(targets, chosen, load)))
                 if output:

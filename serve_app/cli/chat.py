@@ -43,6 +43,8 @@ def chat(
         try:
             asyncio.run(_print_reply(client, {"messages": [*messages, turn], **settings}, pieces))
         except ServerError as error:
+            if not sys.stdin.isatty():
+                raise CommandError(str(error)) from None
             say(f"error: {error}")
         except KeyboardInterrupt:
             pass

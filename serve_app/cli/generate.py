@@ -72,13 +72,17 @@ def generate(
                 groups.append(engine.prepare(engine.tokenizer.encode_chat(messages) if messages else text, job.params))
             except InvalidRequest as error:
                 raise CommandError(f"{job.place}: {error}") from None
+        failures = []
         for first in range(0, len(jobs), _BATCH):
             for job, result in zip(jobs[first:], engine.run(groups[first : first + _BATCH]), strict=False):
                 shown = [{"text": one.text, "finish_reason": one.finish_reason} for one in result.outputs]
+                failures += [f"{job.place}: {one.error}" for one in result.outputs if one.error]
                 line = json.dumps(job.record | {"outputs": shown})
                 print(line if input or output else printable(result.outputs[0].text), file=results, flush=True)
             if input:
                 say(f"{min(first + _BATCH, len(jobs))} of {len(jobs)} done")
+    if failures:
+        raise CommandError(f"{len(failures)} replies ended early, the first at {failures[0]}")
 
 
 def _read_job(place: str, record: dict[str, Any], defaults: SamplingParams) -> _Job:

@@ -14,7 +14,12 @@ from .generate import generate
 from .serve import serve
 from .terminal import CommandError, say
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
 app.command(cls=SettingsCommand)(serve)
 app.command(cls=SettingsCommand)(generate)
 app.command()(chat)

@@ -6,7 +6,7 @@ import re
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +20,7 @@ from .flags import given_settings, with_settings
 from .terminal import say, stage
 
 _APPLICATION = "outrider"
+_WATCH_PERIOD_S = 5
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -38,17 +39,28 @@ def serve(
     server = _fetch_model(server)
 
     for number in _STOP_SIGNALS:
-        signal.signal(number, _stop)
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _stop)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as cleanup:
         with stage(f"Joining Ray at {server.ray_address}" if server.ray_address else "Starting Ray"):
-            cleanup.enter_context(_joined_ray(server.ray_address) if server.ray_address else embedded_ray())
+            check_ray = cleanup.enter_context(_joined_ray(server.ray_address) if server.ray_address else embedded_ray())
         signal.signal(signal.SIGTERM, _stop)  # Ray installs a handler of its own
         with stage("Loading the model and warming up (the first start also compiles the kernels)"):
             _deploy(server)
         host = f"[{server.host}]" if ":" in server.host else server.host
         print(f"Outrider is serving {server.model_names[0]} at http://{host}:{server.port}/v1", flush=True)
-        while True:
-            time.sleep(3600)
+        _watch(check_ray)
+
+
+def _watch(check_ray: Callable[[], None]) -> None:
+    """Exit if Ray has gone, so that a supervisor can act, and say why a replica is not coming back."""
+    reported = None
+    while True:
+        time.sleep(_WATCH_PERIOD_S)
+        check_ray()
+        if (reason := _startup_failure(_deployment_messages())) and reason != reported:
+            say(f"error: a replica cannot restart: {reason}")
+        reported = reason
 
 
 def _stop(*_: object) -> None:
@@ -90,7 +102,7 @@ def _fetch_model(server: ServerConfig) -> ServerConfig:
 
 
 @contextlib.contextmanager
-def _joined_ray(address: str) -> Iterator[None]:
+def _joined_ray(address: str) -> Iterator[Callable[[], None]]:
     import ray
     from ray import serve as ray_serve
 
@@ -101,7 +113,7 @@ def _joined_ray(address: str) -> Iterator[None]:
     if _APPLICATION in ray_serve.status().applications:
         raise StartupError(f"the cluster at {address} already runs an application named {_APPLICATION}")
     try:
-        yield
+        yield lambda: None  # Ray itself ends a driver whose cluster has gone
     finally:
         ray_serve.delete(_APPLICATION)
         if not ray_serve.status().applications:
@@ -112,18 +124,31 @@ def _joined_ray(address: str) -> Iterator[None]:
 def _deploy(server: ServerConfig) -> None:
     from ray import serve as ray_serve
 
-    from ..deployments import bind
+    from ..deployments import bind, cluster_has_gpu
 
+    if server.engine.device == "cuda" and not cluster_has_gpu():
+        if server.ray_address is None:
+            raise StartupError("device is cuda, but this machine has no GPU")
+        say("notice: the cluster has no GPU now; waiting for one")
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     quiet = {"enable_access_log": False}  # the ingress logs each generation itself
     try:
         ray_serve.start(http_options={"host": server.host, "port": server.port}, logging_config=quiet)
         ray_serve.run(bind(server), name=_APPLICATION, logging_config=quiet)
     except RuntimeError as error:
-        # Serve hands a constructor's failure on only as the text of its traceback.
-        application = ray_serve.status().applications.get(_APPLICATION)
-        details = "\n".join(one.message for one in application.deployments.values()) if application else ""
-        if reasons := re.findall(r"StartupError: (.*)", details):
-            raise StartupError(reasons[-1]) from None
-        say(details)
-        raise StartupError(f"the server did not start: {error}") from None
+        messages = _deployment_messages()
+        if not (reason := _startup_failure(messages)):
+            say(messages)
+        raise StartupError(reason or f"the server did not start: {error}") from None
+
+
+def _deployment_messages() -> str:
+    from ray import serve as ray_serve
+
+    application = ray_serve.status().applications.get(_APPLICATION)
+    return "\n".join(one.message for one in application.deployments.values()) if application else ""
+
+
+def _startup_failure(messages: str) -> str | None:
+    """Serve hands a constructor's failure on only as the text of its traceback."""
+    return next(reversed(re.findall(r"StartupError: (.*)", messages)), None)

@@ -30,6 +30,13 @@ class Tokenizer:
         # A client's template variables travel as keyword arguments, so they must not name a real one.
         self._reserved = {"self", "messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
         self._max_characters = max(1 << 16, _CHARACTERS_PER_TOKEN * max_model_len)
+        try:
+            if chat_template:
+                self._tokenizer.apply_chat_template([{"role": "user", "content": ""}], chat_template=chat_template)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"chat_template is not valid Jinja: line {error.lineno}: {error.message}") from None
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError):
+            pass  # it may well want other messages than this one
 
     def encode(self, text: str, field: str = "prompt", add_special_tokens: bool = True) -> list[int]:
         if len(text) > self._max_characters:
@@ -52,11 +59,10 @@ class Tokenizer:
             raise InvalidRequest("messages", "this model has no chat template; use completions, or set chat_template")
         if reserved := self._reserved.intersection(template_arguments or ()):
             raise InvalidRequest("chat_template_kwargs", f"may not set {', '.join(sorted(reserved))}")
-        if "developer" not in str(template):  # OpenAI's newer name for the system role
-            messages = [{**turn, "role": "system"} if turn.get("role") == "developer" else turn for turn in messages]
+        turns = [_for_template(turn, knows_developer="developer" in str(template)) for turn in messages]
         try:
             text = self._tokenizer.apply_chat_template(
-                list(messages),
+                turns,
                 chat_template=self._chat_template,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
@@ -70,3 +76,16 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         """With special tokens spelt out."""
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+
+def _for_template(message: Any, knows_developer: bool) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InvalidRequest("messages", "must be a list of objects with a role and a content")
+    content = message.get("content") or ""
+    if not isinstance(content, str):
+        try:
+            content = "\n".join(part["text"] for part in content)
+        except (TypeError, KeyError):
+            raise InvalidRequest("messages", "a content must be a text or a list of text parts") from None
+    is_system = message["role"] == "developer" and not knows_developer  # OpenAI's newer name for that role
+    return {**message, "role": "system" if is_system else message["role"], "content": content}

@@ -3,7 +3,7 @@ import pytest
 from outrider.benchmarks.client import ChatClient
 from outrider.benchmarks.load import Load, Run, Sample, Target, Turn
 from outrider.benchmarks.report import summarise
-from outrider.benchmarks.workloads import Prompt, select
+from outrider.benchmarks.workloads import Prompt, select, take
 
 
 def run_of(*turns):
@@ -27,7 +27,7 @@ def test_a_ratio_is_taken_over_pairs_so_that_a_wandering_machine_cancels():
 
 def test_categories_take_turns_and_repeats_are_marked():
     prompts = [Prompt(category, [{}]) for category in ("writing", "writing", "stem", "qa")]
-    chosen = select(prompts, "chat", 4)["chat"]
+    chosen = take(select(prompts, "chat")["chat"], 4)
     assert [(one.category, one.repeat) for one in chosen] == [
         ("writing", 0),
         ("stem", 0),

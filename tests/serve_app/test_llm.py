@@ -1,7 +1,10 @@
+import itertools
+import sys
+
+import numpy as np
 import pytest
 
 from outrider import LLM, SamplingParams
-from outrider.workers.runner import Runner
 
 PARAMS = SamplingParams(seed=1, max_tokens=10, ignore_eos=True)
 
@@ -12,8 +15,8 @@ def llm(tiny_model):
 
 
 def test_texts_ids_and_conversations_agree(llm):
-    [chat] = llm.chat([{"role": "user", "content": "hi"}], PARAMS)
-    text, ids, other = llm.generate(["user: hi\nassistant:", chat.prompt_token_ids, "other"], PARAMS)
+    [chat] = llm.chat([{"role": "user", "content": [{"type": "text", "text": "hi"}]}], PARAMS)
+    text, ids, other = llm.generate(["user: hi\nassistant:", np.array(chat.prompt_token_ids), "other"], PARAMS)
     assert chat.outputs[0].token_ids == text.outputs[0].token_ids == ids.outputs[0].token_ids
     assert chat.outputs[0].text == text.outputs[0].text != other.outputs[0].text
     assert (chat.num_cached_tokens, ids.num_cached_tokens) == (0, 16)
@@ -32,14 +35,26 @@ def test_mistakes_are_value_errors_that_name_the_field(llm, tiny_model):
         llm.generate(["a", "b"], [PARAMS])
     with pytest.raises(ValueError, match="unknown setting max_len"):
         LLM(tiny_model, max_len=5)
+    with pytest.raises(ValueError, match="max_model_len must be a whole number"):
+        LLM(tiny_model, max_model_len="64")
+    with pytest.raises(ValueError, match="messages: must be"):
+        llm.chat("hello")
 
 
-def test_it_is_usable_after_ctrl_c_in_the_middle_of_a_step(llm, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
+@pytest.mark.parametrize("after_lines", range(5, 1500, 37))
+def test_it_is_usable_after_ctrl_c_at_any_line_of_the_scheduler(llm, after_lines):
+    lines = itertools.count()
+
+    def interrupt(frame, *_):
+        if "scheduling" in frame.f_code.co_filename and next(lines) == after_lines:
+            raise KeyboardInterrupt
+        return interrupt
 
     expected = llm.generate("abc", PARAMS)[0].outputs[0].token_ids
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Runner, "collect", interrupt)
-        llm.generate(["x", "y", "z"], PARAMS)
-    assert llm.generate("abc", PARAMS)[0].outputs[0].token_ids == expected
+    with pytest.raises(KeyboardInterrupt):
+        sys.settrace(interrupt)
+        try:
+            llm.generate(["x", "y", "z"], PARAMS)
+        finally:
+            sys.settrace(None)
+    assert [one.outputs[0].token_ids for one in llm.generate(["abc"] * 3, PARAMS)] == [expected] * 3

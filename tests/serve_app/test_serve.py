@@ -11,6 +11,7 @@ import subprocess
 import openai
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.servers import OUTRIDER, free_port, real_server, wait_until
@@ -155,3 +156,23 @@ def test_a_failure_in_the_rank_at_start_up_is_one_line(tiny_model, tmp_path):
     done = subprocess.run([*OUTRIDER, "serve", folder, "--port", str(free_port())], capture_output=True, text=True)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert done.stderr.splitlines()[-1] == "error: the checkpoint has no tensor lm_head.weight"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_asking_for_a_gpu_that_is_not_there_does_not_wait_for_ever(tiny_model):
+    command = [*OUTRIDER, "serve", tiny_model, "--device", "cuda", "--port", str(free_port())]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.stderr.splitlines()[-1] == "error: device is cuda, but this machine has no GPU"
+
+
+def test_it_outlives_a_hangup_under_nohup_says_why_a_restart_fails_and_exits_with_its_ray(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    with real_server(tmp_path / "log", folder, prefix=["nohup"]) as server:
+        server.process.send_signal(signal.SIGHUP)
+        (folder / "model.safetensors").unlink()
+        psutil.Process(server.status()["ranks"][0]["pid"]).kill()
+        wait_until(lambda: "cannot restart" in server.log.read_text(), 120)
+        next(one for one in server.process.children() if one.name() == "raylet").kill()
+        wait_until(lambda: server.process.status() == psutil.STATUS_ZOMBIE)
+    assert "has no model.safetensors" in server.log.read_text()
+    assert "Stopping" not in server.log.read_text()

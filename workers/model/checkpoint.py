@@ -22,6 +22,8 @@ class Checkpoint:
         self._name, self._cache_dir, self.revision = config.model, config.download_dir, config.revision
         self.folder = Path(config.model).expanduser()
         self.is_local = self.folder.is_dir()
+        self.notices: list[str] = []
+        self._outage = ""  # why only the local cache can be used
         config_file = self._file("config.json")
         if config_file is None:
             raise StartupError(f"{self._name} has no config.json")
@@ -29,8 +31,8 @@ class Checkpoint:
         if not self.is_local:
             self.revision = self.folder.name  # the commit, so that every file comes from the same one
 
-        model_config = _read_json(config_file) | (config.hf_overrides or {})
         try:
+            model_config = _override(_read_json(config_file), config.hf_overrides or {})
             self.architecture = read_architecture(model_config)
         except (TypeError, AttributeError, ZeroDivisionError) as error:
             raise StartupError(f"{config_file} has a value of the wrong kind: {error}") from None
@@ -44,7 +46,7 @@ class Checkpoint:
         if config.generation_config == "vllm":
             generation = {"eos_token_id": generation.get("eos_token_id")}
         self.defaults = _generation_defaults(generation, model_config)
-        self.notices = [
+        self.notices += [
             f"{name} {generation[name]} in generation_config.json is not supported, and is not applied"
             for name, neutral in _UNAPPLIED_DEFAULTS.items()
             if generation.get(name) not in (None, neutral)
@@ -57,14 +59,11 @@ class Checkpoint:
             return [single]
         index = self._file("model.safetensors.index.json")
         if index is None:
-            hint = (
-                " in the local cache, and HF_HUB_OFFLINE is set" if hub.is_offline_mode() and not self.is_local else ""
-            )
-            raise StartupError(f"{self._name} has no model.safetensors or model.safetensors.index.json{hint}")
+            raise StartupError(f"{self._name} has no model.safetensors or model.safetensors.index.json{self._outage}")
         shards = []
         for name in sorted(set(_read_json(index).get("weight_map", {}).values())):
             if (shard := self._file(name)) is None:
-                raise StartupError(f"{self._name} lacks {name}, which {index.name} lists")
+                raise StartupError(f"{self._name} lacks {name}, which {index.name} lists{self._outage}")
             shards.append(shard)
         return shards
 
@@ -73,12 +72,13 @@ class Checkpoint:
             return self.folder / name if (self.folder / name).is_file() else None
         if name != "config.json":
             cached = hub.try_to_load_from_cache(self._name, name, self._cache_dir, self.revision)
-            if cached is not None:  # either a path, or a note that the commit has no such file
+            if cached is not None or self._outage:  # either a path, or a note that the commit has no such file
                 return Path(cached) if isinstance(cached, str) else None
         try:
             return Path(hub.hf_hub_download(self._name, name, revision=self.revision, cache_dir=self._cache_dir))
         except hub_errors.LocalEntryNotFoundError as error:
             if name != "config.json":
+                self._note_outage(name, error.__cause__)
                 return None
             problem = self._why_unavailable(error.__cause__)
         except hub_errors.EntryNotFoundError:
@@ -86,6 +86,12 @@ class Checkpoint:
         except (hub_errors.HFValidationError, OSError) as error:
             problem = self._why_unavailable(error)
         raise StartupError(f"cannot load {self._name}: {problem}")
+
+    def _note_outage(self, name: str, cause: BaseException | None) -> None:
+        reason = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else f"the hub failed: {' '.join(str(cause).split())}"
+        self._outage = f" (only the local cache was searched, since {reason})"
+        if not hub.is_offline_mode():
+            self.notices.append(f"going on without {name}, which the model may or may not have{self._outage}")
 
     def _why_unavailable(self, error: BaseException | None) -> str:
         match error:
@@ -113,6 +119,13 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} does not hold a JSON object")
     return content
+
+
+def _override(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Replacing the rope settings must not lose a theta that is stored among them."""
+    theta = (stored.get("rope_parameters") or {}).get("rope_theta")
+    replaces_rope = theta and overrides.keys() & {"rope_scaling", "rope_parameters"}
+    return stored | ({"rope_theta": theta} if replaces_rope else {}) | overrides
 
 
 def _generation_defaults(generation: dict[str, Any], model_config: dict[str, Any]) -> GenerationDefaults:

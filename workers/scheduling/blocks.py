@@ -14,8 +14,11 @@ def block_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
 class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
-        self._holders = [0] * total
-        self._empty = list(reversed(range(total)))  # a stack: memory that was touched before is used again first
+        self.clear()
+
+    def clear(self) -> None:
+        self._holders = [0] * self.total
+        self._empty = list(reversed(range(self.total)))  # a stack: memory that was touched before is used again first
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and held by nobody, the longest idle first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}

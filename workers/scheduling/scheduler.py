@@ -42,14 +42,18 @@ class Scheduler:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.allocator = allocator
+        self.preemptions = 0
+        self._arrivals = itertools.count()
+        self._seats, self._step_tokens = limits.seats, limits.rows
+        self._token_bytes, self._on_end, self._clock = token_bytes, on_end, clock
+        self._start_empty()
+
+    def _start_empty(self) -> None:
         self.running: list[Sequence] = []  # both in order of rank
         self.waiting: list[Sequence] = []
-        self.preemptions = 0
         self._sequences: dict[str, Sequence] = {}
-        self._free_seats = list(reversed(range(limits.seats)))
+        self._free_seats = list(reversed(range(self._seats)))
         self._admissions: dict[Sequence, Admission] = {}
-        self._arrivals = itertools.count()
-        self._step_tokens, self._token_bytes, self._on_end, self._clock = limits.rows, token_bytes, on_end, clock
 
     def add(self, request: Request, waited: float = 0.0) -> None:
         rank = (request.priority, next(self._arrivals))
@@ -63,8 +67,11 @@ class Scheduler:
                 self._end(sequence)
 
     def abandon(self) -> None:
-        for sequence in list(self._sequences.values()):
-            self._end(sequence)
+        """An exception may have come between any two lines, so nothing is trusted, the prefix cache included."""
+        for sequence in self._sequences.values():
+            self._on_end(sequence.request, sequence.tokens)
+        self.allocator.pool.clear()
+        self._start_empty()
 
     def expire(self) -> list[RequestUpdate]:
         now, updates = self._clock(), []
@@ -154,8 +161,10 @@ class Scheduler:
         while self.waiting:
             sequence = self.waiting[0]
             ahead = sum(other.pending for other in self.running if other.pending == 1 or other.rank < sequence.rank)
+            if self._free_seats and ahead >= self._step_tokens:
+                return
             # A spare block for each running sequence keeps a newcomer from being pushed out again at once.
-            if ahead < self._step_tokens and self._free_seats and self.allocator.admit(sequence, len(self.running)):
+            if self._free_seats and self.allocator.admit(sequence, len(self.running)):
                 self._seat(self.waiting.pop(0))
             elif self.running and self.running[-1].request.priority > sequence.request.priority:
                 self._preempt_last()

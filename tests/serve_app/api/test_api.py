@@ -71,6 +71,10 @@ def server(shared_server):
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": "x" * 300}], "stream": True}, "messages"),
         ("/detokenize", {"tokens": [VOCAB]}, "tokens"),
+        ("/detokenize", {"tokens": [1] * 70_000}, "tokens"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * 20_000}] * 2}, "messages"),
+        (COMPLETE, {"n": 7}, "n"),  # more than the queue could ever hold
+        (COMPLETE, {"prompt": ["x"] * 40, "stop": ["x" * 1000] * 60}, "prompt"),
         ("/tokenize", {}, "prompt"),
     ],
 )

@@ -61,6 +61,7 @@ def settings_of(outrider, monkeypatch):
         (["chat", "--url", f"http://127.0.0.1:{free_port()}"], "no usable answer"),
         (["bench", "serve", "--concurrency", "0"], "--concurrency takes numbers"),
         (["bench", "serve", "--workload", "poems"], "no prompt belongs to the workload 'poems'"),
+        (["bench", "serve", "--concurrency", "16", "--num-prompts", "4"], "at least the highest --concurrency"),
         (["bench", "serve", "--nothing"], "--nothing"),
     ],
 )
@@ -79,12 +80,17 @@ def test_a_busy_port_is_found_before_the_model_is_looked_at(outrider):
 
 def test_a_vllm_command_line_carries_over(settings_of):
     config = settings_of(
-        *("--trust-remote-code", "some/model", "-tp", "1", "--max_model_len=512", "--enable-prefix-caching"),
+        *("--trust-remote-code", "some/model", "-tp", "1", "--max_model_len=1K", "--enable-prefix-caching"),
         *("--kv-cache-dtype", "auto", "--api-key", "a", "b", "--no-enforce-eager", "--dtype", "half"),
         *("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 3}'),
     )
     engine = config.engine
-    assert (engine.model, engine.max_model_len, engine.dtype, config.api_key) == ("some/model", 512, "half", ("a", "b"))
+    assert (engine.model, engine.max_model_len, engine.dtype, config.api_key) == (
+        "some/model",
+        1024,
+        "half",
+        ("a", "b"),
+    )
     assert engine.speculative_config.num_speculative_tokens == 4
     assert sorted(notice.split()[0] for notice in config.notices) == [
         "--trust-remote-code",
@@ -101,15 +107,22 @@ def test_all_refusals_come_in_one_message(outrider):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_version_1_config_file_under_the_command_line(settings_of, tmp_path, monkeypatch, encoding):
     lines = ["version: 1", "model: a/b", "port: 9001", "max-num-seqs: 5", "enable_prefix_caching: false"]
-    lines += ["served-model-name: 2024", "speculative_config:", "  remember_replies: false"]
+    lines += ["served-model-name: 0123", "speculative_config:", "  remember-replies: false"]
     (tmp_path / "serve.yaml").write_text("\r\n".join(lines), encoding)
     monkeypatch.setenv("OUTRIDER_API_KEY", "secret")
     config = settings_of("--config", tmp_path / "serve.yaml", "--port", "9002")
-    assert (config.port, config.api_key, config.model_names) == (9002, ("secret",), ("2024",))
+    assert (config.port, config.api_key, config.model_names) == (9002, ("secret",), ("0123",))
     assert (config.engine.model, config.engine.max_num_seqs, config.engine.enable_prefix_caching) == ("a/b", 5, False)
     assert not config.engine.speculative_config.remember_replies
     with pytest.raises(StartupError, match="has version 2"):
         read_options({"version": 2, "model": "a/b"})
+
+
+@pytest.mark.parametrize("line", ["api-key:", "api-key: []", "admin-key:", "api-key: |\n  secret\n"])
+def test_a_key_that_could_never_work_does_not_leave_the_server_open(outrider, tmp_path, line):
+    (tmp_path / "serve.yaml").write_text(line)
+    code, _, errors = outrider("serve", "m", "--config", tmp_path / "serve.yaml")
+    assert code == 1 and "empty" in errors
 
 
 def test_generate_from_a_prompt_and_from_a_file(outrider, tiny_model, tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from outrider.serve_app.text.detokenizer import Detokenizer
 from outrider.serve_app.text.tokenizer import Tokenizer
 from outrider.workers.config import EngineConfig
-from outrider.workers.errors import InvalidRequest
+from outrider.workers.errors import InvalidRequest, StartupError
 from outrider.workers.model.checkpoint import Checkpoint
 from outrider.workers.outputs import RequestUpdate
 from outrider.workers.request import Request, Sampling, Stopping
@@ -119,3 +119,8 @@ def test_a_template_gets_its_variables_and_its_refusal_reaches_the_client(tiny_m
         tokenizer.encode_chat(HELLO)
     with pytest.raises(InvalidRequest, match="may not set chat_template"):
         tokenizer.encode_chat(HELLO, template_arguments={"chat_template": "x"})
+
+
+def test_a_broken_template_fails_at_start_up(tiny_model):
+    with pytest.raises(StartupError, match="not valid Jinja"):
+        Tokenizer(tiny_model, 256, "{% broken")

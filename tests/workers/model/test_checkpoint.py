@@ -13,7 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider import SamplingParams
+from outrider.workers.config import EngineConfig
 from outrider.workers.errors import StartupError
+from outrider.workers.model.checkpoint import Checkpoint
 from tests.tiny import edit_json, engine_for, random_prompt, run, save_model
 
 
@@ -93,6 +95,16 @@ def test_dummy_weights_need_only_the_config(folder):
     assert first == second and len(first) == 5
 
 
+def test_turning_on_yarn_keeps_the_stored_theta(tmp_path):
+    save_model(tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    plain, scaled = (
+        Checkpoint(EngineConfig(model=str(tmp_path), hf_overrides=overrides))
+        for overrides in (None, {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}})
+    )
+    assert scaled.architecture.rope.frequencies[-1] == pytest.approx(plain.architecture.rope.frequencies[-1] / 4)
+    assert scaled.max_model_len == 4 * plain.max_model_len
+
+
 def test_limits_that_the_model_or_the_machine_cannot_meet(folder):
     with pytest.raises(StartupError, match="context is 256 tokens"):
         engine_for(folder, max_model_len=257)
@@ -109,6 +121,9 @@ def hub(folder, tmp_path):
         def do_HEAD(self):
             file = folder / self.path.rpartition("/")[2]
             asked.append(file.name)
+            if "/flaky/" in self.path and file.name != "config.json":
+                self.send_error(507)
+                return folder
             locked = "/gated/" in self.path and self.headers["Authorization"] != "Bearer hf_right"
             self.send_response(401 if locked else 200 if file.is_file() else 404)
             self.send_header("X-Error-Code", "GatedRepo" if locked else "EntryNotFound")
@@ -158,3 +173,7 @@ def test_no_weights_are_downloaded_for_a_model_that_is_refused(hub, folder):
     message, asked = hub("some/model")
     assert "quantized with gptq" in message
     assert "config.json" in asked and "model.safetensors" not in asked
+
+
+def test_an_outage_is_not_taken_for_a_missing_file(hub):
+    assert "since the hub failed" in hub("some/flaky")[0]

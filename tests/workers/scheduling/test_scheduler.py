@@ -142,6 +142,15 @@ def test_a_lower_priority_value_goes_first_and_takes_the_seat_of_a_higher_one():
     assert harness.replies["batch"].finish.metrics.preemptions == 1
 
 
+def test_nothing_is_preempted_for_a_request_that_only_waits_for_room_in_the_step():
+    harness = Harness(rows=8)
+    harness.add(request("batch", [1], 30, priority=5))
+    harness.step()
+    harness.add(request("long", [2] * 40), request("behind it", [3]))
+    harness.drain()
+    assert harness.scheduler.preemptions == 0
+
+
 def test_deadlines_end_running_and_waiting_requests_and_timings_add_up():
     harness = Harness(seats=1, rows=4)
     harness.add(request("running", [1] * 6, 50, timeout=3), request("waiting", [1], timeout=2), request("last", [2], 2))
