@@ -88,6 +88,8 @@ class Checkpoint:
         raise StartupError(f"cannot load {self._name}: {problem}")
 
     def _note_outage(self, name: str, cause: BaseException | None) -> None:
+        if isinstance(cause, hub_errors.HfHubHTTPError) and cause.response.status_code == 404:
+            return  # a mirror's way to say that there is no such file
         reason = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else f"the hub failed: {' '.join(str(cause).split())}"
         self._outage = f" (only the local cache was searched, since {reason})"
         if not hub.is_offline_mode():

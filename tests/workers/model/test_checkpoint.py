@@ -121,8 +121,9 @@ def hub(folder, tmp_path):
         def do_HEAD(self):
             file = folder / self.path.rpartition("/")[2]
             asked.append(file.name)
-            if "/flaky/" in self.path and file.name != "config.json":
-                self.send_error(507)
+            is_down = "/flaky/" in self.path and file.name != "config.json"
+            if is_down or ("/mirrored/" in self.path and not file.is_file()):
+                self.send_error(507 if is_down else 404)
                 return folder
             locked = "/gated/" in self.path and self.headers["Authorization"] != "Bearer hf_right"
             self.send_response(401 if locked else 200 if file.is_file() else 404)
@@ -175,5 +176,6 @@ def test_no_weights_are_downloaded_for_a_model_that_is_refused(hub, folder):
     assert "config.json" in asked and "model.safetensors" not in asked
 
 
-def test_an_outage_is_not_taken_for_a_missing_file(hub):
+def test_an_outage_is_told_from_a_missing_file(hub):
+    assert hub("some/mirrored")[0] == "model.safetensors"
     assert "since the hub failed" in hub("some/flaky")[0]
