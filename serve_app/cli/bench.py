@@ -69,7 +69,7 @@ def bench_serve(
     except (workloads.DatasetError, ServerError, OSError) as error:
         raise CommandError(str(error)) from None
     console = Console()
-    console.width = max(console.width, 160)
+    console.width = max(console.width, 180)
     console.print(report.table(results))
     if failures := [result for result in results if result.failed]:
         count = sum(result.failed for result in failures)
