@@ -61,6 +61,7 @@ _TUNING = {
     "RAY_enable_metrics_collection": "0",
     # The console shows our lines, each time they come. Serve's stay in Ray's log folder.
     "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
     "RAY_SERVE_LOG_TO_STDERR": "0",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -88,6 +88,8 @@ def _fetch_model(server: ServerConfig) -> ServerConfig:
     require_tokenizer(checkpoint.folder)
     # A cluster's ranks download a hub model themselves.
     if server.engine.load_format != "dummy" and (checkpoint.is_local or server.ray_address is None):
+        if not checkpoint.is_local:
+            say(f"Fetching {server.engine.model} ...")  # no spinner: the download draws its own bar
         checkpoint.weight_files()
     for notice in (*server.notices, *checkpoint.notices):
         say(f"notice: {notice}")
