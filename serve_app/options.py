@@ -88,7 +88,7 @@ def read_options(given: Mapping[str, Any]) -> ServerConfig:
     ]
     options = {name: value for name, value in options.items() if value is not None}
     notices: list[str] = []
-    if (version := options.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+    if str(version := options.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         problems.append(f"the config has version {version!r}, and this release reads version {CONFIG_VERSION}")
     if not (model := options.pop("model", None)):
         problems.append("no model is given")
@@ -101,9 +101,7 @@ def read_options(given: Mapping[str, Any]) -> ServerConfig:
         known = {field.name: field for field in fields(SpeculativeConfig)}
         checked = _check(speculation, known, FOREIGN_SPECULATION, "speculative_config.", problems, notices)
         options["speculative_config"] = checked
-    values = _check(
-        {key: value for key, value in options.items() if value is not None}, SETTINGS, FOREIGN, "--", problems, notices
-    )
+    values = _check(options, SETTINGS, FOREIGN, "--", problems, notices)
     if problems:
         raise StartupError("; ".join(problems))
 
@@ -126,6 +124,8 @@ def _check(
 
     values = {}
     for key, value in options.items():
+        if value is None:
+            continue
         if (name := _name_of(key)) in known:
             try:
                 values[name] = _convert(name, known[name].type, value)

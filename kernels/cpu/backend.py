@@ -7,7 +7,7 @@ from ..interface import HeadNorms, KVCache, KVShape, Matrix, RowLayout, Sampling
 from . import attention, elementwise, matmul, pages, sampling
 from .memory import Arena
 from .pool import ThreadPool
-from .tile import WIDE
+from .tile import CONVERTS_FLOAT16, WIDE
 
 
 class NumbaOps:
@@ -17,6 +17,8 @@ class NumbaOps:
         self._weights = Arena()
 
     def prepare_matrix(self, weight: Tensor) -> Matrix:
+        if weight.dtype == torch.float16 and not CONVERTS_FLOAT16:  # the compiled code would crash
+            raise ValueError("this processor lacks F16C, so it cannot run float16; set dtype to bfloat16")
         weight = weight.contiguous()
         outputs, inputs = weight.shape
         packed = self._weights.zeros((-(-outputs // WIDE), inputs, WIDE), weight.dtype)

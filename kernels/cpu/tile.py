@@ -4,6 +4,7 @@ Every output is one chain of multiply-adds in the order of the inner index. So i
 number of rows, on its column, or on where the chain was cut and resumed.
 """
 
+import platform
 from typing import Any
 
 from llvmlite import binding, ir
@@ -17,6 +18,7 @@ TILE_ROWS = 6  # 12 sums, 2 weights and an input fill AVX2's 16 registers
 NARROW = 16
 _features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 WIDE = 32 if "+avx512f" in _features else 16
+CONVERTS_FLOAT16 = "+f16c" in _features or platform.machine() != "x86_64"
 
 _i32, _i64, _f32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _bytes = ir.IntType(8).as_pointer()

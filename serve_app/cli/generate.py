@@ -56,6 +56,8 @@ def generate(
     )
     records = read_jsonl(input) if input else (("--prompt", {"prompt": text}) for text in prompt or ())
     jobs = [_read_job(place, record, params) for place, record in records]
+    if not jobs:
+        raise CommandError(f"{input} holds no prompts")
     for notice in config.notices:
         say(f"notice: {notice}")
 

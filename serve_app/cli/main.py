@@ -1,5 +1,6 @@
 """The commands, and how their failures reach the user: as one line."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -37,6 +38,8 @@ def outrider(context: typer.Context, version: Annotated[bool, typer.Option("--ve
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the terminal's encoding lacks
     try:
         sys.exit(app(prog_name="outrider", standalone_mode=False))
     except (StartupError, InvalidRequest, CommandError) as error:

@@ -26,12 +26,13 @@ class Controller:
         self._proposer, self._costs, self._limits, self._adaptive = proposer, costs, limits, config.adaptive
         self._max_nodes = config.num_speculative_tokens or (MAX_NODES if config.adaptive else _FIXED_NODES)
         self._steps = 0
-        self._profit = 0.0  # a running mean of the share of a step's time that drafting wins back, net of its own
+        self._profit = 0.05  # a running mean of the share of a step's time that drafting wins back, net of its own
+        self._judged_batch = 0  # the size of the batch that it was last measured on
 
     def draft(self, chunks: list[Chunk]) -> list[DraftTree]:
         """A tree for each chunk: the prefix of all their nodes, best first, that gives the most tokens a second."""
         self._steps += 1
-        probing = self._steps % _PROBE_EVERY == 0
+        probing = self._steps % _PROBE_EVERY == 0 or 2 * len(chunks) <= self._judged_batch
         resting = self._adaptive and self._profit < 0 and not probing
         rows = sum(chunk.count for chunk in chunks)
         spare_rows = min(self._limits.rows - rows, self._limits.sampled_rows - len(chunks))
@@ -48,7 +49,7 @@ class Controller:
         del nodes[spare_rows:]
         if self._adaptive:
             speedups = step.speedups(nodes)
-            best = max(speedups)
+            best, self._judged_batch = max(speedups), len(chunks)
             self._note_profit(best - 1 - (time.perf_counter() - start) / step.plain_seconds)
             # A probe takes more rows than seem best, so that a cost which was once overrated gets measured again.
             enough = best * (1 - _PROBE_LOSS) if probing else best

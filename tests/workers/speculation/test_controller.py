@@ -1,4 +1,6 @@
+import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,6 +9,7 @@ from outrider.workers.plan import StepLimits
 from outrider.workers.request import Request, Sampling, Stopping
 from outrider.workers.scheduling.scheduler import Chunk
 from outrider.workers.scheduling.sequence import Sequence
+from outrider.workers.speculation import controller as controller_module
 from outrider.workers.speculation.controller import Controller
 from outrider.workers.speculation.costs import StepCosts
 from outrider.workers.speculation.tree import ROOT, DraftTree, Source
@@ -68,13 +71,26 @@ def test_caps_of_the_server_the_request_and_the_step():
     assert drafted([decoding(0.1) for _ in range(16)], adaptive=False, num_speculative_tokens=3) == [3] * 16
 
 
-def test_a_proposer_that_does_not_pay_rests_and_is_woken_by_a_probe():
+@pytest.fixture
+def slow_clock(monkeypatch):
+    """Proposing seems to take a tenth of a step of one row."""
+    monkeypatch.setattr(controller_module, "time", SimpleNamespace(perf_counter=itertools.count(0, 60).__next__))
+
+
+def test_a_proposer_that_does_not_pay_rests_and_is_woken_by_a_probe(slow_clock):
     proposer = Chains()
     control = controller(proposer)
     for _ in range(160):
         control.draft([decoding(0.0)])
-    assert 5 < proposer.calls < 40
+    assert 20 < proposer.calls < 50
     assert [len(control.draft([decoding(0.7)])[0]) > 0 for _ in range(40)][-20:] == [True] * 20
+
+
+def test_drafting_comes_back_at_once_when_the_load_falls(slow_clock):
+    control = controller()
+    for _ in range(98):
+        control.draft([decoding(0.7) for _ in range(16)])
+    assert [len(control.draft([decoding(0.7)])[0]) >= 5 for _ in range(3)] == [True] * 3
 
 
 def test_the_curve_follows_the_machine():
