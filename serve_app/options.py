@@ -9,7 +9,6 @@ from dataclasses import Field, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from ..workers.config import EngineConfig, SpeculativeConfig, require_count, setting
@@ -17,7 +16,6 @@ from ..workers.errors import StartupError
 from .foreign_options import FOREIGN, FOREIGN_SPECULATION, Foreign
 
 CONFIG_VERSION = 1
-_MAX_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,33 +53,13 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def read_config_file(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            text = file.read(_MAX_FILE_BYTES + 1)
-        if len(text) > _MAX_FILE_BYTES:
-            raise StartupError(f"{path} is larger than 1 MiB, the limit for a config file")
-        content, spelt = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader)
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise StartupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} must hold `flag: value` lines")
-    # A text setting is taken as it is spelt: YAML would read the key 012345 as the number 5349.
-    texts = {key: spelt[key] for key, value in content.items() if value is not None and _is_text(_name_of(key))}
-    return {_name_of(key): value for key, value in (content | texts).items()}
-
-
-def _name_of(key: object) -> str:
+def name_of(key: object) -> str:
     return str(key).replace("-", "_")
-
-
-def _is_text(name: str) -> bool:
-    return name == "model" or (name in SETTINGS and SETTINGS[name].type in (str, str | None, tuple[str, ...]))
 
 
 def read_options(given: Mapping[str, Any]) -> ServerConfig:
     """Raises one error that names everything wrong, so that a long command line is fixed in one go."""
-    options = {_name_of(key): value for key, value in given.items()}
+    options = {name_of(key): value for key, value in given.items()}
     # An unset variable in a template must not leave the server open.
     problems = [
         f"{flag_of(key)} is given, but empty" for key in ("api_key", "admin_key") if options.get(key, 1) in (None, [])
@@ -126,7 +104,7 @@ def _check(
     for key, value in options.items():
         if value is None:
             continue
-        if (name := _name_of(key)) in known:
+        if (name := name_of(key)) in known:
             try:
                 values[name] = _convert(name, known[name].type, value)
             except ValidationError as error:

@@ -15,7 +15,8 @@ import typer
 
 from ...workers.errors import StartupError
 from ..embedded_ray import embedded_ray
-from ..options import SETTINGS, ServerConfig, read_config_file, read_options
+from ..options import SETTINGS, ServerConfig, read_options
+from .config_file import read_config_file
 from .flags import given_settings, with_settings
 from .terminal import say, stage
 

@@ -2,8 +2,8 @@
 
 import heapq
 from collections.abc import Sequence
-from itertools import count
 from operator import itemgetter
+from typing import NamedTuple
 
 from ..request import Request
 from .evidence import Calibration, Evidence
@@ -28,6 +28,24 @@ class _Text:
         self.cursor = Prediction.START
 
 
+class _Place(NamedTuple):
+    """Where a node stands, for finding its children."""
+
+    depth: int
+    context: tuple[int, ...]
+    cursor: Cursor
+
+
+class _Guess(NamedTuple):
+    """A node that may join the tree. The likeliest sorts first."""
+
+    negated_survival: float
+    parent: int
+    token: int
+    place: _Place  # the parent's
+    evidence: list[Evidence]
+
+
 class LookupProposer:
     def __init__(self, remember_replies: bool) -> None:
         self._remembers = remember_replies
@@ -43,24 +61,23 @@ class LookupProposer:
         replies = self._replies.indexes(request.namespace)
         _catch_up(text, replies, calibration)
 
-        tree, order = DraftTree(), count()
-        frontier: list[tuple[float, int, int, int, int, tuple[int, ...], Cursor, list[Evidence]]] = []
-        node, depth, survival, context, cursor = ROOT, 0, 1.0, tuple(tokens[-CONTEXT:]), text.cursor
-        while len(tree) < len(floors):
-            floor = floors[len(tree)]
-            if depth < max_depth and survival > floor:
-                evidence = _evidence(text, replies, context, cursor)
+        tree, frontier = DraftTree(), list[_Guess]()
+        node, place, survival = ROOT, _Place(0, tuple(tokens[-CONTEXT:]), text.cursor), 1.0
+        for floor in floors:
+            if place.depth < max_depth and survival > floor:
+                evidence = _evidence(text, replies, place.context, place.cursor)
                 for token, chance in calibration.chances(evidence).items():
                     # Drafting a final token gains nothing: its parent's row gives it anyway.
                     if survival * chance >= floor and token not in request.stopping.token_ids:
-                        entry = (-survival * chance, next(order), token, node, depth + 1, context, cursor, evidence)
-                        heapq.heappush(frontier, entry)
-            if not frontier or -frontier[0][0] < floor:
+                        heapq.heappush(frontier, _Guess(-survival * chance, node, token, place, evidence))
+            if not frontier or -frontier[0].negated_survival < floor:
                 break
-            negated, _, token, parent, depth, context, cursor, evidence = heapq.heappop(frontier)
-            survival, context = -negated, (*context[1 - CONTEXT :], token)
-            source = Source.PREDICTION if token == text.prediction.expected(cursor) else _source_of(token, evidence)
-            node, cursor = tree.add(token, parent, survival, source), text.prediction.advance(cursor, context)
+            guess = heapq.heappop(frontier)
+            predicted = guess.token == text.prediction.expected(guess.place.cursor)
+            source = Source.PREDICTION if predicted else _source_of(guess.token, guess.evidence)
+            survival, context = -guess.negated_survival, (*guess.place.context[1 - CONTEXT :], guess.token)
+            node = tree.add(guess.token, guess.parent, survival, source)
+            place = _Place(guess.place.depth + 1, context, text.prediction.advance(guess.place.cursor, context))
         return tree
 
     def observe(self, request: Request, tokens: list[int]) -> None:
@@ -81,7 +98,7 @@ def _catch_up(text: _Text, replies: list[NgramIndex], calibration: Calibration) 
     text.prediction.catch_up()
     for position in range(max(text.followed, len(tokens) - _INDEX_PER_STEP), len(tokens)):
         context = tuple(tokens[max(0, position - CONTEXT) : position])
-        # The first tokens of a step, not the last: an accepted run always ends in a miss, so those would be biased.
+        # The first of a long run and not the last, which would overweigh the miss that every run ends in.
         if position < text.followed + _LEARN_PER_STEP:
             index_up_to(position)
             calibration.learn(_evidence(text, replies, context, text.cursor), tokens[position])

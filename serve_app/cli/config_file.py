@@ -1,0 +1,33 @@
+"""Reads the YAML file of `--config`."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ...workers.errors import StartupError
+from ..options import SETTINGS, name_of
+
+_MAX_FILE_BYTES = 1 << 20
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            text = file.read(_MAX_FILE_BYTES + 1)
+        if len(text) > _MAX_FILE_BYTES:
+            raise StartupError(f"{path} is larger than 1 MiB, the limit for a config file")
+        content, spelt = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader)
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise StartupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold `flag: value` lines")
+    # A text setting is taken as it is spelt: YAML would read the key 012345 as the number 5349.
+    texts = {
+        key: text for key, text in (spelt or {}).items() if content.get(key) is not None and _is_text(name_of(key))
+    }
+    return {name_of(key): value for key, value in (content | texts).items()}
+
+
+def _is_text(name: str) -> bool:
+    return name == "model" or (name in SETTINGS and SETTINGS[name].type in (str, str | None, tuple[str, ...]))
