@@ -174,7 +174,7 @@ def test_a_full_queue_is_a_429(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_while_queued_in_prefill_or_in_decode(server, stream):
-    server.step_delay, steps = 0.05, server.status()["steps_per_minute"]
+    server.step_delay, steps = 0.2, server.status()["steps_per_minute"]
     with server.open_request(LONG | {"n": 3, "stream": stream}):
         wait_until(lambda: server.load() == (3, 0))
         with server.open_request(LONG | {"n": 3, "stream": stream}):
