@@ -69,7 +69,8 @@ def generate(
         groups = []
         for job in jobs:
             text, messages = job.record.get("prompt", ""), job.record.get("messages")
-            messages = [{"role": "user", "content": text}] if chat and isinstance(text, str) else messages
+            if chat and not messages and isinstance(text, str):
+                messages = [{"role": "user", "content": text}]
             try:
                 groups.append(engine.prepare(engine.tokenizer.encode_chat(messages) if messages else text, job.params))
             except InvalidRequest as error:

@@ -144,6 +144,15 @@ def test_generate_from_a_prompt_and_from_a_file(outrider, tiny_model, tmp_path):
     assert list(filter(str.isprintable, printed)) == list(filter(str.isprintable, expected[0].outputs[0].text))
 
 
+def test_chat_wraps_prompts_and_leaves_conversations_as_they_are(outrider, tiny_model, tmp_path):
+    records = [{"prompt": "hi"}, {"messages": [{"role": "user", "content": "hi"}]}, {"prompt": ""}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    flags = ["--chat", "--temperature", "0", "--max-tokens", "12"]
+    _, output, _ = outrider("generate", tiny_model, "--input", tmp_path / "in.jsonl", *flags)
+    wrapped, conversation, empty = (json.loads(line)["outputs"] for line in output.splitlines())
+    assert wrapped == conversation != empty
+
+
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
