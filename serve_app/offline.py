@@ -11,7 +11,6 @@ from ..workers.model.checkpoint import Checkpoint
 from ..workers.outputs import FinishReason, RequestMetrics, RequestUpdate, TokenLogprobs
 from ..workers.request import Request, SamplingParams
 from ..workers.startup import start_engine
-from ..workers.vocabulary import load_token_bytes
 from .text.detokenizer import Detokenizer
 from .text.tokenizer import Tokenizer
 
@@ -43,7 +42,6 @@ class OfflineEngine:
         for notice in self._checkpoint.notices:
             logger.warning(notice)
         self._engine = start_engine(config, self._checkpoint)
-        self._token_bytes = load_token_bytes(self._checkpoint.folder, self._engine.rules.vocab_size)
         self._lock = threading.Lock()
 
     @cached_property
@@ -85,7 +83,7 @@ class OfflineEngine:
         assert reply.finish is not None
         return CompletionOutput(
             index=index,
-            text=Detokenizer(self._token_bytes, request.stopping.strings).add(reply),
+            text=Detokenizer(self._checkpoint.token_bytes, request.stopping.strings).add(reply),
             token_ids=reply.tokens,
             logprobs=None if request.sampling.logprobs is None else reply.logprobs,
             finish_reason=reply.finish.reason,

@@ -24,7 +24,6 @@ from .scheduling.scheduler import Scheduler
 from .speculation.controller import Controller
 from .speculation.lookup import LookupProposer
 from .speculation.proposer import Proposer
-from .vocabulary import load_token_bytes
 from .warmup import Warmup
 
 _DRAFT_ROWS = 192  # rows with logits that a step may have beyond one for each seat
@@ -36,7 +35,7 @@ def start_engine(
 ) -> Engine:
     ops = ops or _pick_ops(config)
     architecture, max_model_len = checkpoint.architecture, checkpoint.max_model_len
-    token_bytes = load_token_bytes(checkpoint.folder, architecture.vocab_size)
+    token_bytes = checkpoint.token_bytes  # before the weights: a broken tokenizer should fail at once
     model = load_decoder(config, checkpoint, ops)
     limits, shape = _step_limits(config, ops.device), model.kv_shape(config.block_size)
 

@@ -38,7 +38,6 @@ class ThreadPool:
     """Runs one kernel at a time, on the calling thread and `threads - 1` others."""
 
     def __init__(self, threads: int) -> None:
-        self.threads = threads
         with kernel_cache():
             self._launch = numba.njit(types.void(INT, INT, INT), nogil=True, cache=True)(_launch)
             serve = numba.njit(types.void(INT, INT), nogil=True, cache=True)(_serve)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from ...workers.errors import InvalidRequest
 from ...workers.model.checkpoint import Checkpoint
 from ...workers.request import Request, RequestRules
-from ...workers.vocabulary import load_token_bytes
 from ..options import ServerConfig
 from ..text.tokenizer import Tokenizer
 from .errors import ApiError
@@ -28,8 +27,7 @@ class ServedModel:
     def load(cls, config: ServerConfig) -> "ServedModel":
         checkpoint = Checkpoint(config.engine)
         tokenizer = Tokenizer(checkpoint.folder, checkpoint.max_model_len, config.chat_template)
-        token_bytes = load_token_bytes(checkpoint.folder, checkpoint.architecture.vocab_size)
-        return cls(config.model_names, tokenizer, token_bytes)
+        return cls(config.model_names, tokenizer, checkpoint.token_bytes)
 
     def name_for(self, asked: str | None) -> str:
         if asked and asked not in self.names:

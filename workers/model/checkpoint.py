@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the hub. Weights are fetched last, once the rest is known to be usable."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from huggingface_hub import errors as hub_errors
 from ..config import EngineConfig
 from ..errors import InvalidRequest, StartupError
 from ..request import GenerationDefaults, SamplingParams
+from ..vocabulary import load_token_bytes
 from .architecture import read_architecture
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -53,6 +55,10 @@ class Checkpoint:
         ]
         for name in _TOKENIZER_FILES + (() if self._file("tokenizer.json") else _OLDER_TOKENIZER_FILES):
             self._file(name)
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        return load_token_bytes(self.folder, self.architecture.vocab_size)
 
     def weight_files(self) -> list[Path]:
         if single := self._file("model.safetensors"):

@@ -75,7 +75,7 @@ class Scheduler:
 
     def expire(self) -> list[RequestUpdate]:
         now, updates = self._clock(), []
-        for sequence in [sequence for sequence in self._sequences.values() if sequence.request.timeout]:
+        for sequence in list(self._sequences.values()):
             timeout = sequence.request.timeout
             if timeout and now - sequence.arrived_at >= timeout and not sequence.in_flight:
                 finish = Finish("timeout", sequence.metrics, message=f"the request passed its timeout of {timeout:g} s")
