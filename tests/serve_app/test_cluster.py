@@ -1,11 +1,12 @@
 """On a Ray cluster that someone else started, with Ray's own defaults apart from staying on loopback."""
 
+import contextlib
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -16,18 +17,29 @@ HEAD = """
 import sys, ray
 print(ray.init(address="local", num_cpus=2, include_dashboard=False).address_info["address"], flush=True)
 sys.stdin.read()
-ray.shutdown()
 """
 ASK = {"prompt": "abc", "max_tokens": 5, "ignore_eos": True}
+
+
+@contextlib.contextmanager
+def running(command, **options):
+    """Ends the process and its descendants outright, since a graceful exit may never come."""
+    with subprocess.Popen(command, **options) as process:
+        root = psutil.Process(process.pid)
+        try:
+            yield process
+        finally:
+            for one in [root, *root.children(recursive=True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    one.kill()
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     env = os.environ | loopback_environment(tmp_path_factory.mktemp("home"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", HEAD], env=env, **pipes) as head:
+    with running([sys.executable, "-c", HEAD], env=env, **pipes) as head:
         yield head.stdout.readline().strip(), env
-        head.communicate(timeout=60)
 
 
 def test_serve_joins_it_and_frees_the_port_on_leaving(cluster, tiny_model, tmp_path):
@@ -44,9 +56,6 @@ def test_the_example_serve_config(cluster, tiny_model, tmp_path):
     config["applications"][0]["args"]["model"] = str(tiny_model)
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
     command = [Path(sys.executable).with_name("serve"), "run", "--address", address, tmp_path / "serve.yaml"]
-    with subprocess.Popen(command, env=env) as process:
-        try:
-            wait_until(server.answers, 180)
-            assert server.call("/v1/completions", ASK)[1]["usage"]["completion_tokens"] == 5
-        finally:
-            process.send_signal(signal.SIGINT)
+    with running(command, env=env):
+        wait_until(server.answers, 180)
+        assert server.call("/v1/completions", ASK)[1]["usage"]["completion_tokens"] == 5
