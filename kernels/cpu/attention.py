@@ -13,7 +13,7 @@ from .compiling import FLOATS, INT, INTS, LONGS, STORED, Pointer, called, inline
 from .elementwise import sum_of
 from .pages import native_page_layout
 from .scalars import advance, exp, largest, start_of
-from .tile import NARROW, TILE_ROWS, narrow_tile
+from .tile import NARROW, TILE_ROWS, WIDE, narrow_tile, wide_tile
 
 _TASK_TILES = 4  # tiles of lanes that share one pass over a KV head
 _VALUE_SPAN = 64  # positions whose values stay in the L1 cache while every lane and column passes over them
@@ -175,11 +175,19 @@ def _exponentiate(scores: Pointer, count: int) -> np.float32:
 def _add_values(
     lanes: _Lanes, first_lane: int, count: int, pages: Pointer, rows: Pointer, first: int, end: int
 ) -> None:
+    wide_end = lanes.width // WIDE * WIDE
     for start in range(first, end, _VALUE_SPAN):
+        depth, offsets = min(_VALUE_SPAN, end - start), advance(rows, start)
         for lane in range(first_lane, first_lane + count, TILE_ROWS):
-            for column in range(0, lanes.width, NARROW):
+            height, sums = min(TILE_ROWS, first_lane + count - lane), advance(lanes.sums, lane * lanes.width)
+            weights = advance(lanes.scores, lane * lanes.stride + start)
+            for column in range(0, wide_end, WIDE):
+                wide_tile(
+                    height, advance(sums, column), lanes.width, True, weights, lanes.stride, advance(pages, column),
+                    offsets, depth, sums, 0,
+                )  # fmt: skip
+            if WIDE > NARROW and wide_end < lanes.width:
                 narrow_tile(
-                    min(TILE_ROWS, first_lane + count - lane), advance(lanes.sums, lane * lanes.width + column),
-                    lanes.width, True, advance(lanes.scores, lane * lanes.stride + start), lanes.stride,
-                    advance(pages, column), advance(rows, start), min(_VALUE_SPAN, end - start), lanes.sums, 0,
+                    height, advance(sums, wide_end), lanes.width, True, weights, lanes.stride, advance(pages, wide_end),
+                    offsets, depth, sums, 0,
                 )  # fmt: skip

@@ -16,10 +16,10 @@ from numba.extending import intrinsic
 
 from .compiling import BFLOAT16, FLOAT16, FLOATS, INT, INT8
 
-TILE_ROWS = 6  # 12 sums, 2 weights and an input fill AVX2's 16 registers
 NARROW = 16
 _features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 WIDE = 32 if "+avx512f" in _features else 16
+TILE_ROWS = 12 if WIDE == 32 else 6  # two sums a row, two weights and an input must fit the 32 or 16 registers
 INT8_WIDE = 2 * WIDE  # one row needs four sums in flight, or the latency of a multiply-add would bound it, not memory
 WHOLE_PANEL_ROWS = 3  # the most whose sums over such a panel fit the registers
 CONVERTS_FLOAT16 = "+f16c" in _features or platform.machine() != "x86_64"
@@ -29,24 +29,25 @@ _bytes = ir.IntType(8).as_pointer()
 
 
 class _Emitter:
-    """Writes the LLVM code for a tile whose `width` is two vectors. An int8 tile may be twice that."""
+    """Writes the LLVM code for a tile whose `width` is one or two vectors. An int8 tile may be twice that."""
 
     def __init__(self, builder: ir.IRBuilder, width: int, stored: Any) -> None:
-        self.builder, self.lanes, self.stored = builder, width // 2, stored
+        self.builder, self.lanes, self.stored = builder, WIDE // 2, stored
+        self.vectors = range(width // self.lanes)
         self.floats, self.ints = ir.VectorType(_f32, self.lanes), ir.VectorType(_i32, self.lanes)
         # A shift and a mask widen pairs of bfloat16, which parts the even columns from the odd ones.
-        paired = stored == BFLOAT16
-        self.columns = [*range(0, width, 2), *range(1, width, 2)] if paired else list(range(width))
+        self.paired = stored == BFLOAT16 and len(self.vectors) == 2
+        self.columns = [*range(0, width, 2), *range(1, width, 2)] if self.paired else list(range(width))
 
     def tile(self, rows: int, args: Any) -> None:
         builder = self.builder
         _, out, out_stride, resume, x, x_stride, panel, panel_rows, depth, ahead, ahead_step = args
         outs = [builder.gep(out, [builder.mul(out_stride, _i64(row))]) for row in range(rows)]
         xs = [builder.gep(x, [builder.mul(x_stride, _i64(row))]) for row in range(rows)]
-        sums = [[cgutils.alloca_once_value(builder, self.floats(None)) for _ in range(2)] for _ in range(rows)]
+        sums = [[cgutils.alloca_once_value(builder, self.floats(None)) for _ in self.vectors] for _ in range(rows)]
         with builder.if_then(resume):
             for pair, row in zip(sums, outs, strict=True):
-                halves = [builder.load(self._half(row, half, self.floats), align=4) for half in range(2)]
+                halves = [builder.load(self._half(row, half, self.floats), align=4) for half in self.vectors]
                 for total, value in zip(pair, self._shuffle(halves, self.columns), strict=True):
                     builder.store(value, total)
         with cgutils.for_range(builder, depth) as loop:
@@ -62,7 +63,7 @@ class _Emitter:
                     builder.store(self._fma(value, weight, builder.load(total)), total)
             last_block = builder.block
         self._forbid_unrolling(last_block.terminator)
-        in_order = [self.columns.index(column) for column in range(2 * self.lanes)]
+        in_order = [self.columns.index(column) for column in sorted(self.columns)]
         for pair, row in zip(sums, outs, strict=True):
             for half, value in enumerate(self._shuffle([builder.load(total) for total in pair], in_order)):
                 builder.store(value, self._half(row, half, self.floats), align=4)
@@ -109,17 +110,22 @@ class _Emitter:
 
     def _widen(self, pointer: Any) -> list[Any]:
         builder = self.builder
-        if self.stored == BFLOAT16:
+        if self.paired:
             pairs = builder.load(self._half(pointer, 0, self.ints), align=2)
             parts = builder.shl(pairs, self.ints(16)), builder.and_(pairs, self.ints(-0x10000))
             return [builder.bitcast(part, self.floats) for part in parts]
+        if self.stored == BFLOAT16:
+            bits = builder.load(self._half(pointer, 0, ir.VectorType(ir.IntType(16), self.lanes)), align=2)
+            return [builder.bitcast(builder.shl(builder.zext(bits, self.ints), self.ints(16)), self.floats)]
         if self.stored == FLOAT16:
             halves = ir.VectorType(ir.HalfType(), self.lanes)
-            parts = tuple(builder.load(self._half(pointer, half, halves), align=2) for half in range(2))
+            parts = tuple(builder.load(self._half(pointer, half, halves), align=2) for half in self.vectors)
             return [builder.fpext(part, self.floats) for part in parts]
-        return [builder.load(self._half(pointer, half, self.floats), align=4) for half in range(2)]
+        return [builder.load(self._half(pointer, half, self.floats), align=4) for half in self.vectors]
 
     def _shuffle(self, halves: list[Any], order: list[int]) -> list[Any]:
+        if not self.paired:
+            return halves
         return [self.builder.shuffle_vector(*halves, self.ints(order[at : at + self.lanes])) for at in (0, self.lanes)]
 
     def _spread(self, value: Any) -> Any:
