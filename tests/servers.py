@@ -68,7 +68,7 @@ class Server:
         except urllib.error.HTTPError as error:
             response = error
         with response:
-            is_json = response.headers.get_content_type() != "text/plain"
+            is_json = response.headers.get_content_type() == "application/json"
             return response.status, json.load(response) if is_json else response.read().decode(), response.headers
 
     def open_request(self, body):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 
@@ -17,7 +17,7 @@ from ..routing.router import Router
 from .catalog import Catalog
 from .conversation import Conversation
 from .embeddings import EmbeddingBody, Embeddings
-from .errors import EXPECTED, api_error
+from .errors import EXPECTED, ErrorBody, api_error
 from .formats import ChatFormat, ChoiceFormat, CompletionFormat, Json
 from .generation import GenerationResponse
 from .guard import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, Guard
@@ -28,11 +28,14 @@ from .schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from .served_model import ServedModel
 
 _Result = TypeVar("_Result")
+_Responses = dict[int | str, dict[str, Any]]
+_ERRORS: _Responses = {kind: {"content": {"application/json": {}}, "model": ErrorBody} for kind in ("4XX", "5XX")}
+_MAY_STREAM: _Responses = {200: {"content": {"text/event-stream": {}}}}
 
 
 def create_app(config: ServerConfig, model: ServedModel, router: Router, adapters: Registry) -> FastAPI:
     # FastAPI's documentation pages load scripts from other sites.
-    app = FastAPI(title="Outrider", version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(title="Outrider", version=__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
     max_bytes = MAX_BODY_BYTES_WITH_IMAGES if model.images.sees else MAX_BODY_BYTES
     app.add_middleware(Guard, api_keys=config.api_key, admin_key=config.admin_key, max_bytes=max_bytes)
     catalog = Catalog(config, model, adapters, router)
@@ -61,11 +64,11 @@ def create_app(config: ServerConfig, model: ServedModel, router: Router, adapter
         reply = Reply(body, await prepared(order_for, files or tools or body.structure()[0]), model, shape)
         return GenerationResponse(reply, router, http.headers.get("x-request-id", ""))
 
-    @app.post("/v1/chat/completions")
+    @app.post("/v1/chat/completions", responses=_MAY_STREAM)
     async def chat(body: ChatBody, http: Request) -> Response:
         return await generate(body, http, ChatFormat)
 
-    @app.post("/v1/completions")
+    @app.post("/v1/completions", responses=_MAY_STREAM)
     async def complete(body: CompletionBody, http: Request) -> Response:
         return await generate(body, http, CompletionFormat)
 

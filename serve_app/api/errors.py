@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from ...workers.errors import InvalidRequest
@@ -13,23 +14,34 @@ from ..routing.router import KillsReplicas, QueueFull, ReplicaUnavailable
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # The openai client would send twice more a request that passed its own deadline, or that kills replicas.
 _RETRY, _NO_RETRY = {"Retry-After": "1"}, {"X-Should-Retry": "false"}
-_HEADERS = {429: _RETRY, 500: _NO_RETRY, 503: _RETRY, 504: _NO_RETRY}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 500: _NO_RETRY, 503: _RETRY, 504: _NO_RETRY}
 _MAX_MESSAGE_LENGTH = 1000
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: Problem
 
 
 class ApiError(HTTPException):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(status, message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode())
+        super().__init__(status, message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode(), _HEADERS.get(status))
         self.param, self.code = param, code
 
     @property
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status_code, "invalid_request_error" if self.status_code < 500 else "server_error")
-        return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
+        return ErrorBody(error=Problem(message=self.detail, type=kind, param=self.param, code=self.code)).model_dump()
 
     @property
     def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status_code, _HEADERS.get(self.status_code))
+        return JSONResponse(self.body, self.status_code, self.headers)
 
 
 EXPECTED = (HTTPException, InvalidRequest, RequestValidationError, QueueFull, ReplicaUnavailable, KillsReplicas)
@@ -40,7 +52,9 @@ def api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case HTTPException():
-            return ApiError(error.status_code, error.detail)
+            own = ApiError(error.status_code, error.detail)
+            own.headers = error.headers  # such as a 405's Allow
+            return own
         case InvalidRequest():
             return ApiError(400, str(error), error.field)
         case RequestValidationError():

@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import ApiError
+from .json_limits import check_json_size
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_BYTES_WITH_IMAGES = 72 << 20
@@ -51,14 +52,18 @@ class Guard:
             return await refusal.response(scope, receive, send)
         if int(headers.get("content-length", 0)) > self._max_bytes:
             return await too_large.response(scope, receive, send)
-        received = 0
+        parts, received = list[bytes](), 0
 
         async def receive_within_limit() -> Message:
             nonlocal received
             message = await receive()
-            received += len(message.get("body", b""))
+            parts.append(message.get("body", b""))
+            received += len(parts[-1])
             if received > self._max_bytes:
                 raise too_large
+            if not message.get("more_body"):
+                check_json_size(b"".join(parts))
+                parts.clear()
             return message
 
         return await self._app({**scope, "user": caller}, receive_within_limit, send)

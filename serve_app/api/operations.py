@@ -3,6 +3,7 @@
 import asyncio
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -35,7 +36,7 @@ def operation_routes(router: Router, model_name: str) -> APIRouter:
     async def version() -> Json:
         return {"version": __version__}
 
-    @routes.get("/metrics")
+    @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
@@ -44,7 +45,7 @@ def operation_routes(router: Router, model_name: str) -> APIRouter:
         require_admin(http.user, "/worker_status")
         return {"replicas": router.status()}
 
-    @routes.post("/profile")
+    @routes.post("/profile", response_class=Response, responses={200: {"content": {"application/gzip": {}}}})
     async def profile(body: ProfileBody, http: Request) -> Response:
         require_admin(http.user, "/profile")
         ranks = [rank for one in router.replicas if body.replica in (None, one.card.id) for rank in one.ranks]

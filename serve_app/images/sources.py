@@ -1,15 +1,17 @@
 """Finds the images of a conversation, and reads those that come as data URLs."""
 
-import base64
 import binascii
 from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import unquote
 
 from ...workers.errors import InvalidRequest
 
 MAX_IMAGES = 64
 MAX_IMAGE_BYTES = 48 << 20  # of all the images in a request
+
+# What a URL's encoder escapes of base64. `unquote` would take a hundred bytes of memory for each.
+_ESCAPES = {form % byte: bytes([byte]) for byte in b"+/= \r\n" for form in (b"%%%02X", b"%%%02x")}
+_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
 
 def refusal(number: int, problem: str) -> InvalidRequest:
@@ -32,12 +34,16 @@ def is_data_url(url: str) -> bool:
 
 def read_data_url(number: int, url: str) -> bytes:
     """The media type is not believed: the bytes tell the format."""
-    head, _, payload = url.partition(",")
-    if not (is_data_url(head) and head.lower().endswith(";base64")):
+    head = url[: url.find(",") + 1]
+    if not (is_data_url(head) and head.lower().endswith(";base64,")):
         raise refusal(number, "must be a URL of the form data:image/png;base64,...")
-    if len(payload) > 2 * MAX_IMAGE_BYTES:
-        raise refusal(number, f"is larger than {MAX_IMAGE_BYTES >> 20} MiB")
     try:
-        return base64.b64decode("".join(unquote(payload).split()).rstrip("=") + "==", altchars="-_")
-    except (binascii.Error, ValueError):
+        letters = url[len(head) :].encode("ascii")
+        for escape, letter in _ESCAPES.items() if b"%" in letters else ():
+            letters = letters.replace(escape, letter)
+        letters = letters.translate(_STANDARD_ALPHABET, b"= \t\r\n")
+        if len(letters) * 3 // 4 <= MAX_IMAGE_BYTES:
+            return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
+    except ValueError:
         raise refusal(number, "is not valid base64") from None
+    raise refusal(number, f"is larger than {MAX_IMAGE_BYTES >> 20} MiB")

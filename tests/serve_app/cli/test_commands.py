@@ -1,4 +1,6 @@
 import json
+import shlex
+from operator import attrgetter
 import socket
 
 import pytest
@@ -96,6 +98,41 @@ def test_a_vllm_command_line_carries_over(settings_of):
         "--trust-remote-code",
         "speculative_config.prompt_lookup_max",
     ]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (
+            "--host 0.0.0.0 --port 8080 --dtype auto --api-key abc --max-model-len 8192 --gpu-memory-utilization 0.95",
+            {"host": "0.0.0.0", "port": 8080, "engine.max_model_len": 8192, "engine.gpu_memory_utilization": 0.95},
+        ),
+        (
+            "--tensor-parallel-size 4 --enable-chunked-prefill --max-num-seqs 256 --max-num-batched-tokens 16384 "
+            "--disable-log-requests --distributed-executor-backend ray --served-model-name llama",
+            {"engine.tensor_parallel_size": 4, "engine.max_num_batched_tokens": 16384, "model_names": ("llama",)},
+        ),
+        (
+            "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3 --enable-expert-parallel "
+            "--data-parallel-size 2 --trust-remote-code",
+            {"tool_call_parser": "hermes", "reasoning_parser": "qwen3", "engine.data_parallel_size": 2},
+        ),
+        (
+            """--seed 42 -tp 2 --speculative_config '{"model": "some/head", "num_speculative_tokens": 3, """
+            """"method": "eagle3", "draft_tensor_parallel_size": 1}' --no-enable-prefix-caching""",
+            {"engine.speculative_config.model": "some/head", "engine.enable_prefix_caching": False},
+        ),
+        (
+            """--quantization fp8 --enable-lora --max-loras 4 --max-lora-rank 64 --swap-space 16 --enforce-eager """
+            """--limit-mm-per-prompt '{"image": 2}' --download-dir /models""",
+            {"engine.quantization": "fp8", "engine.max_lora_rank": 64, "engine.enforce_eager": True},
+        ),
+    ],
+    ids=["one GPU", "throughput", "agents", "EAGLE-3", "adapters"],
+)
+def test_typical_vllm_command_lines(settings_of, line, expected):
+    config = settings_of("some/model", *shlex.split(line))
+    assert {name: attrgetter(name)(config) for name in expected} == expected
 
 
 def test_all_refusals_come_in_one_message(outrider):

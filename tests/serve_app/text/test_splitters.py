@@ -1,8 +1,12 @@
 """Reasoning and tool calls come out of a text the same, wherever it is cut."""
 
 import json
+import re
+from itertools import pairwise
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from outrider.serve_app.text.reasoning import ReasoningParser, ReasoningSplitter
 from outrider.serve_app.text.tokenizer import Tokenizer
@@ -74,6 +78,40 @@ def test_two_tool_calls_split_at_every_position_give_the_same_calls(parser):
 )
 def test_what_is_no_call_comes_back_whole_as_content(parser, text):
     assert all(split_calls(parser, pieces) == (text, []) for pieces in cuts(text))
+
+
+def cut_at(text, places):
+    return [text[start:end] for start, end in pairwise([0, *sorted(places), None])]
+
+
+@pytest.mark.parametrize("parser", TWO_CALLS)
+@given(data=st.data())
+def test_a_damaged_reply_is_read_the_same_however_it_is_cut_and_loses_nothing(parser, data):
+    parts = re.split(r"(<[^>]*>|[{};])", TWO_CALLS[parser])
+    for place in data.draw(st.lists(st.integers(0, len(parts) - 1), max_size=3)):
+        parts[place] = data.draw(st.sampled_from(parts) | st.text(' \n<>"\\é', max_size=3))
+    text = "".join(parts)
+    content, calls = split_calls(parser, [text])
+    assert split_calls(parser, cut_at(text, data.draw(st.sets(st.integers(0, len(text)))))) == (content, calls)
+    assert calls or content == text
+
+
+@pytest.mark.parametrize("parser", TWO_CALLS)
+@given(note=st.text(), days=st.integers(), places=st.sets(st.integers(0, 150)))
+def test_any_arguments_come_back_as_they_were_written(parser, note, days, places):
+    arguments = {"note": note, "days": days}
+    call = json.dumps({"name": "weather", "arguments": arguments})
+    text = {
+        "llama3_json": call,
+        "hermes": f"<tool_call>{call}</tool_call>",
+        "glm45": "<tool_call>weather"
+        + "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items())
+        + "</tool_call>",
+        "qwen3_coder": "<tool_call><function=weather>"
+        + "".join(f"<parameter={key}>\n{value}\n</parameter>" for key, value in arguments.items())
+        + "</function></tool_call>",
+    }[parser]
+    assert split_calls(parser, cut_at(text, places)) == ("", [("weather", arguments)])
 
 
 def test_a_good_call_after_a_malformed_one_is_found():

@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import pairwise
 
 import pytest
 import tokenizers
@@ -40,7 +41,7 @@ def stream(pieces, stops=(), step_ends=None, min_tokens=0):
 
 def split(data, cuts):
     edges = [0, *sorted(cut for cut in cuts if cut < len(data)), len(data)]
-    return [data[start:end] for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+    return [data[start:end] for start, end in pairwise(edges)]
 
 
 def test_emoji_and_chinese_in_every_grouping():
@@ -48,6 +49,11 @@ def test_emoji_and_chinese_in_every_grouping():
     for grouping in range(1 << 9):
         pieces = split(text.encode(), [cut + 1 for cut in range(9) if grouping >> cut & 1])
         assert "".join(stream(pieces)) == "".join(stream(pieces, step_ends={1, 4})) == text
+
+
+@given(st.lists(st.binary(max_size=3), min_size=1), st.sets(st.integers(0, 10)))
+def test_any_bytes_in_any_steps_decode_as_they_would_at_once(pieces, step_ends):
+    assert "".join(stream(pieces, step_ends=step_ends)) == b"".join(pieces).decode(errors="replace")
 
 
 def test_a_stop_that_spans_tokens_is_never_sent_and_a_near_miss_is_released():
