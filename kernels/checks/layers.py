@@ -73,7 +73,7 @@ def route(given: Specimens, reference: Ops) -> None:
     router, plain = given.ops.prepare_matrix(weight), reference.prepare_matrix(weight)
     bias = 0.1 * given.normal(count) if routing.sigmoid else None
     for rows in _ROW_COUNTS:
-        x = given.activations(rows, hidden)
+        x = given.activations(rows, hidden).to(given.shape.dtype).to(given.activation_dtype)  # a product may round it
         ids, weights = given.ops.route(x, router, bias, routing)
         # A choice is right if the reference makes it too, once the chosen experts get the benefit of a near tie.
         favour = _NEAR_TIE * (ids[:, :, None] == torch.arange(count, device=given.device)).any(1)

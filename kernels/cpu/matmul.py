@@ -1,6 +1,7 @@
 """The packed matrix product. Weights lie in panels of a few outputs, [panels, inputs, width], and stream by once.
 
 Beside int8 weights lie their scales, [panels, groups, width]. A group's sum is one chain, and is scaled at its end.
+On some processors, bfloat16 weights lie in pairs: see `paired_tile.py`.
 """
 
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from .compiling import FLOATS, INT, INTS, STORED, Pointer, inlined, kernel, pasted
+from .paired_tile import is_paired, paired_tile
 from .scalars import advance, load
 from .tile import INT8_WIDE, TILE_ROWS, WHOLE_PANEL_ROWS, WIDE, int8_tile, is_int8, wide_tile
 
@@ -77,7 +79,10 @@ def multiply_panels(
             count = (rows - row) // (tiles - tile)
             target, source = advance(out, row * out_stride + index * WIDE), advance(x, row * inputs)
             ahead = advance(panel, distance + panel_size * tile // tiles)
-            wide_tile(count, target, out_stride, False, source, inputs, panel, WIDE, inputs, ahead, step)
+            if is_paired(panel, inputs):
+                paired_tile(count, target, out_stride, source, panel, inputs, ahead, step)
+            else:
+                wide_tile(count, target, out_stride, False, source, inputs, panel, WIDE, inputs, ahead, step)
             row += count
 
 
@@ -105,12 +110,19 @@ def _multiply_int8_panel(out: Pointer, out_stride: int, x: Pointer, rows: int, m
         row += count
 
 
+@inlined
+def _place_of(packed: Pointer, panel: int, index: int, column: int, inputs: int, width: int) -> int:
+    in_pair = index & 1 if is_paired(packed, inputs) else 0
+    return (panel * inputs + index - in_pair) * width + (2 * column + in_pair if is_paired(packed, inputs) else column)
+
+
 @kernel(STORED, STORED, INT, INT, INT)
 def pack(panel: int, arguments: Pointer) -> None:
     packed, weight, outputs, inputs, width = arguments[0]
     for column in range(min(width, outputs - panel * width)):
         for index in range(inputs):
-            packed[(panel * inputs + index) * width + column] = weight[(panel * width + column) * inputs + index]
+            value = weight[(panel * width + column) * inputs + index]
+            packed[_place_of(packed, panel, index, column, inputs, width)] = value
 
 
 @kernel(FLOATS, INTS, INT, INT, *PANEL_FIELDS)
@@ -120,7 +132,7 @@ def gather(row: int, arguments: Pointer) -> None:
     held, width = first <= tokens[row] < first + outputs, width_of(packed)
     panel, column = divmod(tokens[row] - first, width)
     for index in range(inputs):
-        value = load(packed, (panel * inputs + index) * width + column) if held else np.float32(0)
+        value = load(packed, _place_of(packed, panel, index, column, inputs, width)) if held else np.float32(0)
         if held and is_int8(packed):
             value *= scales[(panel * -(-inputs // group) + index // group) * width + column]
         out[row * inputs + index] = value

@@ -17,18 +17,18 @@ from numba.extending import intrinsic
 from .compiling import BFLOAT16, FLOAT16, FLOATS, INT, INT8
 
 NARROW = 16
-_features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-WIDE = 32 if "+avx512f" in _features else 16
+FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+WIDE = 32 if "+avx512f" in FEATURES else 16
 TILE_ROWS = 12 if WIDE == 32 else 6  # two sums a row, two weights and an input must fit the 32 or 16 registers
 INT8_WIDE = 2 * WIDE  # one row needs four sums in flight, or the latency of a multiply-add would bound it, not memory
 WHOLE_PANEL_ROWS = 3  # the most whose sums over such a panel fit the registers
-CONVERTS_FLOAT16 = "+f16c" in _features or platform.machine() != "x86_64"
+CONVERTS_FLOAT16 = "+f16c" in FEATURES or platform.machine() != "x86_64"
 
 _i32, _i64, _f32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _bytes = ir.IntType(8).as_pointer()
 
 
-class _Emitter:
+class Emitter:
     """Writes the LLVM code for a tile whose `width` is one or two vectors. An int8 tile may be twice that."""
 
     def __init__(self, builder: ir.IRBuilder, width: int, stored: Any) -> None:
@@ -36,8 +36,8 @@ class _Emitter:
         self.vectors = range(width // self.lanes)
         self.floats, self.ints = ir.VectorType(_f32, self.lanes), ir.VectorType(_i32, self.lanes)
         # A shift and a mask widen pairs of bfloat16, which parts the even columns from the odd ones.
-        self.paired = stored == BFLOAT16 and len(self.vectors) == 2
-        self.columns = [*range(0, width, 2), *range(1, width, 2)] if self.paired else list(range(width))
+        self._splits_pairs = stored == BFLOAT16 and len(self.vectors) == 2
+        self.columns = [*range(0, width, 2), *range(1, width, 2)] if self._splits_pairs else list(range(width))
 
     def tile(self, rows: int, args: Any) -> None:
         builder = self.builder
@@ -47,26 +47,26 @@ class _Emitter:
         sums = [[cgutils.alloca_once_value(builder, self.floats(None)) for _ in self.vectors] for _ in range(rows)]
         with builder.if_then(resume):
             for pair, row in zip(sums, outs, strict=True):
-                halves = [builder.load(self._half(row, half, self.floats), align=4) for half in self.vectors]
+                halves = [builder.load(self.part(row, half, self.floats), align=4) for half in self.vectors]
                 for total, value in zip(pair, self._shuffle(halves, self.columns), strict=True):
                     builder.store(value, total)
         with cgutils.for_range(builder, depth) as loop:
-            self._prefetch(builder.gep(builder.bitcast(ahead, _bytes), [builder.mul(loop.index, ahead_step)]))
+            self.prefetch(ahead, builder.mul(loop.index, ahead_step))
             if isinstance(panel_rows.type, ir.PointerType):
                 offset = builder.load(builder.gep(panel_rows, [loop.index]))
             else:
                 offset = builder.mul(panel_rows, loop.index)
             weights = self._widen(builder.gep(panel, [offset]))
             for pair, row in zip(sums, xs, strict=True):
-                value = self._spread(builder.load(builder.gep(row, [loop.index])))
+                value = self.spread(builder.load(builder.gep(row, [loop.index])))
                 for total, weight in zip(pair, weights, strict=True):
                     builder.store(self._fma(value, weight, builder.load(total)), total)
             last_block = builder.block
-        self._forbid_unrolling(last_block.terminator)
+        self.forbid_unrolling(last_block.terminator)
         in_order = [self.columns.index(column) for column in sorted(self.columns)]
         for pair, row in zip(sums, outs, strict=True):
             for half, value in enumerate(self._shuffle([builder.load(total) for total in pair], in_order)):
-                builder.store(value, self._half(row, half, self.floats), align=4)
+                builder.store(value, self.part(row, half, self.floats), align=4)
 
     def scaled_tile(self, rows: int, vectors: int, args: Any) -> None:
         builder = self.builder
@@ -74,71 +74,72 @@ class _Emitter:
         xs = [builder.gep(x, [builder.mul(x_stride, _i64(row))]) for row in range(rows)]
         sums = [[cgutils.alloca_once_value(builder, self.floats(None)) for _ in range(vectors)] for _ in range(rows)]
         with cgutils.for_range(builder, depth) as loop:
-            self._prefetch(builder.gep(ahead, [builder.mul(loop.index, ahead_step)]))
+            self.prefetch(ahead, builder.mul(loop.index, ahead_step))
             stored = builder.gep(panel, [builder.mul(loop.index, _i64(INT8_WIDE))])
             # Whichever there are fewer of, inputs or weights, wait in registers while the others pass.
-            value = cache(lambda row: self._spread(builder.load(builder.gep(xs[row], [loop.index]))))
+            value = cache(lambda row: self.spread(builder.load(builder.gep(xs[row], [loop.index]))))
             weight = cache(lambda vector: self._widen_int8(stored, vector))
             places = product(range(rows), range(vectors))
             for row, vector in places if vectors < rows else sorted(places, key=lambda place: place[1]):
                 total = sums[row][vector]
                 builder.store(self._fma(value(row), weight(vector), builder.load(total)), total)
             last_block = builder.block
-        self._forbid_unrolling(last_block.terminator)
+        self.forbid_unrolling(last_block.terminator)
         with builder.if_else(add) as branches:
             for adds, branch in zip((True, False), branches, strict=True):
                 with branch:
                     for vector, row in product(range(vectors), range(rows)):
-                        target = self._half(builder.gep(out, [builder.mul(out_stride, _i64(row))]), vector, self.floats)
-                        scale = builder.load(self._half(scales, vector, self.floats), align=4)
+                        target = self.part(builder.gep(out, [builder.mul(out_stride, _i64(row))]), vector, self.floats)
+                        scale = builder.load(self.part(scales, vector, self.floats), align=4)
                         before = builder.load(target, align=4) if adds else self.floats(None)
                         builder.store(self._fma(builder.load(sums[row][vector]), scale, before), target, align=4)
 
     def _widen_int8(self, pointer: Any, vector: int) -> Any:
-        narrow = self.builder.load(self._half(pointer, vector, ir.VectorType(ir.IntType(8), self.lanes)), align=1)
+        narrow = self.builder.load(self.part(pointer, vector, ir.VectorType(ir.IntType(8), self.lanes)), align=1)
         return self.builder.sitofp(self.builder.sext(narrow, self.ints), self.floats)
 
-    def _forbid_unrolling(self, back_edge: Any) -> None:
+    def forbid_unrolling(self, back_edge: Any) -> None:
         """Unrolled, the loop can be scheduled in a way that spills the sums from their registers."""
         module = self.builder.module
         loop = module.add_metadata([module.get_unique_name("tile")])
         loop.operands = (loop, module.add_metadata(["llvm.loop.unroll.disable"]))
         back_edge.set_metadata("llvm.loop", loop)
 
-    def _half(self, pointer: Any, half: int, vector: ir.VectorType) -> Any:
-        return self.builder.bitcast(self.builder.gep(pointer, [_i64(half * self.lanes)]), vector.as_pointer())
+    def part(self, pointer: Any, index: int, vector: ir.VectorType) -> Any:
+        return self.builder.gep(self.builder.bitcast(pointer, vector.as_pointer()), [_i64(index)])
 
     def _widen(self, pointer: Any) -> list[Any]:
         builder = self.builder
-        if self.paired:
-            pairs = builder.load(self._half(pointer, 0, self.ints), align=2)
+        if self._splits_pairs:
+            pairs = builder.load(self.part(pointer, 0, self.ints), align=2)
             parts = builder.shl(pairs, self.ints(16)), builder.and_(pairs, self.ints(-0x10000))
             return [builder.bitcast(part, self.floats) for part in parts]
         if self.stored == BFLOAT16:
-            bits = builder.load(self._half(pointer, 0, ir.VectorType(ir.IntType(16), self.lanes)), align=2)
+            bits = builder.load(self.part(pointer, 0, ir.VectorType(ir.IntType(16), self.lanes)), align=2)
             return [builder.bitcast(builder.shl(builder.zext(bits, self.ints), self.ints(16)), self.floats)]
         if self.stored == FLOAT16:
             halves = ir.VectorType(ir.HalfType(), self.lanes)
-            parts = tuple(builder.load(self._half(pointer, half, halves), align=2) for half in self.vectors)
+            parts = tuple(builder.load(self.part(pointer, half, halves), align=2) for half in self.vectors)
             return [builder.fpext(part, self.floats) for part in parts]
-        return [builder.load(self._half(pointer, half, self.floats), align=4) for half in self.vectors]
+        return [builder.load(self.part(pointer, half, self.floats), align=4) for half in self.vectors]
 
     def _shuffle(self, halves: list[Any], order: list[int]) -> list[Any]:
-        if not self.paired:
+        if not self._splits_pairs:
             return halves
         return [self.builder.shuffle_vector(*halves, self.ints(order[at : at + self.lanes])) for at in (0, self.lanes)]
 
-    def _spread(self, value: Any) -> Any:
-        single = self.builder.insert_element(self.floats(ir.Undefined), value, _i32(0))
+    def spread(self, value: Any) -> Any:
+        single = self.builder.insert_element(ir.VectorType(value.type, self.lanes)(ir.Undefined), value, _i32(0))
         return self.builder.shuffle_vector(single, single, self.ints(None))
 
     def _fma(self, *operands: Any) -> Any:
-        return self._call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, *operands)
+        return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, *operands)
 
-    def _prefetch(self, address: Any) -> None:
-        self._call("llvm.prefetch.p0", ir.VoidType(), address, _i32(0), _i32(3), _i32(1))
+    def prefetch(self, start: Any, offset: Any) -> None:
+        address = self.builder.gep(self.builder.bitcast(start, _bytes), [offset])
+        self.call("llvm.prefetch.p0", ir.VoidType(), address, _i32(0), _i32(3), _i32(1))
 
-    def _call(self, name: str, result: ir.Type, *operands: Any) -> Any:
+    def call(self, name: str, result: ir.Type, *operands: Any) -> Any:
         signature = ir.FunctionType(result, [operand.type for operand in operands])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), operands)
 
@@ -168,7 +169,7 @@ def _tile_of_width(width: int) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
             if panel.dtype == INT8:  # never reached: see `is_int8`
                 return
-            emitter = _Emitter(builder, width, panel.dtype)
+            emitter = Emitter(builder, width, panel.dtype)
             for count in range(1, TILE_ROWS + 1):
                 with builder.if_then(builder.icmp_signed("==", args[0], _i64(count))):
                     emitter.tile(count, args)
@@ -201,7 +202,7 @@ def int8_tile(
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if panel.dtype != INT8:
             return
-        emitter = _Emitter(builder, WIDE, INT8)
+        emitter = Emitter(builder, WIDE, INT8)
         for taken, vectors, most in ((args[1], 4, WHOLE_PANEL_ROWS), (builder.not_(args[1]), 2, TILE_ROWS)):
             for count in range(1, most + 1):
                 with builder.if_then(builder.and_(taken, builder.icmp_signed("==", args[0], _i64(count)))):

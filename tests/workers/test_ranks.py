@@ -139,13 +139,14 @@ def test_one_changed_weight_changes_the_fingerprint_and_ranks_that_differ_do_not
 
 def test_llm_runs_a_real_model_on_uneven_shards_and_outlives_a_rank():
     others = set(psutil.Process().children())
-    llm = LLM(SMOLLM, tensor_parallel_size=2, max_num_batched_tokens=32, speculative_config={"method": "none"})
+    plain, sizes = {"method": "none"}, {"dtype": "float32", "max_num_batched_tokens": 32}
+    llm = LLM(SMOLLM, tensor_parallel_size=2, speculative_config=plain, **sizes)
     params = SamplingParams(temperature=0, max_tokens=12, logprobs=1)
     [output] = llm.generate("The capital of France is", params)
-    [alone] = run(engine_for(SMOLLM, speculation={"method": "none"}), (output.prompt_token_ids, params))
+    [alone] = run(engine_for(SMOLLM, speculation=plain, **sizes), (output.prompt_token_ids, params))
     assert output.outputs[0].token_ids == alone.tokens and "Paris" in output.outputs[0].text
     ours, theirs = ([one.logprob for one in reply.logprobs] for reply in (output.outputs[0], alone))
-    assert ours == pytest.approx(theirs, abs=0.03)
+    assert ours == pytest.approx(theirs, abs=1e-3)
 
     [follower] = set(psutil.Process().children()) - others
     os.kill(follower.pid, signal.SIGKILL)

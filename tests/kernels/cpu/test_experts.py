@@ -47,7 +47,8 @@ def test_a_broken_row_gets_experts_that_exist_and_harms_no_other(ops, count, rou
 @pytest.mark.parametrize(("rows", "hidden", "inner"), [(1, 64, 32), (9, 37, 1), (150, 2100, 45), (70, 50, 1100)])
 def test_mixing_matches_the_reference(dtype, rows, hidden, inner):
     arguments = (torch.randn(rows, hidden), *random_choices(rows, 3, 7), random_experts(4, hidden, inner, dtype), 2)
-    assert_close(mix(ours, *arguments), mix(reference, *arguments), atol=1e-4, rtol=1e-4)
+    may_round = dtype == torch.bfloat16 and hidden % 32 == 0  # see paired_tile.py
+    assert_close(mix(ours, *arguments), mix(reference, *arguments), atol=1e-2 if may_round else 1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("ops", [ours, reference], ids=["numba", "reference"])
