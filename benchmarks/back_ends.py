@@ -1,7 +1,5 @@
 """What the kernel checks and benchmarks need in place of an engine: a back end, and a built-in shape's sizes."""
 
-from dataclasses import fields
-
 import torch
 
 from ..kernels.checks.shape import ExpertShape, KernelShape
@@ -20,7 +18,7 @@ def back_end(device: torch.device, deterministic: bool = False) -> Ops:
 def kernel_shape(shape: ModelShape, quantization: Quantization = "none") -> KernelShape:
     model, experts = read_architecture(shape.config), None
     if mixture := model.mixture:
-        routing = Routing(**{field.name: getattr(mixture, field.name) for field in fields(Routing)})
+        routing = Routing.of(mixture)
         experts = ExpertShape(mixture.experts, mixture.experts, mixture.expert_size, routing)
     return KernelShape(
         dtype=getattr(torch, model.dtype),

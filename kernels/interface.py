@@ -1,7 +1,7 @@
 """What every kernel back end offers, and the arguments that its operations share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Protocol
 
 import torch
@@ -96,6 +96,11 @@ class Routing:
     scale: float = 1.0  # and then multiplied by this
     groups: int = 1  # experts form equal consecutive groups, each worth the sum of its best two (biased) scores
     top_groups: int = 1  # only experts of the best groups can be chosen
+
+    @classmethod
+    def of(cls, settings: object) -> "Routing":
+        """From anything that has these fields."""
+        return cls(**{field.name: getattr(settings, field.name) for field in fields(cls)})
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Sequence
 
 from .group import Group
+from .ports import listen_on
 from .pulse import RankLost
 
 _EPOCH = struct.Struct("<Q")
@@ -43,10 +44,6 @@ def _read_epoch(sock: socket.socket) -> int:
         return _EPOCH.unpack(sock.recv(_EPOCH.size, socket.MSG_WAITALL))[0]
     except (OSError, struct.error):
         raise RankLost("a rank ended while the group slept") from None
-
-
-def listen_on(host: str) -> socket.socket:
-    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024)
 
 
 def wire_doorbells(world: Group, host: str, ringers: range) -> Doorbell:

@@ -1,3 +1,5 @@
+"""Times the phases of a run."""
+
 import time
 
 

@@ -4,8 +4,8 @@ import secrets
 import selectors
 import time
 
-from ..parallel.doorbell import listen_on
 from ..parallel.mesh import Mesh
+from ..parallel.ports import listen_on
 from ..parallel.post import Mailbox
 from .channel import SECRET_BYTES, Abort, Command, Endpoint, Prefill, Profile, Recall, Submit
 from .connection import Connection

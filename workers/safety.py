@@ -1,7 +1,6 @@
 """What a rank checks before it trusts a GPU's fast path. If one rank finds a fault, all fall back."""
 
 import logging
-from dataclasses import fields
 
 import torch
 
@@ -41,7 +40,7 @@ def kernel_shape(config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtyp
     keeps_fp8 = fp8 is not None and config.quantization != "int8"
     query_heads, kv_heads = shard_heads(model.query_heads, model.kv_heads, tp.rank, tp.size)
     if mixture := model.mixture:
-        routing = Routing(**{field.name: getattr(mixture, field.name) for field in fields(Routing)})
+        routing = Routing.of(mixture)
         held, inner = range(mixture.experts), shard(mixture.expert_size, tp.rank, tp.size)
         if mesh.layout.spread_experts:
             held, inner = shard(mixture.experts, mesh.world.rank, mesh.world.size), range(mixture.expert_size)

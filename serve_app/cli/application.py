@@ -3,13 +3,13 @@
 import contextlib
 import logging
 import re
-import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from pathlib import Path
 
+from ...parallel.ports import free_port
 from ...parallel.topology import usable_cores
 from ...workers.errors import StartupError
 from ..options import ServerConfig
@@ -116,7 +116,9 @@ def application_at_head(server: ServerConfig, stage_name: str) -> Iterator[str]:
     ray_serve.shutdown()  # one that was left with no application would keep its host and port
     try:
         with stage(stage_name):
-            server = replace(server, host=host, port=_free_port(host) or server.port)
+            server = replace(server, host=host)
+            with contextlib.suppress(OSError):  # the head may be another machine
+                server = replace(server, port=free_port(host))
             deploy(server, proxies="HeadOnly")
         yield url_of(server)
     finally:
@@ -126,15 +128,6 @@ def application_at_head(server: ServerConfig, stage_name: str) -> Iterator[str]:
 def url_of(server: ServerConfig) -> str:
     host = f"[{server.host}]" if ":" in server.host else server.host
     return f"http://{host}:{server.port}/v1"
-
-
-def _free_port(host: str) -> int | None:
-    """None if that is not this machine."""
-    try:
-        with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            return probe.getsockname()[1]
-    except OSError:
-        return None
 
 
 def _check_gpus(server: ServerConfig) -> None:

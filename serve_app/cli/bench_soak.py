@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ import psutil
 import typer
 
 from ...benchmarks.soak.traffic import Outcome, Refused, Soak, SoakPlan
+from ...parallel.ports import free_port
 from ..options import SETTINGS, read_server_options
 from .flags import given_settings, with_settings
 from .terminal import CommandError, printable, say, stage
@@ -104,8 +104,7 @@ def _title(process: psutil.Process) -> str:
 
 @contextlib.contextmanager
 def _own_server(options: dict[str, Any]) -> Iterator[tuple[str, psutil.Process]]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port("127.0.0.1")
     config, log = (folder := Path(tempfile.mkdtemp(prefix="outrider-soak-"))) / "config.json", folder / "server.log"
     config.write_text(json.dumps(options | {"port": port}, ensure_ascii=False), encoding="utf-8")
     command, env = [sys.executable, "-m", "outrider", "serve", "--config", str(config)], {"OUTRIDER_API_KEY": ""}

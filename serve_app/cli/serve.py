@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import signal
-import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ...parallel.ports import listen_on
 from ...workers.errors import StartupError
 from ..options import SETTINGS, read_server_options
 from .application import (
@@ -122,7 +122,7 @@ def _stop(*_: object) -> None:
 
 def _check_port(host: str, port: int) -> None:
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        listen_on(host, port).close()
     except OSError as error:
         reason = str(error.strerror).partition(" (")[0]
         raise StartupError(f"cannot listen on {host}, port {port}: {reason}. Pick another --port or --host") from None

@@ -1,7 +1,5 @@
 """A layer's MLP, dense or a mixture of experts. Each returns this rank's share of a sum over its TP group."""
 
-from dataclasses import fields
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -32,7 +30,7 @@ class ExpertMLP:
     def __init__(self, layer: str, hidden: int, mixture: Mixture, parameters: Parameters) -> None:
         self._ops, mesh, prefix = parameters.ops, parameters.mesh, f"{layer}.{mixture.module}"
         self._partners = mesh.dp if mesh.layout.passes_are_collective else None
-        self._routing = Routing(**{field.name: getattr(mixture, field.name) for field in fields(Routing)})
+        self._routing = Routing.of(mixture)
         self._router = parameters.router(f"{prefix}.gate", mixture.experts, hidden)
         self._bias = self._shared = None
         if mixture.sigmoid:
