@@ -9,7 +9,7 @@ from PIL import Image
 from tests.images.pictures import file_of, message, noise, part_of, save_qwen_vl
 from tests.servers import real_server
 
-SPARE_BYTES = 512 << 20
+SPARE_BYTES = 1 << 30
 KEY = "secret"
 
 

@@ -111,10 +111,10 @@ class Server:
         return status["running"], status["waiting"]
 
     def wait_until_clean(self):
-        wait_until(
-            lambda: not any(one["running"] + one["waiting"] for one in self.statuses() if one["state"] == "ready")
-        )
-        assert not any(one["kv_blocks_used"] for one in self.statuses() if one["state"] == "ready")
+        def holds_anything(status):
+            return status["state"] == "ready" and status["running"] + status["waiting"] + status["kv_blocks_used"]
+
+        wait_until(lambda: not any(map(holds_anything, self.statuses())))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,77 @@
+"""How the host's time and memory grow with ten times the load: ingress, rank and client, on stubbed kernels."""
+
+import asyncio
+import gc
+import secrets
+import tempfile
+import time
+import tracemalloc
+from unittest.mock import patch
+
+import torch
+
+from outrider.benchmarks.stub_ops import StubOps
+from tests.measurements.streams import session, unseen_prompt
+from tests.servers import bare_server
+from tests.tiny import save_model, save_tokenizer
+
+REPLY_TOKENS = 64
+LIMITS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "kv_cache_tokens": 1 << 20}
+
+
+class RandomOps(StubOps):
+    """Its replies differ, so that each adds to the memory of replies, and lookup finds drafts."""
+
+    def sample(self, logits, table, seats, positions):
+        return torch.randint(30, 60, positions.shape, dtype=torch.int32)
+
+
+async def send(url, prompt, streams, replies):
+    salt, room = secrets.token_hex(), asyncio.Semaphore(streams)
+
+    async def one(http):
+        async with room:
+            body = {"prompt": unseen_prompt(prompt), "max_tokens": REPLY_TOKENS, "stream": True, "cache_salt": salt}
+            async with http.post(f"{url}/v1/completions", json=body, raise_for_status=True) as response:
+                assert (await response.read()).count(b'"finish_reason":"length"') == 1
+
+    async with session() as http:
+        await asyncio.gather(*(one(http) for _ in range(replies)))
+
+
+def cost(model, load):
+    """Seconds of CPU, and the peak of Python's bytes. Each is from a new server, since tracing is slow."""
+    found = []
+    for traced in (False, True):
+        with bare_server(model, **LIMITS) as server:
+            asyncio.run(send(server.url, 100, 4, 4))
+            gc.collect()
+            if traced:
+                tracemalloc.start()
+            start = time.process_time()
+            asyncio.run(send(server.url, **load))
+            found.append(tracemalloc.get_traced_memory()[1] if traced else time.process_time() - start)
+            tracemalloc.stop()
+    return found
+
+
+def main(model):
+    save_model(model, num_hidden_layers=1, head_dim=2, max_position_embeddings=32_768)
+    save_tokenizer(model)
+    cases = {
+        "prompt length": lambda times: {"prompt": 2000 * times, "streams": 4, "replies": 16},
+        "streams": lambda times: {"prompt": 200, "streams": 24 * times, "replies": 24 * times},
+        "remembered replies": lambda times: {"prompt": 200, "streams": 8, "replies": 80 * times},
+    }
+    for name, load in cases.items():
+        (seconds, peak), (more_seconds, higher_peak) = cost(model, load(1)), cost(model, load(10))
+        print(f"{name}: time x{more_seconds / seconds:.1f} of {seconds:.2f} s,", end=" ")
+        print(f"memory x{higher_peak / peak:.1f} of {peak / 1e6:.1f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        patch("outrider.workers.loading.ops_for", lambda device, *_: RandomOps(device)),
+    ):
+        main(scratch)
