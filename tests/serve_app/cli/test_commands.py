@@ -1,7 +1,7 @@
 import json
 import shlex
-from operator import attrgetter
 import socket
+from operator import attrgetter
 
 import pytest
 
