@@ -1,6 +1,6 @@
 """The product's inner loop on Zen 4 and later, whose bfloat16 instruction does twice the work of a multiply-add.
 
-It takes inputs in pairs, so a panel lies as [inputs / 2, width, 2]. It rounds x to bfloat16, as a GPU's activations are.
+It takes inputs in pairs, so a panel lies as [inputs / 2, width, 2]. It rounds x to bfloat16, as on a GPU.
 As in `tile.py`, every output is one float32 chain in the order of the inputs, whatever the number of rows.
 """
 
