@@ -39,14 +39,9 @@ async def send(url, prompt, streams, replies):
         await asyncio.gather(*(one(http) for _ in range(replies)))
 
 
-def drafts_verified(server):
-    lines = server.call("/metrics")[1].splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:spec_decode_num_draft_tokens_total"))
-
-
 def cost(model, load):
-    """Seconds of CPU, the peak of Python's bytes, and rows scored. Tracing is slow, so it gets a server of its own."""
-    found, drafts = [], []
+    """Seconds of CPU, and the peak of Python's bytes. Each is from a new server, since tracing is slow."""
+    found = []
     for traced in (False, True):
         with bare_server(model, **LIMITS) as server:
             asyncio.run(send(server.url, 100, 4, 4))
@@ -57,8 +52,7 @@ def cost(model, load):
             asyncio.run(send(server.url, **load))
             found.append(tracemalloc.get_traced_memory()[1] if traced else time.process_time() - start)
             tracemalloc.stop()
-            drafts.append(drafts_verified(server))
-    return *found, load["replies"] * REPLY_TOKENS + drafts[0]
+    return found
 
 
 def main(model):
@@ -70,10 +64,9 @@ def main(model):
         "remembered replies": lambda times: {"prompt": 200, "streams": 8, "replies": 80 * times},
     }
     for name, load in cases.items():
-        seconds, peak, rows = (
-            more / usual for usual, more in zip(cost(model, load(1)), cost(model, load(10)), strict=True)
-        )
-        print(f"{name}: time x{seconds:.1f}, memory x{peak:.1f}, rows after the prompts x{rows:.1f}", flush=True)
+        (seconds, peak), (more_seconds, higher_peak) = cost(model, load(1)), cost(model, load(10))
+        print(f"{name}: time x{more_seconds / seconds:.1f} of {seconds:.2f} s,", end=" ")
+        print(f"memory x{higher_peak / peak:.1f} of {peak / 1e6:.1f} MB", flush=True)
 
 
 if __name__ == "__main__":
