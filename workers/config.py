@@ -49,7 +49,7 @@ class SpeculativeConfig:
     tree_width: int | None = None
     tree_depth: int | None = None
     adaptive: bool = True
-    remember_replies: bool = True
+    remember_replies: bool | None = None  # None: in a server, only for requests that have a cache_salt
     acceptance: AcceptanceRule = "exact"
     acceptance_threshold: float | None = None
     simulated_length: float | None = None

@@ -42,7 +42,7 @@ def load_models(
     target, speculation = load_decoder(config, checkpoint, ops, mesh), config.speculative_config
     drafter: Drafter | Recycling | None = load_drafter(target) if load_drafter else None
     if speculation.method == "recycling" or (speculation.method == "auto" and fast_gpu and not drafter):
-        drafter = Recycling(target.architecture.vocab_size, target.max_length, speculation.remember_replies)
+        drafter = Recycling(target.architecture.vocab_size, target.max_length)
     if fast_gpu and mesh.tp.capturable and mesh.dp.capturable:
         new_recorder = new_recorder or CudaRecorder
     new_recorder = None if config.enforce_eager else new_recorder

@@ -93,6 +93,7 @@ class Request:
     sampling: Sampling
     stopping: Stopping
     namespace: bytes = b""  # requests share cached prefixes and remembered replies only within one
+    remembers_replies: bool = True  # it drafts from its namespace's earlier replies, and joins them
     max_drafts: int | None = None
     prediction: tuple[int, ...] = ()
     priority: int = 0

@@ -37,13 +37,14 @@ class RequestRules:
     max_num_seqs: int
     defaults: GenerationDefaults
     generates: bool = True
+    remember_replies: bool | None = None
 
     def requests(
         self,
         prompt: Sequence[int],
         params: SamplingParams,
         prediction: Sequence[int] = (),
-        tenant: str = "",
+        tenant: str | None = None,
         *,
         grammar: str | None = None,
         thinking: Thinking | None = None,
@@ -52,6 +53,7 @@ class RequestRules:
     ) -> list[Request]:
         """One request for each of the `n` samples. A reply that reaches `max_length` ends there.
 
+        `tenant` stands for a server's client, and is None in the caller's own process.
         `prediction` and the keywords are what the caller, who has the tokenizer and the files, made of its input.
         """
         if not self.generates:
@@ -88,6 +90,7 @@ class RequestRules:
                 namespace=hashlib.sha256(
                     ascii((tenant, params.cache_salt, adapter and adapter.digest)).encode()
                 ).digest(),
+                remembers_replies=self._remembers_replies(tenant, params.cache_salt),
                 max_drafts=None if speculation is True else int(speculation),
                 prediction=expected,
                 priority=params.priority,
@@ -108,7 +111,7 @@ class RequestRules:
         prompt: Sequence[int],
         params: SamplingParams,
         mean: bool,
-        tenant: str = "",
+        tenant: str | None = None,
         adapter: Adapter | None = None,
     ) -> Request:
         """It ends with its prefill, on a token that nobody reads."""
@@ -127,6 +130,12 @@ class RequestRules:
             if not tokens or 0 <= min(tokens) <= max(tokens) < self.vocab_size:
                 return tokens
         raise InvalidRequest(field, f"token ids must be whole numbers from 0 to {self.vocab_size - 1}")
+
+    def _remembers_replies(self, tenant: str | None, cache_salt: str | None) -> bool:
+        """People share a key, and an accepted draft confirms another's reply. A salt says that they are one person."""
+        if self.remember_replies is not None:
+            return self.remember_replies
+        return tenant is None or bool(cache_salt)
 
     def _sampling(self, params: SamplingParams, prompt_length: int, stopping: Stopping) -> Sampling:
         beams = int(params.num_beams)

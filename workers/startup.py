@@ -77,7 +77,7 @@ def start_engine(
     loaded, speculation = _load(config, checkpoint, mesh, ops, new_recorder, post), config.speculative_config
     controller, overlap = None, _overlaps(config, mesh)
     if loaded.costs:
-        proposer = proposer or (LookupProposer(speculation.remember_replies) if speculation.uses_lookup else None)
+        proposer = proposer or (LookupProposer() if speculation.uses_lookup else None)
         controller = Controller(proposer, loaded.planner, loaded.costs, loaded.limits, speculation, overlap)
     pool, limits, pinned = BlockPool(loaded.blocks), loaded.limits, config.pinned_prompts
     allocator = Allocator(pool, config.block_size, architecture.kv_window, config.enable_prefix_caching, pinned)
@@ -96,7 +96,13 @@ def start_engine(
     intake = Intake(Guides(checkpoint.folder, token_bytes, checkpoint.defaults.eos_token_ids), scheduler)
     longest = allocator.longest_sequence(max_model_len)
     rules = RequestRules(
-        architecture.vocab_size, max_model_len, longest, limits.seats, checkpoint.defaults, architecture.has_head
+        vocab_size=architecture.vocab_size,
+        max_model_len=max_model_len,
+        max_length=longest,
+        max_num_seqs=limits.seats,
+        defaults=checkpoint.defaults,
+        generates=architecture.has_head,
+        remember_replies=speculation.remember_replies,
     )
     side, provenance = (
         Side(intake, scheduler),

@@ -4,7 +4,6 @@ Every scored row teaches the table, rejected drafts included, and reading a leve
 rows that a GPU verifies for nothing.
 """
 
-import secrets
 from dataclasses import dataclass
 
 import torch
@@ -28,7 +27,6 @@ _WHOLE_CHANCE = (1 << _CHANCE_BITS) - 1
 class Recycling:
     vocab_size: int
     max_length: int
-    remember_replies: bool
     features = None
 
 
@@ -36,7 +34,8 @@ class Recycler:
     """Each memory has its rows at an offset of its own, and sees only the entries that it wrote."""
 
     def __init__(self, settings: Recycling, ops: Ops, seats: Seats) -> None:
-        self._ops, self._size, self._shared = ops, settings.vocab_size, settings.remember_replies
+        self._ops = ops
+        self._size = settings.vocab_size
         self._successors = torch.zeros(self._size + 1, MAX_WIDTH, dtype=torch.int64, device=ops.device)
         self._owners = torch.zeros_like(seats.lengths, dtype=torch.int64)  # 0 writes to the spare last row
         floats, ints = torch.zeros_like(seats.sampling.temperature), torch.zeros_like(seats.sampling.top_k)
@@ -44,8 +43,7 @@ class Recycler:
         self.pools: list[Pool] = []
 
     def admit(self, admission: Admission) -> None:
-        memory = admission.memory if self._shared or not admission.memory else secrets.randbits(_OWNER_BITS) | 1
-        self._owners[admission.seat].fill_(memory % (1 << _OWNER_BITS))
+        self._owners[admission.seat].fill_(admission.memory % (1 << _OWNER_BITS))
 
     def draft(self, rows: DraftRows, growth: Growth) -> list[Tensor]:
         owners, count = self._owners[rows.seats][:, None], rows.form.choices

@@ -1,10 +1,12 @@
 """Which sequences have a seat and blocks, and which wait for them."""
 
 import bisect
+import hashlib
 from operator import attrgetter
 
 from ..outputs import PromptScores
 from ..plan import Admission, StepLimits
+from ..request import Request
 from ..vision.positions import final_shift
 from .adapter_seats import AdapterSeats
 from .allocator import Allocator
@@ -163,9 +165,17 @@ class Roster:
     def _describe(self, sequence: Sequence, copy: tuple[int, int] | None) -> None:
         """To the device, with the next step."""
         request, sequence.sent_blocks = sequence.request, len(sequence.blocks)
-        memory = 0 if request.max_drafts == 0 else int.from_bytes(request.namespace[:7]) | 1
+        memory = _memory_of(request)
         adapter = self._adapters.take(request.adapter, self.running) if request.adapter else None
         self._admissions[sequence] = Admission(
             sequence.seat, request.sampling, [*sequence.tokens], sequence.computed, [*sequence.blocks], memory, copy,
             final_shift(request.images), adapter,
         )  # fmt: skip
+
+
+def _memory_of(request: Request) -> int:
+    """Whose entries in token recycling's table the request reads and writes. With 0 it has none."""
+    if request.max_drafts == 0:
+        return 0
+    owner = request.namespace if request.remembers_replies else request.id.encode()
+    return int.from_bytes(hashlib.blake2b(owner, digest_size=7).digest()) | 1

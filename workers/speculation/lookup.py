@@ -49,8 +49,7 @@ class _Guess(NamedTuple):
 
 
 class LookupProposer:
-    def __init__(self, remember_replies: bool) -> None:
-        self._remembers = remember_replies
+    def __init__(self) -> None:
         self._replies = ReplyMemory()
         self._texts: dict[str, _Text] = {}
         self._calibrations = {False: Calibration(), True: Calibration()}  # sampled text strays more than greedy text
@@ -60,7 +59,7 @@ class LookupProposer:
         text = self._texts.get(request.id) or self._texts.setdefault(request.id, _Text(request, tokens))
         calibration = self._calibrations[request.sampling.temperature > 0]
         self._replies.catch_up(_INDEX_PER_STEP // len(self._texts) + 8)
-        replies = self._replies.indexes(request.namespace)
+        replies = self._replies.indexes(request.namespace) if request.remembers_replies else []
         _catch_up(text, replies, calibration)
 
         tree, frontier = DraftTree(), list[_Guess]()
@@ -84,7 +83,7 @@ class LookupProposer:
 
     def observe(self, request: Request, tokens: list[int]) -> None:
         self._texts.pop(request.id, None)
-        if self._remembers and request.max_drafts != 0 and len(tokens) > len(request.prompt):
+        if request.remembers_replies and request.max_drafts != 0 and len(tokens) > len(request.prompt):
             self._replies.remember(request.namespace, tokens, len(request.prompt))
 
 

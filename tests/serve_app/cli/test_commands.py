@@ -150,7 +150,7 @@ def test_a_version_1_config_file_under_the_command_line(settings_of, tmp_path, m
     config = settings_of("--config", tmp_path / "serve.yaml", "--port", "9002")
     assert (config.port, config.api_key, config.model_names) == (9002, ("secret",), ("0123",))
     assert (config.engine.model, config.engine.max_num_seqs, config.engine.enable_prefix_caching) == ("a/b", 5, False)
-    assert not config.engine.speculative_config.remember_replies
+    assert config.engine.speculative_config.remember_replies is False
     with pytest.raises(StartupError, match="has version 2"):
         read_options({"version": 2, "model": "a/b"})
 

@@ -51,7 +51,7 @@ def test_matches_agree_with_a_search_of_the_text(text):
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=200), st.integers(1, 63), st.integers(1, 6))
 def test_trees_keep_to_their_limits_and_their_order(prompt, nodes, max_depth):
     floors = [0.001 * node for node in range(nodes)]
-    tree = LookupProposer(True).propose(request(prompt), prompt, floors, max_depth)
+    tree = LookupProposer().propose(request(prompt), prompt, floors, max_depth)
     assert len(tree) <= nodes
     assert all(survival >= floor for survival, floor in zip(tree.survivals, floors, strict=False))
     assert tree.survivals == sorted(tree.survivals, reverse=True)
@@ -62,7 +62,7 @@ def test_trees_keep_to_their_limits_and_their_order(prompt, nodes, max_depth):
 
 def test_branches_are_scored_by_their_counts():
     prompt = [1, 2, 7, 50, 1, 2, 8, 51, 1, 2, 7, 52, 1, 2, 7, 53, 1, 2]
-    tree = LookupProposer(True).propose(request(prompt), prompt, FLOORS, 1)
+    tree = LookupProposer().propose(request(prompt), prompt, FLOORS, 1)
     assert tree.tokens[0] == 7 and set(tree.parents) == {ROOT}
     assert tree.survivals[0] >= 3 * tree.survivals[tree.tokens.index(8)]
 
@@ -73,7 +73,7 @@ def test_survivals_become_calibrated(copying):
     for fresh in range(100, 6000):  # runs copied from the opening, between tokens that never come again
         source = source + 1 if rng.random() < copying else rng.randrange(100)
         reply.append(source % 100 if rng.random() < copying else fresh)
-    steps = replay(LookupProposer(True), request([0]), reply)[500:]
+    steps = replay(LookupProposer(), request([0]), reply)[500:]
     expected, accepted = sum(sum(tree.survivals) for tree, _ in steps), sum(len(path) for _, path in steps)
     assert 0.85 < expected / accepted < 1.15
 
@@ -81,14 +81,15 @@ def test_survivals_become_calibrated(copying):
 def test_earlier_replies_help_only_their_own_namespace():
     reply = list(range(100, 160))
 
-    def steps_after_one_reply(remember=True, first=None, **fields):
-        proposer = LookupProposer(remember)
+    def steps_after_one_reply(first=None, **fields):
+        proposer = LookupProposer()
         replay(proposer, request([1, 2], namespace=b"a", **first or {}), reply)
         return len(replay(proposer, request([3, 2], **fields), reply))
 
     assert steps_after_one_reply(namespace=b"a") < 12
     assert steps_after_one_reply(namespace=b"b") == 60
-    assert steps_after_one_reply(remember=False, namespace=b"a") == 60
+    assert steps_after_one_reply(remembers_replies=False, namespace=b"a") == 60
+    assert steps_after_one_reply(first={"remembers_replies": False}, namespace=b"a") == 60
     assert steps_after_one_reply(first={"max_drafts": 0}, namespace=b"a") == 60
 
 
@@ -97,7 +98,7 @@ def test_a_prediction_is_found_again_after_each_kind_of_edit():
     lines = [[*header, *range(100 + 10 * line, 107 + 10 * line)] for line in range(12)]
     prediction = [token for line in lines for token in line]
     reply = [*prediction[:25], 900, *prediction[26:50], 901, 902, 903, *prediction[50:75], *prediction[95:]]
-    steps = replay(LookupProposer(True), request([1], prediction=tuple(prediction)), reply)
+    steps = replay(LookupProposer(), request([1], prediction=tuple(prediction)), reply)
     predicted = sum(tree.sources[node] is Source.PREDICTION for tree, path in steps for node in path)
     assert len(steps) < 26
     assert predicted >= len(reply) - 26
@@ -119,7 +120,7 @@ def test_remembered_replies_stay_within_their_memory():
 
 def test_the_work_of_a_step_does_not_grow_with_the_context():
     def lines_run(length):
-        rng, proposer, counts = random.Random(0), LookupProposer(True), []
+        rng, proposer, counts = random.Random(0), LookupProposer(), []
         tokens = rng.choices(range(6), k=length)
         one = request(tokens, prediction=tuple(tokens))
 
