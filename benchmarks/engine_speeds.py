@@ -50,7 +50,7 @@ def measure_engine(shape: ModelShape, settings: EngineConfig) -> Iterator[Measur
         for name, engine_measures in (
             ("the default engine", bench.default),
             ("the EAGLE-3 engine", bench.eagle3),
-            ("the deterministic engine", bench.deterministic),
+            ("the engine that is not deterministic", bench.not_deterministic),
         ):
             try:
                 yield from engine_measures()
@@ -101,16 +101,16 @@ class _Bench:
         rounds = SpeculativeConfig(method="eagle3", model=self._head, adaptive=False, tree_depth=_EAGLE3_DEPTH)
         yield self._over_plain_step(measures.EAGLE3_ROUND, self._start(rounds), _EAGLE3_DEPTH)
 
-    def deterministic(self) -> Iterator[Measure]:
+    def not_deterministic(self) -> Iterator[Measure]:
         assert self.plain
-        engine = self._start(SpeculativeConfig(method="none"), deterministic=True)
+        engine = self._start(SpeculativeConfig(method="none"), deterministic=False)
         names = measures.DETERMINISTIC_ONE_STREAM, measures.DETERMINISTIC_MANY_STREAMS
         for name, streams, default in zip(names, (1, self._shape.streams), self.plain, strict=True):
             pace = self._pace(engine, streams)
-            yield Measure(name, default.step_seconds / pace.step_seconds, "x", self._details(pace))
+            yield Measure(name, pace.step_seconds / default.step_seconds, "x", self._details(pace))
 
     def _start(
-        self, speculation: SpeculativeConfig, proposer: Proposer | None = None, deterministic: bool = False
+        self, speculation: SpeculativeConfig, proposer: Proposer | None = None, deterministic: bool = True
     ) -> Engine:
         config = replace(self._config, speculative_config=speculation, deterministic=deterministic)
         return start_sound(config, proposer=proposer)

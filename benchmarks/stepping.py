@@ -36,7 +36,7 @@ def start(config: EngineConfig, ops: Ops | None = None, proposer: Proposer | Non
 
 
 def start_sound(config: EngineConfig, ops: Ops | None = None, proposer: Proposer | None = None) -> Engine:
-    """After a failed check an engine runs on its fallback, whose speed would mislead."""
+    """After a failed check of its graphs an engine runs eagerly, and that speed would mislead."""
     engine = start(config, ops, proposer)
     if pick_device(config).type == "cuda" and (failed := [one for one in engine.findings if not one.ok]):
         raise RuntimeError(f"the start-up check of {failed[0].name} failed: {failed[0].detail}")

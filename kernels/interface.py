@@ -212,6 +212,7 @@ class Ops(Protocol):
     """
 
     device: torch.device
+    name: str  # back ends with different names may round differently
 
     def prepare_matrix(self, weight: Weight) -> Matrix:
         """Take a weight of shape [outputs, inputs] onto the device, keeping its dtype."""

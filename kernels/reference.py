@@ -33,6 +33,8 @@ _WORD = 0xFFFFFFFF
 class ReferenceOps:
     """Computes in float32. The cache is [layers, key or value, slots, heads, head_dim]."""
 
+    name = "plain torch"
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 

@@ -7,7 +7,7 @@ import atexit
 import logging
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -67,6 +67,9 @@ def join(address: str, layout: Layout, member: Member, pulse: Pulse) -> Mesh:
     if in_file := os.path.isabs(address):
         store: Any = distributed.FileStore(address)
         atexit.register(Path(address).unlink, missing_ok=True)
+        member = replace(member, host="127.0.0.1")
+        if member.uses_nccl:
+            _keep_nccl_on_loopback()
     else:
         host, _, port = address.rpartition(":")
         store = distributed.TCPStore(host, int(port), timeout=_JOIN_TIMEOUT)
@@ -95,8 +98,14 @@ def join(address: str, layout: Layout, member: Member, pulse: Pulse) -> Mesh:
 
 def lone_nccl_group(device: torch.device, ordered: bool = False) -> Group:
     """A group of one whose tensors do go through NCCL, so that one GPU is enough to check the collectives."""
+    _keep_nccl_on_loopback()
     tensors = _nccl(distributed.HashStore(), device, 0, 1, ordered)
     return Group("TP", Pulse(), links=Links(lambda own: own[None], tensors, capturable=True))
+
+
+def _keep_nccl_on_loopback() -> None:
+    """Its sockets take no secret, and left alone it opens them on an outside interface. It reads this only once."""
+    os.environ["NCCL_SOCKET_IFNAME"] = "=lo"
 
 
 def _link(store: Any, member: Member, rank: int, size: int, one_node: bool) -> Links:

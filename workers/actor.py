@@ -59,9 +59,14 @@ class RankActor:
         if mesh.tp.rank:
             self._run = start_follower(config, checkpoint, mesh, post=self._post).run
             return None
-        self._loop = RankLoop(start_engine(config, checkpoint, mesh, post=self._post), mesh, site.host)
+        engine = start_engine(config, checkpoint, mesh, post=self._post)
+        self._summary = engine.summary
+        self._loop = RankLoop(engine, mesh, site.host)
         self._run = self._loop.run
         return self._loop.endpoint
+
+    def summary(self) -> str:
+        return self._summary
 
     def run(self) -> None:
         gc.collect()

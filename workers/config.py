@@ -94,7 +94,7 @@ class EngineConfig:
     device: Device = setting("auto", "auto, cpu or cuda. Default: a GPU if there is one.")
     dtype: DType = setting("auto", "Type of the weights and the KV cache. Default: the checkpoint's.")
     quantization: Quantization = setting("none", "int8, or fp8 on a GPU: store the weights in 8 bits as they load.")
-    deterministic: bool = setting(False, "On a GPU too, give the same bits in any batch. A CPU always does.")
+    deterministic: bool = setting(True, "Give the same tokens in any batch. Default: on; off is faster on a GPU.")
     load_format: LoadFormat = setting("auto", "'dummy' makes up random weights and downloads none.")
     hf_overrides: dict[str, Any] | None = setting(None, "JSON that replaces keys of the model's config.json.")
     generation_config: GenerationConfig = setting("auto", "'vllm' ignores the model's own sampling defaults.")

@@ -21,6 +21,7 @@ class Provenance(NamedTuple):
     fingerprint: str  # engines with the same one give the same tokens
     vocabulary: str  # an ingress with another one would misread its tokens
     findings: list[Finding]  # of the checks at start-up
+    summary: str  # what it runs on, for people
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +51,9 @@ class Engine:
         provenance: Provenance,
         overlap: bool,
     ) -> None:
-        self.rules, (self.fingerprint, self.vocabulary, self.findings), self._overlap = rules, provenance, overlap
+        self.rules = rules
+        self.fingerprint, self.vocabulary, self.findings, self.summary = provenance
+        self._overlap = overlap
         self._scheduler, self._runner, self._controller, self._sync = scheduler, runner, controller, sync
         self.side, self._intake = side, side.intake
         self.tally, self.allocator = scheduler.tally, scheduler.allocator

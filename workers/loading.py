@@ -1,4 +1,4 @@
-"""Loads a rank's model and drafter onto the fastest kernels that pass their checks."""
+"""Loads a rank's model and drafter onto kernels that have passed their checks."""
 
 from collections.abc import Callable
 from typing import cast
@@ -7,7 +7,7 @@ import torch
 
 from ..kernels.checks.findings import Finding
 from ..kernels.interface import Ops
-from ..kernels.ops import ops_for
+from ..kernels.ops import missing_compiler, ops_for
 from ..kernels.reference import ReferenceOps
 from ..parallel.mesh import Mesh
 from ..parallel.topology import usable_cores
@@ -24,7 +24,7 @@ from .model.parameters import Parameters
 from .model.precision import precision_for
 from .model.weights import open_weights
 from .runner import Models
-from .safety import checked_ops, kernel_shape
+from .safety import kernel_shape, require_sound_kernels
 from .sampling.acceptance import acceptance_for
 from .scheduling.image_feed import ImageFeed
 
@@ -35,10 +35,11 @@ def load_models(
     config: EngineConfig, checkpoint: Checkpoint, mesh: Mesh, ops: Ops | None, new_recorder: NewRecorder | None
 ) -> tuple[Models, list[Finding]]:
     load_drafter = find_drafter(config, checkpoint)  # first, so that a wrong one is refused before the long wait
-    ops, findings = ops or ops_for(mesh.device, _cpu_threads(config, mesh), config.deterministic), list[Finding]()
-    if ops.device.type == "cuda" and not isinstance(ops, ReferenceOps):
-        ops, findings = checked_ops(ops, kernel_shape(config, checkpoint, _dtype(config, checkpoint), mesh), mesh)
+    ops = ops or _pick_ops(config, mesh)
     fast_gpu = ops.device.type == "cuda" and not isinstance(ops, ReferenceOps)  # the reference reads from the device
+    findings = []
+    if fast_gpu:
+        findings = require_sound_kernels(ops, kernel_shape(config, checkpoint, _dtype(config, checkpoint), mesh), mesh)
     target, speculation = load_decoder(config, checkpoint, ops, mesh), config.speculative_config
     drafter: Drafter | Recycling | None = load_drafter(target) if load_drafter else None
     if speculation.method == "recycling" or (speculation.method == "auto" and fast_gpu and not drafter):
@@ -65,6 +66,15 @@ def load_decoder(config: EngineConfig, checkpoint: Checkpoint, ops: Ops, mesh: M
         precision.warn_of_widening()
     weights = open_weights(checkpoint, config.load_format)
     return Decoder(checkpoint.architecture, Parameters(weights, ops, precision, mesh), checkpoint.max_model_len)
+
+
+def _pick_ops(config: EngineConfig, mesh: Mesh) -> Ops:
+    if config.deterministic and (compiler := missing_compiler(mesh.device)):
+        raise StartupError(
+            f"the kernels need {compiler}, which is not installed. Install it, or turn deterministic off "
+            "to run on plain torch, which is slow and whose tokens depend on the batch"
+        )
+    return ops_for(mesh.device, _cpu_threads(config, mesh), config.deterministic)
 
 
 def _dtype(config: EngineConfig, checkpoint: Checkpoint) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""What a rank checks before it trusts a GPU's fast path. If one rank finds a fault, all fall back."""
+"""What a rank checks before it trusts a GPU's fast path. What one rank finds holds for all."""
 
 import logging
 
@@ -7,32 +7,36 @@ import torch
 from ..kernels.checks.findings import Finding, check_kernels
 from ..kernels.checks.shape import ExpertShape, KernelShape
 from ..kernels.interface import Ops, Routing
-from ..kernels.reference import ReferenceOps
 from ..parallel.layout import shard, shard_heads
 from ..parallel.mesh import Mesh
 from .config import EngineConfig
+from .errors import StartupError
 from .model.checkpoint import Checkpoint
 from .plan import Accepted
 
 logger = logging.getLogger(__name__)
 _LOGPROB_TOLERANCE = 0.1  # cuBLAS may pick another algorithm inside a graph
 
-_REFERENCE_FALLBACK = "the plain torch kernels, which are many times slower and not bit-exact"
-EAGER_FALLBACK = "running without CUDA graphs, which is slower"
 
-
-def checked_ops(ops: Ops, shape: KernelShape, mesh: Mesh) -> tuple[Ops, list[Finding]]:
+def require_sound_kernels(ops: Ops, shape: KernelShape, mesh: Mesh) -> list[Finding]:
     findings = check_kernels(ops, shape)
-    return ops if passed(findings, mesh, _REFERENCE_FALLBACK) else ReferenceOps(ops.device), findings
+    if faults := _faults_of_all_ranks(findings, mesh):
+        raise StartupError(f"the kernels ({ops.name}) failed their start-up check, so replies would be wrong: {faults}")
+    return findings
 
 
-def passed(findings: list[Finding], mesh: Mesh, fallback: str) -> bool:
+def graphs_are_sound(finding: Finding, mesh: Mesh) -> bool:
+    """If not, the eager step gives the same tokens."""
+    if faults := _faults_of_all_ranks([finding], mesh):
+        logger.error("A START-UP CHECK FAILED: %s. Running without CUDA graphs, which is slower.", faults)
+    return not faults
+
+
+def _faults_of_all_ranks(findings: list[Finding], mesh: Mesh) -> str:
     """All ranks call this together."""
     faults = [f"{finding.name}: {finding.detail}" for finding in findings if not finding.ok]
     everyone = [fault for own in mesh.world.share(faults, "the start-up checks") for fault in own]
-    if everyone:
-        logger.error("A START-UP CHECK FAILED: %s. FALLING BACK to %s.", "; ".join(dict.fromkeys(everyone)), fallback)
-    return not everyone
+    return "; ".join(dict.fromkeys(everyone))
 
 
 def kernel_shape(config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtype, mesh: Mesh) -> KernelShape:

@@ -29,8 +29,8 @@ from .loading import NewRecorder, load_image_feed, load_models
 from .model.checkpoint import Checkpoint
 from .plan import StepLimits
 from .rules import RequestRules
-from .runner import Runner
-from .safety import EAGER_FALLBACK, passed
+from .runner import Models, Runner
+from .safety import graphs_are_sound
 from .scheduling.allocator import Allocator
 from .scheduling.blocks import BlockPool
 from .scheduling.image_feed import ImageFeed
@@ -52,6 +52,7 @@ _TOWER_BYTES = 2 << 30  # for the activations of a large image, which no warm-up
 
 @dataclass(frozen=True)
 class _Loaded:
+    models: Models
     runner: Runner
     limits: StepLimits
     blocks: int
@@ -104,10 +105,9 @@ def start_engine(
         generates=architecture.has_head,
         remember_replies=speculation.remember_replies,
     )
-    side, provenance = (
-        Side(intake, scheduler),
-        Provenance(loaded.fingerprint, vocabulary_digest(token_bytes), loaded.findings),
-    )
+    summary = _summary(config, loaded, mesh, uses_lookup=controller is not None and proposer is not None)
+    provenance = Provenance(loaded.fingerprint, vocabulary_digest(token_bytes), loaded.findings, summary)
+    side = Side(intake, scheduler)
     if dock := loaded.runner.dock:
         side = (
             Decoding(intake, scheduler, dock)
@@ -132,7 +132,10 @@ def pick_device(config: EngineConfig, gpu: int | None = None) -> torch.device:
     """Also makes a GPU the calling thread's current one."""
     if config.device == "cpu" or not torch.cuda.is_available():
         if config.device == "cuda":
-            raise StartupError("device is cuda, but torch finds no GPU")
+            cause = "check the NVIDIA driver" if torch.backends.cuda.is_built() else "install its CUDA build"
+            raise StartupError(
+                f"this rank is to run on a GPU, but torch {torch.__version__} finds none: {cause}, or set device to cpu"
+            )
         return torch.device("cpu")
     if gpu is not None:
         if gpu >= torch.cuda.device_count():
@@ -155,12 +158,13 @@ def _load(
     images = load_image_feed(config, checkpoint, models.target, mesh)
     limits = step_limits(config, mesh.device)
     settings = config.hf_overrides, parameters.dtype, config.quantization, mesh.device.type, config.deterministic
-    fingerprint = _fingerprint(description := repr((checkpoint.config, *settings)), parameters.weights.checksums, mesh)
+    description = repr((checkpoint.config, *settings))
+    fingerprint = _fingerprint(description, parameters.weights.checksums, models.ops, mesh)
 
     warmup = Warmup(models, mesh, limits, config.block_size, _overlaps(config, mesh))
     if models.new_recorder:
         findings.append(warmup.check_graphs())
-        if not passed(findings[-1:], mesh, EAGER_FALLBACK):
+        if not graphs_are_sound(findings[-1], mesh):
             models = replace(models, new_recorder=None)
             warmup = Warmup(models, mesh, limits, config.block_size, _overlaps(config, mesh))
     warmup.compile_kernels()
@@ -186,8 +190,34 @@ def _load(
         identity = kv_identity(config, checkpoint, description, runner.pools, mesh)
         runner.dock = Dock(post, runner.pools, mesh.tp, identity, longest)
     return _Loaded(
-        runner, limits, blocks, costs, planner, reach if reach and reach.reads else None, fingerprint, findings, images
+        models=models,
+        runner=runner,
+        limits=limits,
+        blocks=blocks,
+        costs=costs,
+        planner=planner,
+        reach=reach if reach and reach.reads else None,
+        fingerprint=fingerprint,
+        findings=findings,
+        images=images,
     )
+
+
+def _summary(config: EngineConfig, loaded: _Loaded, mesh: Mesh, uses_lookup: bool) -> str:
+    models = loaded.models
+    device = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "CPU"
+    dtype = str(models.target.parameters.dtype).removeprefix("torch.")
+    drafters = ["lookup"] if uses_lookup else []
+    if models.drafter:
+        drafters.append(models.drafter.name)
+    facts = {
+        "device": device if mesh.layout.ranks == 1 else f"{mesh.layout.ranks} x {device}",
+        "dtype": dtype if config.quantization == "none" else f"{dtype}, with {config.quantization} weights",
+        "kernels": f"{models.ops.name}, in CUDA graphs" if models.new_recorder else models.ops.name,
+        "KV cache": f"{loaded.blocks * config.block_size:,} tokens",
+        "drafters": ", ".join(drafters) or "none",
+    }
+    return "; ".join(f"{name}: {fact}" for name, fact in facts.items())
 
 
 def _reach(drafter: Drafter | Recycling, block_size: int, limits: StepLimits) -> Reach:
@@ -200,13 +230,14 @@ def _overlaps(config: EngineConfig, mesh: Mesh) -> bool:
     return mesh.device.type == "cuda" if config.async_scheduling is None else config.async_scheduling
 
 
-def _fingerprint(description: str, checksums: list[int], mesh: Mesh) -> str:
+def _fingerprint(description: str, checksums: list[int], ops: Ops, mesh: Mesh) -> str:
     """Stands for every byte of the weights that the replica loaded, and for how it runs them."""
     everyone = mesh.world.share((hashlib.sha256(description.encode()).digest(), *checksums), "checksums")
     copied = [rank[:2] if mesh.layout.spread_experts else rank for rank in everyone]  # from one DP rank to the next
     if len({rank[0] for rank in everyone}) > 1 or copied != copied[: mesh.layout.tp] * mesh.layout.dp:
         raise StartupError("the ranks loaded different models; the checkpoint must be the same on every node")
-    return hashlib.sha256(repr(everyone).encode()).hexdigest()[:16]
+    back_ends = mesh.world.share(ops.name, "back ends")
+    return hashlib.sha256(repr((everyone, back_ends)).encode()).hexdigest()[:16]
 
 
 def _return_freed_memory() -> None:

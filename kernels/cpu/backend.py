@@ -1,5 +1,6 @@
 """The ops interface on a CPU: activations and sums are float32, KV and weights not in int8 keep the model's dtype."""
 
+import platform
 from collections.abc import Callable
 
 import torch
@@ -23,12 +24,15 @@ from ..interface import (
 from . import attention, choosing, drafting, elementwise, growing, low_rank, matmul, mixture, pages, sampling
 from .memory import Arena
 from .packing import Packer, panel_fields
+from .paired_tile import HAS_FAST_DOT
 from .pool import ThreadPool
+from .tile import FEATURES
 
 
 class NumbaOps:
     def __init__(self, threads: int) -> None:
         self.device = torch.device("cpu")
+        self.name = f"Numba for {_instruction_set()}"
         pool = ThreadPool(threads)
         self._threads, self._run, self._packer = threads, pool.run, Packer(pool)
 
@@ -237,3 +241,11 @@ def _optional(tensor: Tensor | None) -> tuple[int, bool]:
 
 def _layer_address(cache: KVCache, layer: int) -> int:
     return cache.data.data_ptr() + layer * cache.data.stride(0) * cache.shape.dtype.itemsize
+
+
+def _instruction_set() -> str:
+    if HAS_FAST_DOT:
+        return "AVX-512 with bfloat16 dots"
+    if "+avx512f" in FEATURES:
+        return "AVX-512"
+    return "AVX2" if "+avx2" in FEATURES else platform.machine()

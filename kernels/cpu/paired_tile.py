@@ -15,7 +15,7 @@ from .compiling import BFLOAT16, FLOATS, INT
 from .tile import FEATURES, TILE_ROWS, WIDE, Emitter
 
 # Intel's processors have the instruction too, but are not known to gain by it.
-_IS_FAST = "+avx512bf16" in FEATURES and (config.CPU_NAME or binding.get_host_cpu_name()).startswith("znver")
+HAS_FAST_DOT = "+avx512bf16" in FEATURES and (config.CPU_NAME or binding.get_host_cpu_name()).startswith("znver")
 _RUN = 32  # inputs that one instruction rounds
 
 _i32, _i64 = ir.IntType(32), ir.IntType(64)
@@ -63,7 +63,7 @@ def is_paired(typer: Any, weights: Any, inputs: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         whole_runs = builder.icmp_signed("==", builder.srem(args[1], _i64(_RUN)), _i64(0))
-        return whole_runs if _IS_FAST and weights.dtype == BFLOAT16 else cgutils.false_bit
+        return whole_runs if HAS_FAST_DOT and weights.dtype == BFLOAT16 else cgutils.false_bit
 
     return types.boolean(weights, INT), generate
 
@@ -75,7 +75,7 @@ def paired_tile(
     """out[:rows, :WIDE] = x[:rows] @ panel. It prefetches as the other tiles do."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        if _IS_FAST and panel.dtype == BFLOAT16:  # or else it is never reached
+        if HAS_FAST_DOT and panel.dtype == BFLOAT16:  # or else it is never reached
             emitter = _PairEmitter(builder, WIDE, BFLOAT16)
             for count in range(1, TILE_ROWS + 1):
                 with builder.if_then(builder.icmp_signed("==", args[0], _i64(count))):

@@ -28,7 +28,9 @@ from . import (
     sampling,
     trees,
 )
-from .tuning import AMPERE, tuning_for
+from .tuning import tuning_for
+
+_INTERPRETED_AS = (8, 0)  # the capability of Triton's interpreter, which runs on a CPU
 
 
 class TritonOps:
@@ -40,7 +42,9 @@ class TritonOps:
 
     def __init__(self, device: torch.device, deterministic: bool = False) -> None:
         self.device, self.deterministic = device, deterministic
-        self.tuning = tuning_for(torch.cuda.get_device_capability(device)) if device.type == "cuda" else AMPERE
+        major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else _INTERPRETED_AS
+        self.tuning = tuning_for((major, minor))
+        self.name = f"Triton for sm_{major}{minor}, {'deterministic' if deterministic else 'not deterministic'}"
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)  # Triton launches on the current device, wherever its arguments live
 

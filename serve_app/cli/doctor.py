@@ -23,7 +23,7 @@ def doctor(
     shape: Annotated[str | None, typer.Option(help=_SHAPE_HELP)] = None,
     device: Device = "auto",
     quantization: Annotated[str, typer.Option(help="Check the kernels for int8 or fp8 weights.")] = "none",
-    deterministic: Annotated[bool, typer.Option("--deterministic", help="Check those kernels.")] = False,
+    deterministic: Annotated[bool, typer.Option(help="Which of a GPU's two sets of kernels to check.")] = True,
 ) -> None:
     """Check this machine's kernels against the reference, and its collectives."""
     chosen = shape_named(shape) if shape else None

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
@@ -16,6 +17,12 @@ logger = logging.getLogger(__name__)
 _NOTICE_AFTER_S = 10
 
 
+def cluster_gpus() -> int:
+    if sys.platform == "darwin" or not ray.is_initialized():  # Ray counts Apple's GPU, which has no CUDA
+        return 0
+    return int(ray.cluster_resources().get("GPU", 0))
+
+
 @dataclass(frozen=True)
 class Demand:
     ranks: int
@@ -24,9 +31,12 @@ class Demand:
 
     @classmethod
     def of(cls, config: EngineConfig) -> "Demand":
-        has_gpu = ray.is_initialized() and ray.cluster_resources().get("GPU", 0) >= 1
-        gpus = int(config.device == "cuda" or (config.device == "auto" and has_gpu))
+        gpus = int(config.device == "cuda" or (config.device == "auto" and cluster_gpus() > 0))
         return cls(config.layout.ranks, 1 if gpus else config.cpu_threads or 1, gpus)
+
+    def pin_device(self, config: EngineConfig) -> EngineConfig:
+        """A rank that was given a GPU must not fall back to the CPU, and Ray hides no GPU from one that has none."""
+        return replace(config, device="cuda" if self.gpus else "cpu")
 
     @property
     def bundle(self) -> dict[str, float]:

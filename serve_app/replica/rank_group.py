@@ -32,6 +32,7 @@ _DRAIN_PERIOD_S = 0.5
 class RankGroup:
     def __init__(self, config: EngineConfig, demand: Demand, placement: PlacementGroup, stall_timeout: float) -> None:
         self.failure: str | None = None
+        self.summary = ""
         self.sites: list[RankSite] = []
         self.endpoints: list[Endpoint] = []
         self._config, self._placement, self._stall_timeout = config, placement, stall_timeout
@@ -64,6 +65,7 @@ class RankGroup:
             patience = max(self._stall_timeout, _START_UP_PATIENCE_S)
             if failure := await self._watch(starts, lambda: self._watchdog.stall(self._now, patience)):
                 raise StartupError(failure)
+            self.summary = await self._actors[0].summary.remote()
         except BaseException:
             self.end()
             raise

@@ -26,9 +26,10 @@ def started(model, gpu, **settings):
     return engine
 
 
-def test_the_default_path_gives_the_tokens_of_a_cpu_and_never_waits_in_a_launch(eagle3, gpu):
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_it_gives_the_tokens_of_a_cpu_and_never_waits_in_a_launch(eagle3, gpu, deterministic):
     expected = run(engine_for(eagle3.target, dtype="float32", **PLAIN), *JOBS)
-    engine = started(eagle3.target, gpu, dtype="float32", speculation={"method": "recycling"})
+    engine = started(eagle3.target, gpu, dtype="float32", speculation={"method": "recycling"}, deterministic=deterministic)
     assert engine.findings[-1].name == "graphs"
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -40,8 +41,8 @@ def test_the_default_path_gives_the_tokens_of_a_cpu_and_never_waits_in_a_launch(
 
 
 @pytest.mark.parametrize("quantization", ["none", "fp8"])
-def test_deterministic_mode_gives_the_same_bits_with_any_drafts_in_any_batch(eagle3, gpu, quantization):
-    exact = {"deterministic": True, "dtype": "bfloat16", "quantization": quantization}
+def test_the_default_gives_the_same_bits_with_any_drafts_in_any_batch(eagle3, gpu, quantization):
+    exact = {"dtype": "bfloat16", "quantization": quantization}
     alone = started(eagle3.target, gpu, enable_prefix_caching=False, **exact, **PLAIN)
     expected = [run(alone, job)[0] for job in JOBS]
     for speculation in ({"method": "eagle3", "model": str(eagle3.head), "tree_width": 3}, {"adaptive": True}):

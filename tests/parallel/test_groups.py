@@ -127,3 +127,13 @@ def test_no_file_is_left_and_gloo_stands_in_where_memory_cannot_be_shared(tmp_pa
             meshes = meshes_for(Layout(tp=2))
         assert together(lambda mesh: mesh.tp.all_reduce(torch.ones(1)).item(), meshes) == [2, 2]
         assert (len(caplog.records), list(tmp_path.iterdir())) == (warnings, [])
+
+
+def test_on_one_machine_nccl_and_gloo_are_given_only_loopback(monkeypatch):
+    interfaces = []
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "eth0")
+    monkeypatch.setattr(rendezvous, "_nccl", lambda *_: interfaces.append(os.environ["NCCL_SOCKET_IFNAME"]))
+    address = Rendezvous("no host", one_machine=True).address
+    members = [Member(rank, "no host", "node", torch.device("cuda", rank)) for rank in range(2)]
+    together(lambda member: join(address, Layout(tp=2), member, Pulse()), members)
+    assert interfaces == ["=lo", "=lo"]

@@ -41,3 +41,4 @@ class Drafter:
     max_length: int
     features: Features | None = None  # a draft model reads only tokens
     token_ids: Tensor | None = None  # of a reduced vocabulary
+    name: str = "a model drafter"

@@ -36,7 +36,8 @@ def find_drafter(config: EngineConfig, checkpoint: Checkpoint) -> Callable[[Deco
 
     def load(target: Decoder) -> Drafter:
         with _blaming(name):
-            return loader(target, target.parameters.reading(weights))
+            drafter = loader(target, target.parameters.reading(weights))
+        return replace(drafter, name=speculation.model or name)
 
     return load
 

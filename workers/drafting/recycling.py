@@ -28,6 +28,7 @@ class Recycling:
     vocab_size: int
     max_length: int
     features = None
+    name = "token recycling"
 
 
 class Recycler:
