@@ -12,7 +12,6 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import openai
@@ -20,6 +19,7 @@ import psutil
 import uvicorn
 
 from outrider.parallel.mesh import lone_mesh
+from outrider.parallel.post import Post
 from outrider.serve_app.adapters import LocalRegistry
 from outrider.serve_app.api.app import create_app
 from outrider.serve_app.api.served_model import ServedModel
@@ -133,38 +133,29 @@ def real_server(log, model, *flags, key=None, admin_key=None, env=None, prefix=(
         process.wait(60)
 
 
-class LocalPost:
-    """Delivers on a thread of its own, as Ray does. `office.tamper` may delay a message, or return False to lose it."""
-
-    def __init__(self, office):
-        self.address, self._office, self._carrier = secrets.token_hex(4), office, ThreadPoolExecutor(1)
-
-    def on_message(self, receive):
-        self._office.receivers[self.address] = receive
-
-    def send(self, address, message, done=None):
-        def carry():
-            if self.address not in self._office.receivers or self._office.tamper(message) is False:
-                return
-            self._office.carried.append(message)
-            if receive := self._office.receivers.get(address):
-                receive(message)
-            if done:
-                done(receive is not None)
-
-        self._carrier.submit(carry)
-
-
 class PostOffice:
+    """The transport between the ranks' posts. `tamper` may delay a message, or return False to lose it."""
+
     def __init__(self):
-        self.receivers, self.carried, self.tamper = {}, [], lambda message: None
+        self.posts, self.carried, self.tamper = {}, [], lambda message: None
+
+    def open(self):
+        sender = secrets.token_hex(4)
+
+        def deliver(address, message):
+            if sender in self.posts and self.tamper(message) is not False:
+                self.carried.append(message)
+                self.posts[address].receive(message)
+
+        self.posts[sender] = Post(sender, deliver)
+        return self.posts[sender]
 
 
 class BareReplica:
     """A TP group on threads. A request whose prompt is `poison` kills it, just after its next token."""
 
     def __init__(self, server, config, poison=None):
-        self._posts, checkpoint = [LocalPost(server.post) for _ in range(config.layout.tp)], Checkpoint(config)
+        self._posts, checkpoint = [server.post.open() for _ in range(config.layout.tp)], Checkpoint(config)
         meshes = meshes_for(config.layout) if config.layout.tp > 1 else [lone_mesh(pick_device(config))]
 
         def start(mesh):
@@ -198,7 +189,7 @@ class BareReplica:
         for key in list(self.loop._selector.get_map().values()):  # as the end of its process would
             key.fileobj.close()
         for post in self._posts:
-            self._server.post.receivers.pop(post.address, None)
+            self._server.post.posts.pop(post.address, None)
 
 
 class BareFleet:

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
+from ..parallel.post import Post
 from ..parallel.pulse import Pulse
 from .channel import Endpoint, RankSite
 from .config import EngineConfig
 from .model.checkpoint import Checkpoint
 from .outputs import EngineStats
-from .ray_post import RayPost
+from .ray_post import deliver_to_actor
 from .watchdog import Vitals, read_vitals
 
 if TYPE_CHECKING:
@@ -29,7 +30,8 @@ RUNTIME_ENV = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 class RankActor:
     def __init__(self, name: str) -> None:
-        self._pulse, self._post = Pulse(), RayPost(name)
+        self._pulse = Pulse()
+        self._post = Post(name, deliver_to_actor)
         self._loop: RankLoop | None = None
         self._thread: int | None = None
 

@@ -89,16 +89,24 @@ class Engine:
         return bool(self._scheduler.roster.running or self._scheduler.roster.waiting or any(self.side.transfers))
 
     def step(self) -> list[RequestUpdate]:
-        updates, earlier = self._intake.release(idle=not self._must_step) + self._scheduler.expire(), self._in_flight
+        updates = self._take_arrivals()
+        earlier = self._in_flight
         if earlier and not self._can_look_ahead():
-            updates, earlier = updates + self._collect(earlier), None
-        updates += self.side.advance()
+            updates += self._collect(earlier)
+            earlier = None
+        self.side.ship()
         later = self._launch() if self._sync.wake(self._has_plans) else None
         self._in_flight = later if self._overlap and not self._held_up else None
         for step in (earlier, later):
             if step and step is not self._in_flight:
                 updates += self._collect(step)
         return updates
+
+    def _take_arrivals(self) -> list[RequestUpdate]:
+        """All that can add to the queues. It comes before the test for looking ahead, since an arrival may preempt."""
+        updates = self._intake.release(idle=not self._must_step)
+        updates += self._scheduler.expire()
+        return updates + self.side.advance()
 
     def _can_look_ahead(self) -> bool:
         scheduler, controller = self._scheduler, self._controller

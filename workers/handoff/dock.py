@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from ..timeline import Timeline
 from .messages import Cancel, Heads, Landed, Parcel, Partner
 
 _PIECE_BYTES = 32 << 20  # of one rank. Copying that in holds up a decode step by a millisecond or two.
+_PIECES_IN_TRANSIT = 8  # to one partner. The rest waits in its blocks, which costs no memory on the host.
 _FORGOTTEN_AFTER_S = 3600  # a parcel whose sender died before it could say so
 
 
@@ -35,8 +36,14 @@ class Dock:
         self._device, self._waiter = pools[0].pages.device, ThreadPoolExecutor(1, "outrider-dock")
         self._arrived: dict[tuple[str, int], list[tuple[int, int, Tensor]]] = defaultdict(list)
         self._arrived_at: dict[str, float] = {}
+        self._blocks_in_transit: Counter[str] = Counter()  # by the address of the partner's first rank
         self._lock = threading.Lock()
-        post.on_message(self._receive)
+        post.receive = self._receive
+
+    def room_for(self, partner: Partner) -> int:
+        """How many more blocks may be exported to it now. The mailbox's bell rings when that grows."""
+        with self._lock:
+            return _PIECES_IN_TRANSIT * self.piece_blocks - self._blocks_in_transit[partner.addresses[0]]
 
     def move(self, transfers: Transfers) -> None:
         for export in transfers.exports:
@@ -50,6 +57,8 @@ class Dock:
                 heads = pool.pages.narrow(2, first_head - pool.first_head, data.shape[2])
                 heads[:, places] = data.to(self._device, non_blocking=True)
         self._forget(transfers.closed)
+        for handoff in transfers.closed:
+            self._waiter.submit(self.post.cancel, handoff)  # behind the exports that are still being copied
 
     def _export(self, export: Export) -> None:
         places, shares = upload(np.array(export.blocks), self._device), split_heads(self.card.heads, export.heads)
@@ -59,6 +68,9 @@ class Dock:
             if sender == self._rank
         }
         landed = Landed(export.id, export.first_block, len(export.blocks), len(shares))
+        if export.addresses[0] in cargo:
+            with self._lock:
+                self._blocks_in_transit[export.addresses[0]] += landed.blocks
         self._waiter.submit(self._send, Timeline(self._device), cargo, landed, export.addresses[0])
 
     def _copy(self, index: int, heads: range, places: Tensor) -> Tensor:
@@ -70,9 +82,19 @@ class Dock:
         copied.wait()
         for address, pools in cargo.items():
             arrays = {index: (head, data.view(torch.uint8).numpy()) for index, (head, data) in pools.items()}
-            self.post.send(address, Parcel(landed.id, landed.first_block, arrays), partial(self._report, landed, to))
+            self.post.send(
+                address,
+                Parcel(landed.id, landed.first_block, arrays),
+                partial(self._report, landed, address, to),
+                topic=landed.id,
+                num_bytes=sum(array.nbytes for _, array in arrays.values()),
+            )
 
-    def _report(self, landed: Landed, to: str, delivered: bool) -> None:
+    def _report(self, landed: Landed, receiver: str, to: str, delivered: bool) -> None:
+        if receiver == to:
+            with self._lock:
+                self._blocks_in_transit -= Counter({to: landed.blocks})
+            self.mailbox.ring()
         self.post.send(to, landed if delivered else Cancel(landed.id))
         if not delivered:
             self.post.send(self.card.addresses[0], Cancel(landed.id))

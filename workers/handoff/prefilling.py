@@ -13,7 +13,7 @@ from ..scheduling.sequence import Sequence
 from ..speculation.reach import Reach
 from ..speculation.tree import NO_DRAFT, DraftTree
 from .dock import Dock
-from .messages import Baton, Cancel, First, Message, Order, Reserve, Route
+from .messages import Baton, Cancel, First, Message, Order, Partner, Reserve, Route
 from .side import Handoff, PairedSide
 
 logger = logging.getLogger(__name__)
@@ -49,9 +49,13 @@ class Prefilling(PairedSide):
     def cancel(self, request_id: str) -> None:
         if job := self._close(request_id):
             self._tell(job, Cancel(request_id))
+            self.transfers.closed.append(request_id)
 
     def advance(self) -> list[RequestUpdate]:
         self._read_mail()
+        return []
+
+    def ship(self) -> None:
         for request_id, job in list(self._jobs.items()):
             sequence = self._scheduler.find(request_id)
             if sequence and sequence.computed > job.computed:
@@ -62,7 +66,6 @@ class Prefilling(PairedSide):
                 self.cancel(request_id)
             elif sequence and job.next_block is not None and job.request.stopping.max_tokens > 1:
                 self._ship(job, sequence, job.next_block)
-        return []
 
     def scheduled(self, chunks: list[Chunk], drafts: list[Draft]) -> list[Draft]:
         """The drafter reads each chunk in the step after the model has, and then grows a chain from the first token."""
@@ -103,6 +106,7 @@ class Prefilling(PairedSide):
     def _hear(self, message: Message) -> None:
         if isinstance(message, Cancel):
             self._close(message.id)
+            self.transfers.closed.append(message.id)  # its parcels may be queued though its job is done
         elif isinstance(message, Order) and (
             job := self._jobs.get(message.id) or self._take_on(message.request, message.route)
         ):
@@ -124,14 +128,20 @@ class Prefilling(PairedSide):
         """Whole blocks that are final, and at the end all the rest."""
         length, partner, most = len(job.request.prompt), job.route.partner, self._dock.piece_blocks
         ready = min(sequence.computed, sequence.drafted if job.drafting else length, length - 1)
-        end = -(-length // self._block_size) if sequence.parked else ready // self._block_size
+        final = -(-length // self._block_size) if sequence.parked else ready // self._block_size
+        end = min(final, first + self._room_for(partner))
         for at in range(first, end, most):
             blocks = sequence.blocks[at : min(at + most, end)]
             self.transfers.exports.append(Export(job.request.id, at, blocks, partner.addresses, partner.heads))
+            job.heard_at = time.monotonic()
         job.next_block = max(first, end)
-        if sequence.parked:
+        if sequence.parked and job.next_block >= final:
             self._tell(job, Baton(job.request.id, min(sequence.drafted, length) * job.drafting, job.drafts))
             self._close(job.request.id)
+
+    def _room_for(self, partner: Partner) -> int:
+        planned = sum(len(export.blocks) for export in self.transfers.exports if export.addresses == partner.addresses)
+        return self._dock.room_for(partner) - planned
 
     def _close(self, request_id: str) -> _Job | None:
         self.intake.abort(request_id)

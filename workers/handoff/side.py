@@ -39,8 +39,11 @@ class Side:
         """Give up its hand-off, if it has one, and tell the other side."""
 
     def advance(self) -> list[RequestUpdate]:
-        """Before each step is scheduled, and a few times a second while any hand-off is open."""
+        """First in each step, and a few times a second while any hand-off is open. It may add and end requests."""
         return []
+
+    def ship(self) -> None:
+        """Just before each step is scheduled. It must add no request."""
 
     def scheduled(self, chunks: list[Chunk], drafts: list[Draft]) -> list[Draft]:
         """Returns the drafts that the step is to have."""

@@ -51,6 +51,7 @@ class Roster:
             del self.waiting[at]
 
     def preempt(self, sequence: Sequence) -> None:
+        assert not sequence.launched, "a sequence in flight cannot be preempted"
         has_work = sequence.pending > 0  # a beam that only waits for the others has none
         self.remove(sequence)
         if has_work:
@@ -83,8 +84,15 @@ class Roster:
                 del self.waiting[at]
             elif self.running and self.running[-1].request.priority > sequence.request.priority:
                 self.preempt(self.running[-1])
+            elif idle_beam := self.last_idle_beam():
+                self.preempt(idle_beam)
             else:
                 return
+
+    def last_idle_beam(self) -> Sequence | None:
+        """One that only waits for the others of its search, and may hold the very seat or blocks that they need."""
+        idle = (one for one in reversed(self.running) if one.request.beams and not (one.pending or one.launched))
+        return next(idle, None)
 
     def park(self, sequence: Sequence) -> None:
         sequence.parked = True

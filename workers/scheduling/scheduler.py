@@ -153,8 +153,8 @@ class Scheduler:
             self._images.keep_only(prefilling)
             if prefilling and not chunks and not self._in_flight:
                 self._images.rest()
-        if not chunks and (idle_beams := [one for one in roster.running if one.request.beams and not one.pending]):
-            roster.preempt(idle_beams[-1])  # they hold what the beams that they wait for need
+        if not chunks and (idle_beam := roster.last_idle_beam()):
+            roster.preempt(idle_beam)
             return self.schedule()
         return chunks
 

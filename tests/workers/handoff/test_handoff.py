@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from outrider.workers.handoff.messages import Baton, First, Landed, Order, Parcel
+from outrider.workers.handoff import dock
+from outrider.workers.handoff.messages import Baton, First, Landed, Order, Parcel, Reserve
 from tests.ranks import in_thread
 from tests.servers import bare_server, wait_until
 from tests.tiny import random_prompt, save_model, save_tokenizer
@@ -97,7 +98,9 @@ def test_the_reply_is_that_of_a_single_replica(split, single, fields):
     before = split.replicas[0].engine.stats().steps
     reply = ask(split, body := fresh(**fields))
     assert reply["choices"] == single(body) and reply["metrics"]["disaggregated"]
-    assert len(sent(split, Baton)) == 1 and len(sent(split, Parcel)) > 1
+    assert len(sent(split, Baton)) == 1
+    ordered_at_once = split.config.pd_entrance == "decode"  # else the whole prompt may be ready by then
+    assert len(sent(split, Parcel)) >= (2 if ordered_at_once else 1)
     if "n" not in fields:  # decode made no step but for tokens
         assert split.replicas[0].engine.stats().steps - before <= reply["metrics"]["steps"]
 
@@ -170,6 +173,8 @@ def test_many_at_once_through_preemption(split, single):
 
 def has_third_block(message):
     """Where a piece begins depends on how far prefill had come when it was asked."""
+    if isinstance(message, Landed):
+        return 0 <= 2 - message.first_block < message.blocks
     return isinstance(message, Parcel) and 0 <= 2 - message.first_block < message.pools[0][1].shape[1]
 
 
@@ -232,3 +237,52 @@ def test_kv_is_split_anew_between_tp_sizes(tmp_path, decode_tp, prefill_tp):
         [own], [choice] = ask(server, fresh())["choices"], handed["choices"]
         assert handed["metrics"]["disaggregated"] and choice["token_ids"] == own["token_ids"]
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(own["logprobs"]["token_logprobs"], abs=1e-4)
+
+
+def test_a_stuck_receiver_holds_up_exports_and_a_cancel_drops_what_is_queued(pair, single, monkeypatch):
+    monkeypatch.setattr(dock, "_PIECE_BYTES", 1)  # so that a piece is one block
+    monkeypatch.setattr(dock, "_PIECES_IN_TRANSIT", 3)
+    with bare_server(pair[0], **SPLIT, **PLAIN, pd_timeout=600) as server:
+        prefill = server.replicas[1].engine
+
+        def queued_parcels():
+            queues = prefill.side._dock.post._queues.values()
+            return sum(isinstance(letter.message, Parcel) for queue in queues for letter in list(queue))
+
+        for client_leaves in (False, True):
+            server.post.carried.clear()
+            held, released = hold(server, Parcel)
+            with server.open_request(fresh()) as client:
+                assert held.wait(30)
+                wait_until(lambda: any(sequence.parked for sequence in prefill._scheduler.roster.running))
+                wait_until(lambda: queued_parcels() == 2)
+                time.sleep(0.5)
+                assert queued_parcels() == 2  # and a third is held, of the prompt's seven
+                if not client_leaves:
+                    released.set()
+                    assert b"200 OK" in client.recv(100)
+            wait_until(lambda: not queued_parcels())
+            released.set()
+            server.wait_until_clean()
+            wait_until(lambda: not prefill.side._dock._blocks_in_transit)
+            assert len(sent(server, Parcel)) == (1 if client_leaves else 7)
+        reply = ask(server, fresh())
+        assert reply["choices"] == single(BODY)
+        assert server.replicas[0].engine.tally.handoffs == {"done": 2, "given_up": 1}
+
+
+def test_an_urgent_hand_off_preempts_no_sequence_in_flight(pair, single):
+    settings = SPLIT | PLAIN | {"kv_cache_tokens": 1024, "max_num_seqs": 2}
+    with bare_server(pair[0], **settings, async_scheduling=True, pd_entrance="prefill") as server:
+        server.step_delay = 0.01
+        long = [fresh(prompt=random_prompt(19, seed), max_tokens=190, ignore_eos=True) for seed in (1, 2)]
+        streams = [server.stream(body) for body in long]
+        held, released = hold(server, Reserve)  # so that it is the mail that queues the request
+        urgent = in_thread(ask, server, fresh(priority=-1))
+        assert held.wait(30)
+        wait_until(lambda: server.replicas[0].engine.side.open_handoffs)
+        released.set()
+        assert urgent.result(60)["choices"] == single(BODY)
+        server.step_delay = 0
+        assert [whole()[1] for whole in streams] == [single(body)[0]["token_ids"] for body in long]
+        assert server.status()["preemptions"] > 0
