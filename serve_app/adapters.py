@@ -41,11 +41,17 @@ class LocalRegistry:
             return "is already loaded; unload it first"
         if len(self._adapters) >= MAX_ADAPTERS:
             return f"would be more than {MAX_ADAPTERS} adapters"
+        self._record(adapter.name, adapter)
         self._adapters[adapter.name] = adapter
         return ""
 
     async def remove(self, name: str) -> Adapter | None:
+        if name in self._adapters:
+            self._record(name, None)
         return self._adapters.pop(name, None)
+
+    def _record(self, name: str, adapter: Adapter | None) -> None:
+        """Called before each change, for a registry that outlives its process."""
 
 
 def given_adapters(config: EngineConfig, model: Architecture, taken: Collection[str] = ()) -> dict[str, Adapter]:

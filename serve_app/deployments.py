@@ -1,85 +1,42 @@
-"""The Ray Serve deployments: the ingress, and the replicas that own the rank actors."""
+"""The Ray Serve application: its ingress, and how that is bound to the replicas that own the rank actors."""
 
 import asyncio
-import logging
-import sys
+import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
-from ray.serve.exceptions import DeploymentUnavailableError
 
 from ..workers.channel import ReplicaCard
 from ..workers.config import EngineConfig
-from ..workers.outputs import EngineStats
 from ..workers.request import Adapter
+from .adapter_store import RegistryReplica
 from .adapters import LocalRegistry
 from .api.app import create_app
 from .api.served_model import ServedModel
 from .embedded_ray import keep_replica_on_loopback
-from .options import ServerConfig
-from .replica.placement import Demand, reserve
-from .replica.rank_group import RankGroup
+from .keys import refuse_keys_in_args
+from .options import ServerConfig, name_of, read_server_options
+from .pinning import pinned
+from .preflight import check_model
+from .replica.engine_replica import EngineReplica, ReplicaSettings, ask_all
+from .replica.logs import SERVE_LOG, log_to_stderr
+from .replica.placement import Demand
 from .routing.router import Router
-from .scaling import PRESSURE, Size, pressure_of, target_requests, wanted_replicas
+from .scaling import Size, wanted_replicas
+from .serve_instance import at_serve_address
 
 INGRESS = "Ingress"
+ENGINE = "Engine"
+PREFILL = "Prefill"
 _SPARE_CONNECTIONS = 8192  # beyond the queue, so that it is the ingress that refuses, and /health still answers
-_LISTING_TIMEOUT_S = 5
+_SEARCH_PERIOD_S = 0.5
 _CLEAN_UP_S = 5
-
-
-@dataclass(frozen=True)
-class ReplicaSettings:
-    engine: EngineConfig
-    demand: Demand
-    placement_timeout: float
-    stall_timeout: float
-    drain_timeout: float
-    target_ongoing_requests: float | None
-
-
-class EngineReplica:
-    """Makes its own placement group, since Serve would wait for one for ever and not say what is missing."""
-
-    _ranks: RankGroup | None = None
-
-    async def __init__(self, settings: ReplicaSettings) -> None:  # type: ignore[misc]
-        keep_replica_on_loopback()
-        _log_to_stderr()
-        self._settings, self._stats = settings, dict[int, EngineStats]()
-        placement = await reserve(settings.demand, settings.placement_timeout)
-        self._ranks = RankGroup(settings.engine, settings.demand, placement, settings.stall_timeout)
-        await self._ranks.start()
-
-    async def card(self) -> ReplicaCard | None:
-        if self._ranks is None or self._ranks.failure:
-            return None
-        name = serve.get_replica_context().replica_id.unique_id
-        return ReplicaCard(name, self._settings.engine.role, self._ranks.sites, self._ranks.endpoints)
-
-    async def record_autoscaling_stats(self) -> dict[str, float]:
-        if self._ranks is None or self._ranks.failure or not self._ranks.endpoints:
-            return {}
-        engine, seats = self._settings.engine, self._ranks.endpoints[0].rules.max_num_seqs
-        requests = target_requests(engine.role, seats, self._settings.target_ongoing_requests)
-        earlier, self._stats = self._stats, dict(enumerate(await self._ranks.stats()))
-        each = [pressure_of(now, earlier.get(rank), requests, engine.block_size) for rank, now in self._stats.items()]
-        return {PRESSURE: fmean(each)}
-
-    async def check_health(self) -> None:
-        if self._ranks and self._ranks.failure:
-            raise RuntimeError(self._ranks.failure)
-
-    async def __del__(self) -> None:
-        """Serve sees none of its requests, and so calls this at once."""
-        if self._ranks:
-            try:
-                await self._ranks.drain(self._settings.drain_timeout)
-            finally:
-                self._ranks.end()
+# Serve's own cap for each replica. A new controller counts every sick replica that it finds as a failed start.
+_STARTS_PER_REPLICA = 3
+_SURGE_PERCENT = 20  # rounded up to a replica
 
 
 @dataclass
@@ -88,20 +45,22 @@ class ServeFleet:
     least: int
 
     async def cards(self) -> list[ReplicaCard]:
-        try:
-            asking = self.handle.broadcast("card")
-            cards = await asking.results_async(timeout_s=_LISTING_TIMEOUT_S, return_exceptions=True)
-        except DeploymentUnavailableError:
-            return []
-        return [card for card in cards if isinstance(card, ReplicaCard)]
+        return await ask_all(self.handle, "card")
 
     async def wake(self) -> None:
         await self.handle.card.remote()  # a call that waits in Serve's own queue is what starts a first replica
 
+    async def wait_for_replica_of(self, args_digest: str) -> None:
+        """So that the ingress of an update whose engine fails never answers in its name from the old replicas."""
+        while args_digest not in (digests := await ask_all(self.handle, "args_digest")):
+            if not digests and self.least == 0:
+                await self.wake()
+            await asyncio.sleep(_SEARCH_PERIOD_S)
+
 
 @dataclass
 class SharedRegistry:
-    """A `LocalRegistry` in a deployment of its own."""
+    """A `RegistryReplica`, as an ingress sees it."""
 
     handle: Any
 
@@ -118,19 +77,19 @@ class SharedRegistry:
         return await self.handle.remove.remote(name)
 
 
-class RegistryReplica(LocalRegistry):
-    def __init__(self, adapters: tuple[Adapter, ...]) -> None:
-        keep_replica_on_loopback()
-        super().__init__(adapters)
-
-
 class Ingress:
-    async def __init__(self, config: ServerConfig, engines: Any, prefills: Any, adapters: Any) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: ServerConfig, args_digest: str, engines: Any, prefills: Any, adapters: Any
+    ) -> None:
         keep_replica_on_loopback()
-        _log_to_stderr()
+        log_to_stderr()
+        _log_notices(config)
+        config = await asyncio.to_thread(at_serve_address, config)
         model = await asyncio.to_thread(ServedModel.load, config)
+        fleet = ServeFleet(engines, config.size.least)
         prefill_fleet = None if prefills is None else ServeFleet(prefills, config.prefill_size.least)
-        self._router = Router(ServeFleet(engines, config.size.least), prefill_fleet, config, model.vocabulary)
+        await fleet.wait_for_replica_of(args_digest)
+        self._router = Router(fleet, prefill_fleet, config, model.vocabulary)
         await self._router.connect()
         registry = LocalRegistry(config.adapters) if adapters is None else SharedRegistry(adapters)
         self._app = create_app(config, model, self._router, registry)
@@ -141,25 +100,49 @@ class Ingress:
     async def drain(self) -> None:
         await self._router.drain()
 
+    async def give_up(self, reason: str) -> None:
+        self._router.fail_all(reason)
+        await self._router.drain()
 
-def bind(config: ServerConfig) -> Any:
+
+def bind_args(args: Mapping[str, Any]) -> Any:
+    """What fails here fails before Serve has touched a running replica."""
+    refuse_keys_in_args([name_of(key) for key in args])
+    config = pinned(at_serve_address(read_server_options(args)))
+    checkpoint = check_model(config)
+    ServedModel.load(config)
+    config = replace(config, notices=(*config.notices, *checkpoint.notices))
+    _log_notices(config)
+    return bind(config, args_digest=hashlib.sha256(repr(sorted(args.items())).encode()).hexdigest())
+
+
+def bind(config: ServerConfig, args_digest: str = "") -> Any:
+    """`args_digest` tells one version of a deployed config from the next."""
     ingress: Any = serve.deployment(
         name=INGRESS,
         num_replicas=config.num_ingress_replicas,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=config.max_num_queued_reqs + _SPARE_CONNECTIONS,
-        max_constructor_retry_count=1,
+        max_constructor_retry_count=_STARTS_PER_REPLICA * config.num_ingress_replicas,
+        max_surge_percent=100,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=config.drain_timeout + _CLEAN_UP_S,
     )(serve.ingress()(Ingress))
-    engines = _bind_replicas("Engine", config.decode_engine, config.size, config)
-    prefills = config.prefill_engine and _bind_replicas("Prefill", config.prefill_engine, config.prefill_size, config)
+    engines = _bind_replicas(ENGINE, config.decode_engine, config.size, config, args_digest)
+    prefills = None
+    if config.prefill_engine:
+        prefills = _bind_replicas(PREFILL, config.prefill_engine, config.prefill_size, config, args_digest)
+    adapters = _bind_registry(config) if config.lora_dir else None
+    return ingress.bind(config, args_digest, engines, prefills, adapters)
+
+
+def _bind_registry(config: ServerConfig) -> Any:
     registry: Any = serve.deployment(name="Adapters", ray_actor_options={"num_cpus": 0}, max_ongoing_requests=1024)
-    adapters = registry(RegistryReplica).bind(config.adapters) if config.lora_dir else None
-    return ingress.bind(config, engines, prefills, adapters)
+    scope = config.engine.model, config.lora_dir, config.engine.max_lora_rank
+    return registry(RegistryReplica).bind(config.adapters, scope)
 
 
-def _bind_replicas(name: str, engine: EngineConfig, size: Size, config: ServerConfig) -> Any:
+def _bind_replicas(name: str, engine: EngineConfig, size: Size, config: ServerConfig, args_digest: str) -> Any:
     count: dict[str, Any] = {"num_replicas": size.most}
     if size.least < size.most:
         period = min(2.0, max(0.5, config.upscale_delay / 2))
@@ -175,11 +158,14 @@ def _bind_replicas(name: str, engine: EngineConfig, size: Size, config: ServerCo
                 "policy": {"policy_function": wanted_replicas},
             }
         }
+    # Of several replicas, Serve stops a few, and spares the rest if their successors fail. None needs prefill.
+    may_be_alone = name == ENGINE and size.least <= 1
     deployment: Any = serve.deployment(
         name=name,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=1024,
-        max_constructor_retry_count=1,
+        max_constructor_retry_count=_STARTS_PER_REPLICA * size.most,
+        max_surge_percent=_SURGE_PERCENT if may_be_alone else 0,
         health_check_period_s=1,
         health_check_timeout_s=15,
         graceful_shutdown_wait_loop_s=0.1,
@@ -187,13 +173,18 @@ def _bind_replicas(name: str, engine: EngineConfig, size: Size, config: ServerCo
         **count,
     )(EngineReplica)
     demand = Demand.of(engine)
-    engine = engine if demand.gpus else replace(engine, device="cpu")  # Ray hides no GPU from a rank that has none
-    timeouts = config.placement_timeout, config.stall_timeout, config.drain_timeout
-    return deployment.bind(ReplicaSettings(engine, demand, *timeouts, config.target_ongoing_requests))
+    settings = ReplicaSettings(
+        engine=demand.pin_device(engine),
+        demand=demand,
+        placement_timeout=config.placement_timeout,
+        stall_timeout=config.stall_timeout,
+        drain_timeout=config.drain_timeout,
+        target_ongoing_requests=config.target_ongoing_requests,
+        args_digest=args_digest,
+    )
+    return deployment.bind(settings)
 
 
-def _log_to_stderr() -> None:
-    logger = logging.getLogger("outrider")
-    logger.addHandler(logging.StreamHandler(sys.__stderr__))  # Serve redirects sys.stderr to its files
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+def _log_notices(config: ServerConfig) -> None:
+    for notice in config.notices:
+        SERVE_LOG.warning("notice: %s", notice)

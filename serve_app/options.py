@@ -2,8 +2,8 @@
 
 import difflib
 import json
-import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
@@ -15,13 +15,16 @@ from ..workers.config import USUAL_ADAPTER_SLOTS, EngineConfig, SpeculativeConfi
 from ..workers.errors import StartupError
 from ..workers.handoff.messages import Entrance
 from ..workers.request import Adapter
-from .foreign_options import FOREIGN, FOREIGN_SPECULATION, Foreign
+from .foreign_options import FOREIGN, FOREIGN_SPECULATION, SHORT_FLAGS, Foreign
+from .keys import KEY_VARIABLES, is_loopback, keys_from_environment
 from .scaling import Size
 from .system_prompts_file import read_system_prompts
 from .text.reasoning import REASONING_PARSERS, check_reasoning_parser
 from .text.tools.parsers import TOOL_CALL_PARSERS
 
 CONFIG_VERSION = 1
+# A shell's or Compose's, Kubernetes', a template's, and a whole value that is a shell's or Windows'.
+_VARIABLE = re.compile(r"\$\{[^{}]+\}|\$\(\w+\)|\{\{[^{}]+\}\}|^\$[A-Z][A-Z_]+$|^%[A-Z][A-Z_]+%$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +39,7 @@ class ServerConfig:
     admin_key: str | None = setting(
         None, "Key needed for /worker_status, /profile, loading adapters and a priority above the default."
     )
+    allow_unauthenticated: bool = setting(False, "Listen beyond loopback with no API key, open to all who reach it.")
     served_model_name: tuple[str, ...] = setting((), "Names of the model in the API. Default: MODEL.")
     chat_template: str | None = setting(None, "A Jinja chat template, or a file that holds one.")
     system_prompts: str | None = setting(None, "A YAML or JSON file of prompts with pinned KV, picked by task_id.")
@@ -90,6 +94,13 @@ class ServerConfig:
         if any(key is not None and key.split() != [key] for key in (*self.api_key, self.admin_key)):
             raise StartupError("api_key and admin_key must not be empty or hold white space")
 
+    def require_key_beyond_loopback(self) -> None:
+        if not (self.api_key or self.allow_unauthenticated or is_loopback(self.host)):
+            raise StartupError(
+                f"the server would answer anyone who reaches {self.host or 'this machine'}. Set OUTRIDER_API_KEY, "
+                "or --allow-unauthenticated if it is meant to be open"
+            )
+
     def _check_sizes(self) -> None:
         if self.num_replicas > 1 and (self.min_replicas, self.max_replicas) != (None, None):
             raise StartupError("num_replicas fixes the number of replicas; leave it out to use min and max_replicas")
@@ -141,11 +152,12 @@ def flag_of(name: str) -> str:
 
 
 def name_of(key: object) -> str:
-    return str(key).replace("-", "_")
+    name = str(key).replace("-", "_")
+    return SHORT_FLAGS.get(name, name)
 
 
 def read_server_options(given: Mapping[str, Any]) -> ServerConfig:
-    config = read_options(given)
+    config = read_options({**keys_from_environment(list(map(name_of, given))), **given})
     if config.engine.speculative_config.acceptance == "simulated":
         raise StartupError("simulated acceptance gives meaningless replies; it is for `outrider bench engine`")
     return config
@@ -154,18 +166,16 @@ def read_server_options(given: Mapping[str, Any]) -> ServerConfig:
 def read_options(given: Mapping[str, Any]) -> ServerConfig:
     """Raises one error that names everything wrong, so that a long command line is fixed in one go."""
     options = {name_of(key): value for key, value in given.items()}
+    problems = [f"{flag_of(name)} is given twice" for name, count in Counter(map(name_of, given)).items() if count > 1]
     # An unset variable in a template must not leave the server open.
-    problems = [
-        f"{flag_of(key)} is given, but empty" for key in ("api_key", "admin_key") if options.get(key, 1) in (None, [])
-    ]
+    problems += [f"{flag_of(name)} is given, but empty" for name in KEY_VARIABLES if options.get(name, 1) in (None, [])]
+    problems += filter(None, (_unexpanded_variable(name, value) for name, value in options.items()))
     options = {name: value for name, value in options.items() if value is not None}
     notices: list[str] = []
     if str(version := options.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         problems.append(f"the config has version {version!r}, and this release reads version {CONFIG_VERSION}")
     if not (model := options.pop("model", None)):
         problems.append("no model is given")
-    if "api_key" not in options and os.environ.get("OUTRIDER_API_KEY"):
-        options["api_key"] = os.environ["OUTRIDER_API_KEY"]
     for name in ("speculative_config", "hf_overrides"):
         if isinstance(options.get(name), str):
             options[name] = _parse_json(name, options[name], problems)
@@ -187,6 +197,17 @@ def read_options(given: Mapping[str, Any]) -> ServerConfig:
     if "system_prompts" in values:
         values["tasks"] = read_system_prompts(values["system_prompts"])
     return ServerConfig(engine=EngineConfig(model=str(model), **engine), notices=tuple(notices), **values)
+
+
+def _unexpanded_variable(name: str, value: Any) -> str | None:
+    """Taken as it is, `${KEY}` would be a key that everyone can guess."""
+    if name in ("chat_template", "speculative_config", "hf_overrides"):  # braces belong in these
+        return None
+    for text in value if isinstance(value, list) else [value]:
+        if isinstance(text, str) and (variable := _VARIABLE.search(text)):
+            remedy = f"leave it out, and set {KEY_VARIABLES[name][0]}" if name in KEY_VARIABLES else "give its value"
+            return f"{flag_of(name)} holds {variable[0]}, but variables are not expanded here; {remedy}"
+    return None
 
 
 def _check(

@@ -1,10 +1,13 @@
 import contextlib
+import os
 
 import pytest
 import torch
 
 from tests.tiny import save_model, save_tokenizer
 
+for variable in ("OUTRIDER_API_KEY", "OUTRIDER_ADMIN_KEY", "VLLM_API_KEY"):  # the developer's own
+    os.environ.pop(variable, None)
 torch.set_num_threads(1)  # tiny models gain nothing from more, and idle ones spin beside the ranks
 with contextlib.suppress(ModuleNotFoundError):  # `make gpu-check` runs without it
     from hypothesis import settings
@@ -12,7 +15,14 @@ with contextlib.suppress(ModuleNotFoundError):  # `make gpu-check` runs without 
     settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
     settings.load_profile("seeded")
 
-LONGEST_FILES = ("test_serve.py", "test_compilation.py", "test_cluster.py", "test_handoff_on_ray.py", "test_engine.py")
+LONGEST_FILES = (
+    "test_serve.py",
+    "test_updates.py",
+    "test_compilation.py",
+    "test_cluster.py",
+    "test_handoff_on_ray.py",
+    "test_engine.py",
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import secrets
 import signal
 import socket
@@ -45,17 +46,17 @@ def free_port():
             return port
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, period=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
+        time.sleep(period)
     return value
 
 
 class Server:
-    def __init__(self, key=None, admin_key=None):
-        self.port, self.key, self.admin_key = free_port(), key, admin_key or key
+    def __init__(self, key=None, admin_key=None, port=None):
+        self.port, self.key, self.admin_key = port or free_port(), key, admin_key or key
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
 
@@ -119,14 +120,15 @@ class Server:
 
 @contextlib.contextmanager
 def real_server(log, model, *flags, key=None, admin_key=None, env=None, prefix=()):
-    server = Server(key, admin_key)
     with log.open("w") as output:
-        command = [*prefix, *OUTRIDER, "serve", str(model), "--port", str(server.port), *flags]
+        command = [*prefix, *OUTRIDER, "serve", str(model), "--port", str(free_port()), *flags]
         process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, env=env)
-    server.process, server.log = psutil.Process(process.pid), log
     try:
         wait_until(lambda: process.poll() is not None or "is serving" in log.read_text(), 300)
         assert process.poll() is None, log.read_text()
+        printed_port = re.search(r"is serving .* at http://127\.0\.0\.1:(\d+)/v1\n", log.read_text())[1]
+        server = Server(key, admin_key, int(printed_port))
+        server.process, server.log, server.exit_status = psutil.Process(process.pid), log, process.poll
         yield server
     finally:
         process.send_signal(signal.SIGTERM)

@@ -37,7 +37,7 @@ def create_app(config: ServerConfig, model: ServedModel, router: Router, adapter
     # FastAPI's documentation pages load scripts from other sites.
     app = FastAPI(title="Outrider", version=__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
     max_bytes = MAX_BODY_BYTES_WITH_IMAGES if model.images.sees else MAX_BODY_BYTES
-    app.add_middleware(Guard, api_keys=config.api_key, admin_key=config.admin_key, max_bytes=max_bytes)
+    app.add_middleware(Guard, config=config, max_bytes=max_bytes)
     catalog = Catalog(config, model, adapters, router)
 
     # Requests that may wait for a grammar or an image must not take the threads that all others are tokenized in.

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..keys import is_loopback
+from ..options import ServerConfig
 from .errors import ApiError
 from .json_limits import check_json_size
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_BYTES_WITH_IMAGES = 72 << 20
 _OPEN_PATHS = ("/health", "/")
+_ADMIN_KEY = "the admin key, which --admin-key or OUTRIDER_ADMIN_KEY sets"
 
 
 @dataclass(frozen=True)
@@ -23,23 +26,25 @@ class Caller:
 
 def require_admin(caller: Caller, what: str) -> None:
     if not caller.is_admin:
-        raise ApiError(403, f"{what} needs the admin key")
+        raise ApiError(403, f"{what} needs {_ADMIN_KEY}")
 
 
 def require_priority(caller: Caller, priority: int) -> None:
     if priority < 0 and not caller.is_admin:
-        raise ApiError(403, "priority: a priority above the default needs the admin key", "priority")
+        raise ApiError(403, f"priority: a priority above the default needs {_ADMIN_KEY}", "priority")
 
 
 class Guard:
     """Plain ASGI, because Starlette's BaseHTTPMiddleware hides disconnects from the routes."""
 
-    def __init__(self, app: ASGIApp, api_keys: tuple[str, ...], admin_key: str | None, max_bytes: int) -> None:
-        self._app, self._max_bytes = app, max_bytes
-        self._callers = {_digest(key.encode()): admin_key is None for key in api_keys}
-        if admin_key is not None:
-            self._callers[_digest(admin_key.encode())] = True
-        self._anyone = None if api_keys else Caller("", is_admin=admin_key is None)
+    def __init__(self, app: ASGIApp, config: ServerConfig, max_bytes: int) -> None:
+        self._app = app
+        self._max_bytes = max_bytes
+        all_are_admins = config.admin_key is None and is_loopback(config.host)
+        self._callers = {_digest(key.encode()): all_are_admins for key in config.api_key}
+        if config.admin_key is not None:
+            self._callers[_digest(config.admin_key.encode())] = True
+        self._anyone = None if config.api_key else Caller("", is_admin=all_are_admins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS:

@@ -1,5 +1,6 @@
 """Gets a model ready for Ray, and deploys and removes the Serve application."""
 
+import asyncio
 import contextlib
 import logging
 import re
@@ -8,15 +9,18 @@ from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ...parallel.ports import free_port
 from ...parallel.topology import usable_cores
 from ...workers.errors import StartupError
+from ..keys import is_loopback
 from ..options import ServerConfig
 from .terminal import say, stage
 
 APPLICATION = "outrider"
 _HEAD = "node:__internal_head__"  # a resource of the head node alone
+_ANY_ADDRESS = ("0.0.0.0", "::", "")
 
 
 def share_cores(server: ServerConfig) -> ServerConfig:
@@ -28,21 +32,16 @@ def share_cores(server: ServerConfig) -> ServerConfig:
 
 def fetch_model(server: ServerConfig) -> ServerConfig:
     """Returns the settings with the model pinned, so that every process and every restart loads the same files."""
-    from ...workers.model.checkpoint import Checkpoint
     from ..pinning import pinned
-    from ..text.tokenizer import require_tokenizer
+    from ..preflight import check_model
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    checkpoint = Checkpoint(server.engine)
-    require_tokenizer(checkpoint.folder)
-    if server.prefill_engine:
-        checkpoint.architecture.fit(server.prefill_engine.layout)
+    checkpoint = check_model(server)
     server = pinned(server)
     for files in filter(None, (checkpoint, checkpoint.drafter)):
         # A cluster's ranks download a hub model themselves.
-        if server.engine.load_format != "dummy" and (files.is_local or server.ray_address is None):
-            if not files.is_local:
-                say(f"Fetching {files.pinned_name} ...")  # no spinner: the download draws its own bar
+        if server.engine.load_format != "dummy" and not files.is_local and server.ray_address is None:
+            say(f"Fetching {files.pinned_name} ...")  # no spinner: the download draws its own bar
             files.weight_files(allow_pickle=files is checkpoint.drafter)
     for notice in (*server.notices, *checkpoint.notices):
         say(f"notice: {notice}")
@@ -56,13 +55,15 @@ def fetch_model(server: ServerConfig) -> ServerConfig:
         download_dir=cache and str(Path(cache).expanduser().resolve()),
         speculative_config=speculation,
     )
-    return replace(server, engine=engine, served_model_name=server.model_names)
+    return replace(server, engine=engine, served_model_name=server.model_names, notices=())
 
 
-def deploy(server: ServerConfig, proxies: str = "EveryNode") -> None:
+def deploy(server: ServerConfig) -> ServerConfig:
+    """Returns the settings with the host and port that it listens on: a Serve that already runs keeps its own."""
     from ray import serve as ray_serve
 
     from ..deployments import bind
+    from ..serve_instance import at_serve_address
 
     if server.ray_address is None:
         _check_gpus(server)
@@ -78,7 +79,13 @@ def deploy(server: ServerConfig, proxies: str = "EveryNode") -> None:
             deployed.set_exception(error)
 
     try:
-        ray_serve.start(proxies, http_options={"host": server.host, "port": server.port}, logging_config=quiet)
+        on_every_node = is_loopback(server.host) or server.host in _ANY_ADDRESS  # only one node has any other address
+        http_options = {"host": server.host, "port": server.port}
+        ray_serve.start("EveryNode" if on_every_node else "HeadOnly", http_options=http_options, logging_config=quiet)
+        asked = server
+        server = at_serve_address(asked)
+        if (server.host, server.port) != (asked.host, asked.port):
+            say(f"notice: Serve already runs on this cluster, and keeps its host {server.host} and port {server.port}")
         threading.Thread(target=run, daemon=True).start()
         # Once one replica runs, Serve would try the others for ever.
         while not wait([deployed], timeout=1).done:
@@ -90,6 +97,17 @@ def deploy(server: ServerConfig, proxies: str = "EveryNode") -> None:
         if not (reason := startup_failure(messages)):
             say(messages)
         raise StartupError(reason or f"the server did not start: {error}") from None
+    return server
+
+
+def call_replicas(deployment: str, method: str, *arguments: object, timeout: float) -> list[Any]:
+    from ray import serve as ray_serve
+
+    async def call() -> list[Any]:  # a handle needs an event loop when Serve is tuned for throughput
+        handle = ray_serve.get_deployment_handle(deployment, APPLICATION)
+        return await handle.broadcast(method, *arguments).results_async(timeout_s=timeout)
+
+    return asyncio.run(call())
 
 
 def running_applications() -> list[str]:
@@ -109,43 +127,61 @@ def remove_application() -> None:
 @contextlib.contextmanager
 def application_at_head(server: ServerConfig, stage_name: str) -> Iterator[str]:
     """For a cluster with no other application. Gives a URL that every node can reach."""
-    import ray
     from ray import serve as ray_serve
 
-    [host] = [one["NodeManagerAddress"] for one in ray.nodes() if one["Alive"] and _HEAD in one["Resources"]]
+    host = _head_node()["NodeManagerAddress"]
     ray_serve.shutdown()  # one that was left with no application would keep its host and port
     try:
         with stage(stage_name):
             server = replace(server, host=host)
             with contextlib.suppress(OSError):  # the head may be another machine
                 server = replace(server, port=free_port(host))
-            deploy(server, proxies="HeadOnly")
+            server = deploy(server)
         yield url_of(server)
     finally:
         remove_application()
 
 
 def url_of(server: ServerConfig) -> str:
-    host = f"[{server.host}]" if ":" in server.host else server.host
-    return f"http://{host}:{server.port}/v1"
+    """The head always has a proxy. Other nodes have one only while they hold a replica."""
+    host = _head_node()["NodeManagerAddress"] if server.host in _ANY_ADDRESS else server.host
+    return f"http://[{host}]:{server.port}/v1" if ":" in host else f"http://{host}:{server.port}/v1"
+
+
+def answers_only_at(server: ServerConfig) -> str | None:
+    """The head's address, if the URL is for its loopback and this is another machine."""
+    import ray
+
+    head = _head_node()["NodeManagerAddress"]
+    return head if is_loopback(server.host) and head != ray.util.get_node_ip_address() else None
+
+
+def _head_node() -> dict[str, Any]:
+    import ray
+
+    return next(node for node in ray.nodes() if node["Alive"] and _HEAD in node["Resources"])
 
 
 def _check_gpus(server: ServerConfig) -> None:
     """A private Ray never grows, so there is nothing to wait for."""
-    import ray
+    from ..replica.placement import cluster_gpus
 
-    gpus = int(ray.cluster_resources().get("GPU", 0))
+    gpus = cluster_gpus()
     if server.engine.device == "cuda" and not gpus:
         raise StartupError("device is cuda, but this machine has no GPU")
     if server.engine.device != "cpu" and 0 < gpus < server.ranks:
         raise StartupError(f"TP x DP x replicas needs {server.ranks} GPUs, but this machine has {gpus}")
 
 
-def deployment_messages() -> str:
+def deployment_statuses() -> dict[str, Any]:
     from ray import serve as ray_serve
 
     application = ray_serve.status().applications.get(APPLICATION)
-    return "\n".join(one.message for one in application.deployments.values()) if application else ""
+    return application.deployments if application else {}
+
+
+def deployment_messages() -> str:
+    return "\n".join(status.message for status in deployment_statuses().values())
 
 
 def startup_failure(messages: str) -> str | None:

@@ -18,7 +18,6 @@ from ...benchmarks.draft_counts import DraftCounts
 from ...benchmarks.load import Load, Run, TakeTurn, Target, Turn, run_load
 from ...benchmarks.workloads import Prompt
 from ...workers.errors import StartupError
-from ..foreign_options import SHORT_FLAGS
 from ..options import SETTINGS, ServerConfig, flag_of, name_of, read_server_options
 from . import bench
 from .application import application_at_head, fetch_model, running_applications, share_cores
@@ -26,7 +25,7 @@ from .cluster import ray_at
 from .flags import given_settings, with_settings
 from .terminal import CommandError, say, stage
 
-_CHOSEN_HERE = ("host", "port", "api_key", "admin_key", "served_model_name")
+_CHOSEN_HERE = ("host", "port", "api_key", "admin_key", "allow_unauthenticated", "served_model_name")
 _MOST_LAYOUTS = 64
 _FINDING_TIMEOUT_S = 60
 _REPORT_DELAY_S = 0.5  # a rank reports its counts when it falls idle, just after its last reply
@@ -87,7 +86,7 @@ def _read_layout(text: str) -> dict[str, Any]:
     pairs = [part.strip().partition("=") for part in text.split(",") if text]
     if not all(name and value for name, _, value in pairs):
         raise CommandError(f"--layout takes name=value with commas between, such as tp=2,num_replicas=4; not {text!r}")
-    return {SHORT_FLAGS.get(name, name_of(name)): value for name, _, value in pairs}
+    return {name_of(name): value for name, _, value in pairs}
 
 
 def _config_of(layout: LayoutRun, common: dict[str, Any]) -> ServerConfig:
@@ -95,8 +94,8 @@ def _config_of(layout: LayoutRun, common: dict[str, Any]) -> ServerConfig:
     if fixed:
         raise CommandError(f"the layout {layout.name} cannot have its own {', '.join(map(flag_of, sorted(fixed)))}")
     try:
-        # The port is open to the cluster's network.
-        config = read_server_options(common | layout.settings | {"api_key": secrets.token_hex(16)})
+        key = secrets.token_hex(16)  # the port is open to the cluster's network
+        config = read_server_options(common | layout.settings | {"api_key": key, "admin_key": key})
         return fetch_model(config if config.ray_address else share_cores(config))
     except StartupError as error:
         raise CommandError(f"the layout {layout.name}: {error}" if layout.settings else str(error)) from None

@@ -19,7 +19,8 @@ import typer
 
 from ...benchmarks.soak.traffic import Outcome, Refused, Soak, SoakPlan
 from ...parallel.ports import free_port
-from ..options import SETTINGS, read_server_options
+from ..keys import KEY_VARIABLES
+from ..options import SETTINGS, read_options
 from .flags import given_settings, with_settings
 from .terminal import CommandError, printable, say, stage
 
@@ -47,7 +48,7 @@ def bench_soak(
         raise CommandError(f"a soak starts a private server, so it takes no {', '.join(sorted(fixed))}")
     scales = given.keys() & {"min_replicas", "max_replicas"}
     options = _DEFAULTS | ({"num_replicas": 1} if scales else {}) | given | {"model": model}
-    read_server_options(options)
+    read_options(options)
     if output and not output.parent.is_dir():
         raise CommandError(f"cannot write {output}: there is no such folder")
     plan = SoakPlan(60 * minutes, requests, clients, kill_every, seed)
@@ -107,8 +108,10 @@ def _own_server(options: dict[str, Any]) -> Iterator[tuple[str, psutil.Process]]
     port = free_port("127.0.0.1")
     config, log = (folder := Path(tempfile.mkdtemp(prefix="outrider-soak-"))) / "config.json", folder / "server.log"
     config.write_text(json.dumps(options | {"port": port}, ensure_ascii=False), encoding="utf-8")
-    command, env = [sys.executable, "-m", "outrider", "serve", "--config", str(config)], {"OUTRIDER_API_KEY": ""}
-    with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out, env=os.environ | env) as process:
+    command = [sys.executable, "-m", "outrider", "serve", "--config", str(config)]
+    key_variables = {variable for variables in KEY_VARIABLES.values() for variable in variables}
+    env = {name: value for name, value in os.environ.items() if name not in key_variables}
+    with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out, env=env) as process:
         try:
             with stage(f"Starting a server, whose log is {log}"):
                 while "is serving" not in (text := log.read_text(errors="replace")):

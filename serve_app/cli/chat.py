@@ -7,11 +7,19 @@ from typing import Annotated, Any
 import typer
 
 from ...benchmarks.client import ChatClient, ServerError
+from ..keys import KEY_VARIABLES
 from .terminal import CommandError, printable, say
 
 Url = Annotated[str, typer.Option("--url", "--base-url", help="The server, with or without /v1.")]
 Model = Annotated[str | None, typer.Option(help="Default: the first that the server lists.")]
-ApiKey = Annotated[str | None, typer.Option(envvar="OUTRIDER_API_KEY")]
+
+
+def _first_key(keys: str | None) -> str | None:
+    """The variable may list several, for the server."""
+    return next(iter((keys or "").split()), None)
+
+
+ApiKey = Annotated[str | None, typer.Option(envvar=list(KEY_VARIABLES["api_key"]), callback=_first_key)]
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 

@@ -9,7 +9,7 @@ import yaml
 
 from ...workers.errors import StartupError
 from ..options import read_server_options
-from .config_file import parsing, read_config_file, read_yaml_bytes
+from .config_file import parsing, read_config_file, read_yaml_bytes, refuse_repeated_keys
 from .ray_configs import Findings, as_keys, check_launcher_config, check_ray_service, check_serve_config
 from .terminal import CommandError, printable, say
 
@@ -26,6 +26,7 @@ def check_config(file: Annotated[Path, typer.Argument(help="YAML for Outrider, S
     """Check a config file, misspelt keys included."""
     text, findings = read_yaml_bytes(file), Findings()
     content = _document_to_check(file, text)
+    refuse_repeated_keys(file, text)
     if kind := next((kind for kind, (keys, _) in _KINDS.items() if keys & content.keys()), None):
         if kind != "a KubeRay RayService" and text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             findings.problems.append("Ray cannot read UTF-16; save it as UTF-8")

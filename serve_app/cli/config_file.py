@@ -33,8 +33,34 @@ def parsing(path: Path) -> Iterator[None]:
         raise StartupError(f"cannot read {path}: {' '.join(str(error).split())}") from None
 
 
+def refuse_repeated_keys(path: Path, text: bytes) -> None:
+    """YAML's readers let the last one win. It reads the parser's events, so that no alias is followed."""
+    open_nodes: list[list[yaml.Event] | None] = []  # of each mapping, its keys and values so far; None for a list
+    with parsing(path):
+        for event in yaml.parse(text):
+            if isinstance(event, yaml.NodeEvent) and open_nodes and (entries := open_nodes[-1]) is not None:
+                entries.append(event)
+            if isinstance(event, yaml.CollectionStartEvent):
+                open_nodes.append([] if isinstance(event, yaml.MappingStartEvent) else None)
+            elif isinstance(event, yaml.CollectionEndEvent):
+                _require_unique((open_nodes.pop() or [])[::2])
+
+
+def _require_unique(keys: list[Any]) -> None:
+    lines: dict[str, int] = {}
+    for key in keys:
+        if not isinstance(key, yaml.ScalarEvent) or key.value == "<<":
+            continue
+        name = name_of(key.value)
+        line = key.start_mark.line + 1 if key.start_mark else 0
+        if name in lines:
+            raise ValueError(f"line {line} gives {key.value[:100]} again, after line {lines[name]}")
+        lines[name] = line
+
+
 def read_config_file(path: Path) -> dict[str, Any]:
     text = read_yaml_bytes(path)
+    refuse_repeated_keys(path, text)
     with parsing(path):
         content, spelt = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader)
     if not isinstance(content, dict):

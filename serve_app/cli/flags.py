@@ -9,8 +9,8 @@ import typer
 from typer.core import TyperCommand
 
 from ...workers.config import EngineConfig
-from ..foreign_options import FOREIGN, SHORT_FLAGS
-from ..options import SETTINGS, flag_of
+from ..foreign_options import FOREIGN
+from ..options import SETTINGS, flag_of, name_of
 
 OFFLINE_SETTINGS = [*(field.name for field in fields(EngineConfig) if field.name in SETTINGS), "chat_template"]
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -62,8 +62,7 @@ class SettingsCommand(TyperCommand):
                 has_model = True
                 continue
             spelling, equals, value = word.partition("=")
-            name = spelling.lstrip("-").replace("-", "_")
-            name = SHORT_FLAGS.get(name, name)
+            name = name_of(spelling.lstrip("-"))
             values = [value] if equals else []
             if option := options.get(flag_of(name)):
                 if words and not equals and not getattr(option, "is_flag", False):

@@ -1,10 +1,7 @@
 """`outrider serve`: check all that is quick to check, then start Ray and the deployments, and wait for Ctrl-C."""
 
-import asyncio
 import contextlib
 import signal
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,24 +9,25 @@ import typer
 
 from ...parallel.ports import listen_on
 from ...workers.errors import StartupError
-from ..options import SETTINGS, read_server_options
+from ..options import SETTINGS, ServerConfig, read_server_options
 from .application import (
     APPLICATION,
+    answers_only_at,
+    call_replicas,
     deploy,
-    deployment_messages,
     fetch_model,
     remove_application,
     running_applications,
     share_cores,
-    startup_failure,
     url_of,
 )
 from .cluster import ray_at
 from .config_file import read_config_file
 from .flags import given_settings, with_settings
+from .supervisor import supervise
 from .terminal import say, stage
 
-_WATCH_PERIOD_S = 5
+_SUMMARY_TIMEOUT_S = 30
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -44,6 +42,7 @@ def serve(
     """Serve a model over an OpenAI-compatible API."""
     options = (read_config_file(config) if config else {}) | given_settings(context, settings)
     server = read_server_options(options | ({"model": model} if model else {}))
+    server.require_key_beyond_loopback()
     if server.ray_address is None:
         if detach:
             raise StartupError("--detach needs --ray-address: a private Ray ends with this command")
@@ -65,28 +64,34 @@ def serve(
             removal.callback(remove_application)
         signal.signal(signal.SIGTERM, _stop)  # Ray installs a handler of its own
         with stage("Loading the model and warming up (the first start also compiles the kernels)"):
-            deploy(server)
-        print(f"Outrider is serving {server.model_names[0]} at {url_of(server)}", flush=True)
+            server = deploy(server)
+        _announce(server)
         if detach:
             removal.pop_all()
             return
         try:
             signal.signal(signal.SIGTERM, _terminate)
-            _watch(check_ray)
+            supervise(check_ray)
         except _Terminated:
             _drain(server.drain_timeout)
             _stop()
 
 
-def _watch(check_ray: Callable[[], None]) -> None:
-    """Exit if Ray has gone, so that a supervisor can act, and say why a replica is not coming back."""
-    reported = None
-    while True:
-        time.sleep(_WATCH_PERIOD_S)
-        check_ray()
-        if (reason := startup_failure(deployment_messages())) and reason != reported:
-            say(f"error: a replica cannot restart: {reason}")
-        reported = reason
+def _announce(server: ServerConfig) -> None:
+    from ray.serve.exceptions import DeploymentUnavailableError
+
+    from ..deployments import ENGINE, PREFILL
+
+    for deployment in (ENGINE, PREFILL) if server.prefill_engine else (ENGINE,):
+        with contextlib.suppress(DeploymentUnavailableError):  # it has been scaled to zero already
+            for summary in dict.fromkeys(
+                filter(None, call_replicas(deployment, "summary", timeout=_SUMMARY_TIMEOUT_S))
+            ):
+                say(f"{deployment}: {summary}")
+    where = url_of(server)
+    if head := answers_only_at(server):
+        where += f" on the head node, {head}. To reach it from here, use --host 0.0.0.0 and a key"
+    print(f"Outrider is serving {server.model_names[0]} at {where}", flush=True)
 
 
 class _Terminated(BaseException):
@@ -99,16 +104,11 @@ def _terminate(*_: object) -> None:
 
 
 def _drain(timeout: float) -> None:
-    from ray import serve as ray_serve
-
     from ..deployments import INGRESS
-
-    async def drain() -> None:  # a handle needs an event loop when Serve is tuned for throughput
-        await ray_serve.get_deployment_handle(INGRESS, APPLICATION).broadcast("drain").results_async(timeout_s=timeout)
 
     say(f"Taking no more requests, and waiting up to {timeout:g} s for those that run ...")
     try:
-        asyncio.run(drain())
+        call_replicas(INGRESS, "drain", timeout=timeout)
     except Exception as error:  # whatever has become of Ray, the next thing is to stop
         say(f"warning: requests may be cut short: {error!r}")
 

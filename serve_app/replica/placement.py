@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sys
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 import ray
@@ -14,6 +15,7 @@ from ...workers.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+_ASK_AFTER_S = 2  # free devices are given at once
 _NOTICE_AFTER_S = 10
 
 
@@ -42,6 +44,12 @@ class Demand:
     def bundle(self) -> dict[str, float]:
         return {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
 
+    def fits_instead_of(self, other: "Demand") -> bool:
+        """By the cluster's totals, whatever nodes they are on."""
+        free = ray.available_resources()
+        freed = {name: each * other.ranks for name, each in other.bundle.items()}
+        return all(each * self.ranks <= free.get(name, 0) + freed.get(name, 0) for name, each in self.bundle.items())
+
     def shortfall(self) -> str:
         total, free = ray.cluster_resources(), ray.available_resources()
         for name, each in reversed(self.bundle.items()):
@@ -52,15 +60,30 @@ class Demand:
         return f"each of a replica's {self.ranks} rank(s) needs {each_rank} on one node, and too few nodes have that"
 
 
-async def reserve(demand: Demand, timeout: float) -> PlacementGroup:
-    """It waits, since an autoscaler adds nodes for a group that is pending. The group goes with its creator."""
-    group, start, noticed = placement_group([demand.bundle] * demand.ranks, "PACK"), time.monotonic(), False
-    while not await asyncio.to_thread(group.wait, 1):
-        waited = time.monotonic() - start
-        if waited >= timeout:
-            remove_placement_group(group)
-            raise StartupError(f"{demand.shortfall()}; gave up after the placement_timeout of {timeout:g} s")
-        if waited >= _NOTICE_AFTER_S and not noticed:
-            logger.warning("%s; waiting up to %g s for more nodes", demand.shortfall(), timeout)
-            noticed = True
+async def reserve(
+    demand: Demand, timeout: float | None, on_wait: Callable[[], Awaitable[None]] | None = None
+) -> PlacementGroup:
+    """It waits, since an autoscaler adds nodes for a group that is pending. The group goes with its creator.
+
+    `on_wait` is called once, if the devices are not free.
+    """
+    group = placement_group([demand.bundle] * demand.ranks, "PACK")
+    start = time.monotonic()
+    has_warned = False
+    try:
+        while not await asyncio.to_thread(group.wait, 1):
+            waited = time.monotonic() - start
+            if on_wait and waited >= _ASK_AFTER_S:
+                await on_wait()
+                on_wait = None
+            if timeout is None:
+                continue
+            if waited >= timeout:
+                raise StartupError(f"{demand.shortfall()}; gave up after the placement_timeout of {timeout:g} s")
+            if waited >= _NOTICE_AFTER_S and not has_warned:
+                logger.warning("%s; waiting up to %g s for more nodes", demand.shortfall(), timeout)
+                has_warned = True
+    except BaseException:
+        remove_placement_group(group)
+        raise
     return group

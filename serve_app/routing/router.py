@@ -67,6 +67,11 @@ class Router:
             busy = bool(self._flights)
             await asyncio.sleep(_DRAIN_PERIOD_S)
 
+    def fail_all(self, reason: str) -> None:
+        """No replica will come, so the requests that wait for one end now."""
+        for flight in list(self._stranded):
+            self._fail(flight, ReplicaUnavailable(reason))
+
     def require_service(self) -> None:
         if self._closed or self._pool.broken:
             raise ReplicaUnavailable("the server is stopping" if self._closed else "the engine is being restarted")
@@ -161,7 +166,7 @@ class Router:
                     self._stranded.pop(one).cancel()
                 self._on_trial = flight if flight.on_trial else self._on_trial
             elif self._pool.complete:
-                why = "the engine stopped, and came back with other weights or less memory, so the reply cannot go on"
+                why = "the engine stopped, and came back with other weights, other kernels or less memory"
                 self._fail(flight, ReplicaUnavailable(why))
 
     def _stranded_with(self, flight: Flight) -> list[Flight]:

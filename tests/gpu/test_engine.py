@@ -29,7 +29,9 @@ def started(model, gpu, **settings):
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_it_gives_the_tokens_of_a_cpu_and_never_waits_in_a_launch(eagle3, gpu, deterministic):
     expected = run(engine_for(eagle3.target, dtype="float32", **PLAIN), *JOBS)
-    engine = started(eagle3.target, gpu, dtype="float32", speculation={"method": "recycling"}, deterministic=deterministic)
+    engine = started(
+        eagle3.target, gpu, dtype="float32", speculation={"method": "recycling"}, deterministic=deterministic
+    )
     assert engine.findings[-1].name == "graphs"
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -2,16 +2,18 @@
 
 import json
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 
 from outrider import LLM, SamplingParams
 from tests.clusters import ROOT, local_cluster
-from tests.servers import OUTRIDER, Server, real_server, wait_until
+from tests.servers import OUTRIDER, Server, free_port, real_server, wait_until
 from tests.tiny import random_prompt, save_model, save_tokenizer
 from tests.workers.model.test_decoder import our_logits
 
@@ -37,13 +39,14 @@ def test_tp_2_by_dp_2_with_experts_spread_over_two_nodes(cluster, tmp_path):
     save_model(folder, "Glm4Moe")
     save_tokenizer(folder)
     flags = ["--ray-address", address, "-tp", "2", "-dp", "2", "--enable-expert-parallel", *SMALL]
+    flags += ["--device", "cpu"]
+    port = free_port()  # a Serve that already runs keeps it, and the command must print that one
+    cluster.run("serve", "start", "--address", address, "--http-port", port)
     with real_server(tmp_path / "log", folder, *flags, env=env) as server:
         ranks = server.status()["ranks"]
-        assert [(one["dp_rank"], one["tp_rank"], one["gpu"]) for one in ranks] == [
-            (dp, tp, tp) for dp in (0, 1) for tp in (0, 1)
-        ]
+        assert server.port == port and "device: 4 x CPU" in server.log.read_text()
+        assert [(one["dp_rank"], one["tp_rank"]) for one in ranks] == [(0, 0), (0, 1), (1, 0), (1, 1)]
         assert ranks[0]["node_id"] == ranks[1]["node_id"] != ranks[2]["node_id"] == ranks[3]["node_id"]
-        assert psutil.Process(ranks[1]["pid"]).environ().get("CUDA_VISIBLE_DEVICES") is None
 
         plain = server.stream(LONG | {"speculation": False})()
         assert_close_to_one_rank(plain, folder)
@@ -63,12 +66,39 @@ def test_tp_2_by_dp_2_with_experts_spread_over_two_nodes(cluster, tmp_path):
     wait_until(lambda: not server.answers() and not any(psutil.pid_exists(one["pid"]) for one in ranks))
 
 
+START_RANKS = """
+import asyncio, sys, psutil, ray
+from outrider.serve_app.replica.placement import Demand, reserve
+from outrider.serve_app.replica.rank_group import RankGroup
+from outrider.workers.config import EngineConfig
+
+async def start(config):
+    demand = Demand.of(config)
+    ranks = RankGroup(demand.pin_device(config), demand, await reserve(demand, 60), 60)
+    await ranks._number_ranks()
+    print([(site.gpu, psutil.Process(site.pid).environ().get("CUDA_VISIBLE_DEVICES")) for site in ranks.sites])
+    await ranks.start()
+
+ray.init(sys.argv[1], log_to_driver=False)
+asyncio.run(start(EngineConfig(model=sys.argv[2], tensor_parallel_size=2)))
+"""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_ranks_that_are_given_gpus_see_each_others_and_never_fall_back_to_the_cpu(cluster, tiny_model):
+    done = cluster.run(sys.executable, "-c", START_RANKS, cluster.address, tiny_model, status=1)
+    assert done.stdout == "[(0, None), (1, None)]\n"
+    assert "StartupError: this rank is to run on a GPU" in done.stderr
+
+
 @pytest.mark.slow
 def test_tp_3_across_the_nodes(cluster, tmp_path):
     address, env, folder = cluster.address, cluster.env, tmp_path / "model"
     save_model(folder)
     save_tokenizer(folder)
-    with real_server(tmp_path / "log", folder, "--ray-address", address, "-tp", "3", *SMALL, env=env) as server:
+    with real_server(
+        tmp_path / "log", folder, "--ray-address", address, "-tp", "3", "--device", "cpu", *SMALL, env=env
+    ) as server:
         assert len({one["node_id"] for one in server.status()["ranks"]}) == 2
         plain = server.stream(LONG | {"speculation": False})()
         assert_close_to_one_rank(plain, folder)

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -85,6 +86,14 @@ def test_keys(server):
     assert [server.call("/v1/completions", urgent, key)[0] for key in ("one", "boss")] == [403, 200]
 
 
+def test_it_says_what_it_runs_on(server):
+    pattern = (
+        r"Engine: device: 2 x CPU; dtype: bfloat16; kernels: Numba for .*; KV cache: (.*) tokens; drafters: lookup"
+    )
+    tokens = re.search(pattern, server.log.read_text())[1]
+    assert tokens == f"{16 * server.status()['kv_blocks_total']:,}"
+
+
 def test_a_request_id_is_taken_or_made_returned_and_logged(server):
     headers = server.call("/v1/completions", {"prompt": "x", "max_tokens": 1}, headers={"X-Request-Id": "mine-1"})[2]
     assert headers.get_all("X-Request-Id") == ["mine-1"]
@@ -154,6 +163,19 @@ def test_a_stream_outlives_a_rank_that_is_killed_or_paused(server, fault, rank, 
     server.wait_until_clean()
 
 
+def test_a_stream_outlives_serves_controller_and_a_rank_that_die_together(server):
+    body = {"prompt": "Once upon a time", "seed": 7, "max_tokens": 150, "ignore_eos": True}
+    expected = server.stream(body)()
+    rank = psutil.Process(server.status()["ranks"][0]["pid"])
+    processes = server.process.children(recursive=True)
+    [controller] = [process for process in processes if "ServeController" in "".join(process.cmdline()[:1])]
+    whole = server.stream(body | {"speculation": False})
+    controller.kill()
+    rank.kill()
+    assert whole() == expected
+    server.wait_until_clean()
+
+
 def test_ctrl_c_leaves_no_process_behind(server):
     processes = server.process.children(recursive=True)
     with server.open_request(ENDLESS | {"stream": True}):
@@ -183,14 +205,25 @@ def test_asking_for_a_gpu_that_is_not_there_does_not_wait_for_ever(tiny_model):
 
 
 @pytest.mark.slow
-def test_it_outlives_a_hangup_under_nohup_says_why_a_restart_fails_and_exits_with_its_ray(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model, tmp_path / "model")
-    with real_server(tmp_path / "log", folder, prefix=["nohup"]) as server:
+def test_it_outlives_a_hangup_under_nohup_and_exits_with_its_ray(tiny_model, tmp_path):
+    with real_server(tmp_path / "log", tiny_model, prefix=["nohup"]) as server:
         server.process.send_signal(signal.SIGHUP)
-        (folder / "model.safetensors").unlink()
-        psutil.Process(server.status()["ranks"][0]["pid"]).kill()
-        wait_until(lambda: "cannot restart" in server.log.read_text(), 120)
+        assert server.call("/v1/completions", {"prompt": "a"})[0] == 200
         next(one for one in server.process.children() if one.name() == "raylet").kill()
-        wait_until(lambda: server.process.status() == psutil.STATUS_ZOMBIE)
-    assert "has no model.safetensors" in server.log.read_text()
+        assert wait_until(server.exit_status) == 1
     assert "Stopping" not in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_a_server_that_cannot_recover_ends_its_streams_and_exits_with_the_reason(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    with real_server(tmp_path / "log", folder, "--hf-overrides", '{"max_position_embeddings": 8192}') as server:
+        (folder / "model.safetensors").unlink()
+        rank = psutil.Process(server.status()["ranks"][0]["pid"])
+        whole = server.stream(ENDLESS | {"speculation": False})
+        rank.kill()
+        with pytest.raises(openai.APIError, match="cannot be started"):
+            whole()
+        assert wait_until(server.exit_status) == 1
+    last_line = server.log.read_text().splitlines()[-1]
+    assert last_line.startswith("error: no Engine replica can be started") and "has no model.safetensors" in last_line

@@ -5,6 +5,12 @@ import pytest
 from outrider.serve_app.cli.main import main
 
 
+@pytest.fixture(autouse=True)
+def no_ray_starts(monkeypatch):
+    """Many of Ray's functions start one unasked, and that one would reach beyond loopback."""
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray was started in the test's own process"))
+
+
 @pytest.fixture
 def outrider(monkeypatch, capsys):
     def run(*words):

@@ -135,6 +135,13 @@ def test_typical_vllm_command_lines(settings_of, line, expected):
     assert {name: attrgetter(name)(config) for name in expected} == expected
 
 
+def test_short_flags_are_keys_of_a_config_file_too(settings_of, tmp_path):
+    (tmp_path / "serve.yaml").write_text("tp: 2\ndp: 3\nep: true\nq: int8")
+    engine = settings_of("m", "--config", tmp_path / "serve.yaml", "--data-parallel-size", "4").engine
+    assert (engine.tensor_parallel_size, engine.data_parallel_size) == (2, 4)
+    assert engine.enable_expert_parallel and engine.quantization == "int8"
+
+
 def test_all_refusals_come_in_one_message(outrider):
     _, _, errors = outrider("serve", "m", "-pp", "4", "--kv-cache-dtype", "fp8", "--tokenizer", "t", "--colour")
     [line] = errors.splitlines()
