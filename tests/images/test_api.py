@@ -62,6 +62,11 @@ def ask(server, first):
     return server.call(CHAT, body)[:2]
 
 
+def test_a_junk_exif_header_changes_no_answer(server, expected):
+    _, reply = ask(server, part_of(file_of(PHOTO, exif=b"Exif\0\0not a header")))
+    assert reply["choices"][0]["token_ids"] == expected.outputs[0].token_ids
+
+
 def test_data_urls_and_allowed_hosts(server, host, expected):
     for source in (PHOTO, f"{host.url}/photo", f"{host.url}/moved"):
         _, reply = ask(server, part_of(source))

@@ -1,8 +1,11 @@
 """Photos as people have them."""
 
+import io
+import struct
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from outrider.workers.vision.photos import read_photo
 from tests.images.pictures import file_of, noise
@@ -43,6 +46,30 @@ def test_a_photo_that_was_taken_sideways_stands_upright(kind):
     exif[0x0112] = 6  # its left edge is the top
     upright = np.array(read_photo(file_of(stored, kind, exif=exif)), int)
     assert upright.shape == (64, 32, 3) and upright[8, 24] == pytest.approx(RED, abs=8)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_read_as_pillow_reads_it(kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = file_of(noise(8, 4), kind, exif=exif)
+    assert np.array_equal(read_photo(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("junk", [b"not a header", b"II*\0", b"II+\0\x08\0\0\0"])
+def test_sound_pixels_under_a_junk_exif_header_are_used(kind, junk):
+    photo = read_photo(file_of(noise(8, 4), kind, exif=b"Exif\0\0" + junk))
+    assert np.array_equal(photo, Image.open(io.BytesIO(file_of(noise(8, 4), kind))))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_junk_in_another_tag_does_not_hide_the_orientation(kind):
+    sideways = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"ab")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + sideways + resolution_as_text + bytes(4)
+    assert read_photo(file_of(noise(8, 4), kind, exif=exif)).size == (4, 8)
 
 
 @pytest.mark.parametrize(

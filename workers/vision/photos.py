@@ -2,10 +2,19 @@
 
 import io
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 MAX_PIXELS = 64 << 20
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+_TURNS_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def read_photo(data: bytes) -> Image.Image:
@@ -14,13 +23,23 @@ def read_photo(data: bytes) -> Image.Image:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as stored:
             if stored.width * stored.height > MAX_PIXELS:  # known from the header alone
                 raise Image.DecompressionBombError
-            return _on_white(ImageOps.exif_transpose(stored))
+            stored.load()  # here, so that broken pixels are not taken for a broken EXIF header
+            return _on_white(_upright(stored))
     except Image.UnidentifiedImageError:
         raise ValueError(f"is not an image in one of these formats: {', '.join(_FORMATS)}") from None
     except Image.DecompressionBombError:
         raise ValueError(f"has more than {MAX_PIXELS} pixels") from None
     except Exception as error:  # each decoder has kinds of its own
         raise ValueError(f"is broken: {error}") from None
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Not `ImageOps.exif_transpose`, which also writes the header anew, and so fails on junk in any other tag."""
+    try:
+        turn = _TURNS_BY_ORIENTATION[image.getexif()[ExifTags.Base.Orientation]]
+    except Exception:  # nothing to turn, or a header that cannot be read: a viewer shows the pixels as they are
+        return image
+    return image.transpose(turn)
 
 
 def _on_white(image: Image.Image) -> Image.Image:
