@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -82,6 +83,57 @@ def test_attention_and_shared_experts_of_a_mixture(tmp_path):
     )
     [request] = ask(engine, describe(tmp_path, tmp_path / "a"))
     assert_follows(reference, request, *run_requests(engine, [request]))
+
+
+def in_transformers(model, folder):
+    reference = base_model(model)
+    reference.load_adapter(str(folder))
+    return reference.eval()
+
+
+def in_peft(model, folder):
+    return peft.PeftModel.from_pretrained(base_model(model), folder)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "load"),
+    [
+        ("model.{}.weight", in_transformers),
+        ("model.{}.default.weight", in_transformers),
+        ("model.model.{}.weight", in_transformers),
+        ("{}.weight", in_transformers),
+        ("base_model.model.{}.weight", in_transformers),
+        ("base_model.model.base_model.model.model.{}.weight", in_transformers),
+        ("base_model.model.model.{}.default.weight", in_peft),
+    ],
+)
+def test_tensor_names_that_transformers_or_peft_take(model, tmp_path, spelling, load):
+    saved = save_with_peft(model, tmp_path, alpha_pattern={r"^model\.layers\.1\.self_attn\.o_proj": 30})
+    weights = tmp_path / "adapter_model.safetensors"
+    renamed = {
+        spelling.format(name.removeprefix("base_model.model.model.").removesuffix(".weight")): tensor
+        for name, tensor in load_file(weights).items()
+    }
+    save_file(renamed, weights)
+    engine = engine_for(model, max_loras=1)
+    [request] = ask(engine, describe(model, tmp_path))
+    [reply] = run_requests(engine, [request])
+    assert_follows(saved, request, reply)
+    assert_follows(load(model, tmp_path), request, reply)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "problem"),
+    [("model.", "lora_A of model.layers.0.self_attn.q_proj twice"), ("model.vision_model.", "not model.vision_model")],
+)
+def test_another_prefix_never_replaces_a_factor(model, variants, tmp_path, prefix, problem):
+    folder = shutil.copytree(variants[1][0].path, tmp_path / "copy")
+    tensors = load_file(folder / "adapter_model.safetensors")
+    name = "layers.0.self_attn.q_proj.lora_A.weight"
+    tensors[prefix + name] = tensors[f"base_model.model.model.{name}"] * 2
+    save_file(tensors, folder / "adapter_model.safetensors")
+    with pytest.raises(AdapterError, match=problem):
+        describe(model, folder)
 
 
 def test_a_pinned_prompt_is_the_base_models_alone(model, variants):

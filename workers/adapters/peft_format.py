@@ -19,7 +19,11 @@ from ..request import Adapter
 MAX_NAME_LENGTH = 256
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MOST_BYTES = {_CONFIG: 1 << 20, _WEIGHTS: 8 << 30}
-_FACTOR = re.compile(r"base_model\.model\.((?:\w+\.)*?(?:text_|language_)?model\.(layers\..+))\.lora_([AB])\.weight")
+_FACTOR = re.compile(
+    r"(?:base_model\.model\.)*"  # PEFT adds one each time that it wraps a model, and transformers needs none
+    r"(?P<module>(?:(?:\w+\.)*?(?:text_|language_)?model\.)?(?P<projection>layers\..+))"
+    r"\.lora_(?P<side>[AB])(?:\.default)?\.weight"  # a plain state dict still has the adapter's name
+)
 _APPLIED = "peft_type r lora_alpha alpha_pattern rank_pattern use_rslora bias init_lora_weights"
 # They say what was trained, and how. The tensors show all that came of it.
 _HARMLESS = """task_type auto_mapping peft_version base_model_name_or_path revision inference_mode target_modules
@@ -76,14 +80,24 @@ def _check_options(config: dict[str, Any]) -> None:
 def _factors_of(
     tensors: dict[str, Tensor], config: dict[str, Any], model: Architecture, max_rank: int
 ) -> dict[str, Factors]:
-    shapes, factors = _projections(model), {}
+    shapes = _projections(model)
     matches = {name: _FACTOR.fullmatch(name) for name in sorted(tensors)}
     base = config.get("base_model_name_or_path")
     origin = f"; it was made for {base}" if base else ""
-    if strays := [name for name, match in matches.items() if not match or f"model.{match[2]}" not in shapes]:
+    if strays := [name for name, match in matches.items() if not match or _projection_of(match) not in shapes]:
         raise AdapterError(f"only this model's attention and dense MLPs can be adapted, not {_some(strays)}{origin}")
-    for module, name in {match[1]: f"model.{match[2]}" for match in matches.values() if match}.items():
-        down, up = (tensors.get(f"base_model.model.{module}.lora_{side}.weight") for side in "AB")
+    sides: dict[tuple[str, str], Tensor] = {}
+    modules: dict[str, str] = {}  # each projection as the adapter spells it
+    for match in filter(None, matches.values()):
+        name = _projection_of(match)
+        if (name, match["side"]) in sides:
+            raise AdapterError(f"it holds lora_{match['side']} of {name} twice, under different names")
+        sides[name, match["side"]] = tensors[match.string]
+        modules[name] = match["module"]
+    factors = {}
+    for name, module in modules.items():
+        down = sides.get((name, "A"))
+        up = sides.get((name, "B"))
         if down is None or up is None:
             raise AdapterError(f"{name} lacks one of lora_A and lora_B")
         (outputs, inputs), rank = shapes[name], len(down)
@@ -93,16 +107,22 @@ def _factors_of(
             raise AdapterError(f"its rank is {rank}, and max_lora_rank is {max_rank}")
         if not all(one.is_floating_point() and one.itemsize > 1 and one.isfinite().all() for one in (down, up)):
             raise AdapterError(f"its {name} does not hold finite numbers of 16 bits or more")
-        factors[name] = Factors(down, up, _alpha_of(module, config) / rank ** (0.5 if config.get("use_rslora") else 1))
+        alpha = _alpha_of((module, name), config)
+        factors[name] = Factors(down, up, alpha / rank ** (0.5 if config.get("use_rslora") else 1))
     if not factors:
         raise AdapterError("it has no tensors")
     return factors
 
 
-def _alpha_of(module: str, config: dict[str, Any]) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return float(next(own, config.get("lora_alpha", 8)))
+def _projection_of(factor: re.Match[str]) -> str:
+    return f"model.{factor['projection']}"
+
+
+def _alpha_of(spellings: tuple[str, ...], config: dict[str, Any]) -> float:
+    for pattern, alpha in (config.get("alpha_pattern") or {}).items():
+        if any(re.fullmatch(rf"(.*\.)?({pattern})", spelling) for spelling in spellings):
+            return float(alpha)
+    return float(config.get("lora_alpha", 8))
 
 
 def _projections(model: Architecture) -> dict[str, tuple[int, int]]:
