@@ -64,6 +64,58 @@ def test_a_mistake_is_named_with_its_file(read, text, reason):
         read(text)
 
 
+@pytest.mark.parametrize("form", ["tasks:\n  support: {}\n", "- task_id: support\n  prompt: {}\n"])
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "You are the #1 assistant. Be brief.",
+        "You are\n    the #1 assistant.",
+        "You are the\n    #1 assistant.",
+        "#1 assistant,\n    that is you.",
+        "#1 assistant",
+        "!Important be brief.",
+        "! Be brief.",
+        "!!! Be brief.",
+        '!include "prompt.txt"',
+        "&co is our name.",
+        "*Always* be brief.",
+        "[Be brief]",
+        "> Be brief.",
+        "@user is your friend.",
+    ],
+)
+def test_a_prompt_that_yaml_would_not_read_whole_must_be_quoted(read, form, prompt):
+    with pytest.raises(StartupError, match="put the prompt in quotes"):
+        read(form.format(prompt))
+    assert read(form.format(json.dumps(prompt))).tasks == {"support": prompt}
+
+
+def test_comments_anchors_and_wrapped_lines_that_lose_nothing(read):
+    text = """
+version: 1  # may be left out
+tasks:  # ours
+  # a comment
+  quoted: "You are #1."  # a comment
+  block: |-  # a comment
+    # Rules
+    You are #1.
+  plain: Write C# & more!
+    # a comment
+  first: &same Be
+    brief.
+  #off: Be long.
+  second: *same
+"""
+    assert read(text).tasks == {
+        "quoted": "You are #1.",
+        "block": "# Rules\nYou are #1.",
+        "plain": "Write C# & more!",
+        "first": "Be brief.",
+        "second": "Be brief.",
+    }
+    assert read("- task_id: 7  # a comment\n  prompt: Be brief.").tasks == {"7": "Be brief."}
+
+
 def test_a_missing_file_broken_json_and_a_prompt_past_the_context(read):
     with pytest.raises(StartupError, match="cannot read /no/such"):
         read_options({"model": "any", "system_prompts": "/no/such"})
