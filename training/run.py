@@ -15,6 +15,7 @@ from ..serve_app.text.tokenizer import require_tokenizer
 from ..workers.errors import StartupError
 from ..workers.model.checkpoint import Checkpoint
 from ..workers.model.files import read_json
+from ..workers.model.fingerprint import model_facts, weights_digest
 from ..workers.startup import pick_device
 from .acceptance import Acceptance
 from .config import TrainingConfig
@@ -48,7 +49,7 @@ def train_head(config: TrainingConfig, prompts: Prompts | None, ray_address: str
         config.output.parent.mkdir(parents=True, exist_ok=True)
         if not os.access(config.output.parent, os.W_OK):
             raise StartupError(f"cannot write to {config.output.parent}")
-        with folder.claimed(identity_of(config, target, prompts)), showing_progress():
+        with folder.claimed(identity_of(config, target, prompts), details_of(config, target)), showing_progress():
             if on_ray:
                 from .ray_workers import run_on_ray
 
@@ -75,6 +76,11 @@ def identity_of(config: TrainingConfig, target: Checkpoint, prompts: Prompts | N
         "--chat-template": config.chat_template,
         "--num-workers": config.num_workers,
     }
+
+
+def details_of(config: TrainingConfig, target: Checkpoint) -> dict[str, Any]:
+    """What they also depend on, and a work folder may not have recorded yet."""
+    return model_facts(config.engine, target) | {"the model's weights": weights_digest(target)}
 
 
 @contextmanager

@@ -47,8 +47,8 @@ class WorkFolder:
         self.checkpoint, self.result = path / "checkpoint.pt", path / "result.json"
 
     @contextmanager
-    def claimed(self, identity: dict[str, Any]) -> Iterator[None]:
-        """Starts a run or resumes it. `identity` is all that the files depend on."""
+    def claimed(self, identity: dict[str, Any], details: dict[str, Any]) -> Iterator[None]:
+        """Starts a run or resumes it. The files depend on `identity` and on `details`, which older folders lack."""
         self.path.mkdir(parents=True, exist_ok=True)
         if not self._run.exists() and any(one.name not in ("lock", "partial") for one in self.path.iterdir()):
             raise StartupError(f"{self.path} holds other files; pick another --work-dir")
@@ -57,10 +57,12 @@ class WorkFolder:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise StartupError(f"another run is using {self.path}") from None
-            if self._run.exists():
-                self._check(read_json(self._run), identity)
-            else:
-                write_json(self._run, {"format_version": FORMAT_VERSION} | identity)
+            stored = read_json(self._run) if self._run.exists() else {"format_version": FORMAT_VERSION} | identity
+            is_recorded = "details" in stored
+            stored.setdefault("details", details)
+            self._check(stored, identity, details)
+            if not is_recorded:
+                write_json(self._run, stored)
             yield
 
     def of_worker(self, rank: int) -> Path:
@@ -77,9 +79,11 @@ class WorkFolder:
     def write_ledger(self, rank: int, ledger: Ledger) -> None:
         write_json(self.of_worker(rank) / "ledger.json", asdict(ledger))
 
-    def _check(self, stored: dict[str, Any], identity: dict[str, Any]) -> None:
+    def _check(self, stored: dict[str, Any], identity: dict[str, Any], details: dict[str, Any]) -> None:
         advice = "remove it or pick another --work-dir"
         if (version := stored.get("format_version")) != FORMAT_VERSION:
             raise StartupError(f"{self.path} has format {version!r}, and this release reads {FORMAT_VERSION}; {advice}")
-        if differing := [name for name, value in identity.items() if stored.get(name) != value]:
+        differing = [name for name, value in identity.items() if stored.get(name) != value]
+        differing += [name for name in stored["details"] | details if stored["details"].get(name) != details.get(name)]
+        if differing:
             raise StartupError(f"{self.path} is from a run that differs in {', '.join(differing)}; {advice}")

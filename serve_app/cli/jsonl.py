@@ -1,6 +1,7 @@
 """Reads the JSONL files that users bring."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,11 @@ def read_jsonl(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         raise CommandError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise CommandError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def is_absent(value: Any) -> bool:
+    """pandas writes a missing value as null or as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _parse(line: str, place: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ import typer
 
 from ..options import read_options
 from .flags import given_settings, with_settings
-from .jsonl import read_jsonl
+from .jsonl import is_absent, read_jsonl
 from .terminal import CommandError, printable, say
 
 _SETTINGS = [
@@ -54,7 +55,7 @@ def train_draft(
         draft_vocab_size=draft_vocab_size,
         num_workers=num_workers,
     )
-    prompts = read_prompts(read_jsonl(data), str(data)) if data else None
+    prompts = read_prompts(_records_in(data), str(data)) if data else None
     if ray_address is None and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:  # under `ray job submit`
         ray_address = "auto"
 
@@ -73,3 +74,8 @@ def train_draft(
         f"at {speedup.tokens_per_step:.2f} tokens a step ({speedup.prompts} held-out prompts)"
     )
     print(printable(f"outrider serve {shlex.quote(model)} --speculative-config {flag}"))
+
+
+def _records_in(data: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    for place, record in read_jsonl(data):
+        yield place, {key: value for key, value in record.items() if not is_absent(value)}

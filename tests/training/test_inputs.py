@@ -4,6 +4,7 @@ import random
 import pytest
 
 from outrider.serve_app.cli.jsonl import read_jsonl
+from outrider.serve_app.cli.train_draft import _records_in
 from outrider.serve_app.text.tokenizer import Tokenizer
 from outrider.training import prompts as prompts_module
 from outrider.training.acceptance import count_steps
@@ -35,6 +36,12 @@ def test_three_formats_read_the_same_from_any_editor(tmp_path):
     assert sorted((one.content for one in first.items), key=len) == [[USER], shared, "Why?"]
     assert first.digest == second.digest
     assert [one.content for one in first.items] == [one.content for one in second.items]
+
+
+def test_what_pandas_writes_for_a_missing_value_is_absent(tmp_path):
+    missing = {"prompt": float("nan"), "messages": float("nan"), "conversations": None}
+    (tmp_path / "data").write_text("\n".join(json.dumps(missing | line) for line in LINES))
+    assert read_prompts(_records_in(tmp_path / "data"), "data").digest == prompts_of(LINES).digest
 
 
 def test_a_large_file_is_sampled_from_end_to_end(monkeypatch):

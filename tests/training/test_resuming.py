@@ -7,16 +7,27 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from outrider.training.store import SampleStore
 from outrider.training.trainer import Trainer
 from outrider.training.work_folder import WorkFolder
+from outrider.training.worker import Worker
 from outrider.training.writer import Writer
 from outrider.workers.errors import StartupError
 from tests.tiny import edit_json, save_model, save_tokenizer
 from tests.training.runs import train_draft, untimed
 
 pytestmark = pytest.mark.usefixtures("counted_time")
+
+FIRST_RELEASES_RUN = """{
+  "format_version": 1,
+  "model": "e1b20398a95de3a9636799ad670c868057cb5faf74aa946b406aab73c9c462ea",
+  "--data": null,
+  "--chat-template": null,
+  "--num-workers": 1
+}
+"""
 
 
 class Killed(BaseException):
@@ -111,13 +122,33 @@ def test_a_work_folder_is_refused_to_another_run(tmp_path):
         train_draft(model, "--output", tmp_path / "head")
     assert "differs in --data;" in refusal("--data", data)
     assert "holds other files" in refusal("--work-dir", model)
+    assert "differs in --dtype, --quantization;" in refusal("--dtype", "bfloat16", "--quantization", "int8")
+    save_tokenizer(model, template="{{ messages }}")
+    assert "differs in the model's chat_template.jinja;" in refusal()
+    save_tokenizer(model)
     weights.lm_head.weight.data += 1
     weights.save_pretrained(model)
-    assert "differs in model;" in refusal()
+    assert "differs in model, the model's weights;" in refusal()
     edit_json(work / "run.json", format_version=2)
     assert "has format 2, and this release reads 1" in refusal()
 
 
+def test_a_work_folder_with_no_details_opens_and_is_guarded_from_there(tmp_path):
+    model = tmp_path / "model"
+    save_tokenizer(model)
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 260}
+    config |= {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    (model / "config.json").write_text(json.dumps(config))
+    save_file({"lm_head.weight": torch.arange(64.0)}, model / "model.safetensors")
+    (tmp_path / "head.work").mkdir()
+    (tmp_path / "head.work" / "run.json").write_text(FIRST_RELEASES_RUN)
+
+    with watching(Worker, "__init__", 1, kill), pytest.raises(Killed):
+        train_draft(model, "--output", tmp_path / "head")
+    code, _, said = train_draft(model, "--output", tmp_path / "head", "--quantization", "int8")
+    assert code == 1 and "differs in --quantization;" in said
+
+
 def test_two_runs_do_not_share_a_work_folder(tmp_path):
-    with WorkFolder(tmp_path).claimed({}), pytest.raises(StartupError, match="another run is using"):
-        WorkFolder(tmp_path).claimed({}).__enter__()
+    with WorkFolder(tmp_path).claimed({}, {}), pytest.raises(StartupError, match="another run is using"):
+        WorkFolder(tmp_path).claimed({}, {}).__enter__()
