@@ -4,27 +4,24 @@ import asyncio
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ...workers.errors import InvalidRequest
 from ...workers.params import SamplingParams
 from ..jobs.backlog import Answer, Backlog, Line
-from ..logit_bias import biases_by_id
-from ..options import ServerConfig, read_options
+from ..options import ServerConfig, flag_of, read_options
 from .application import fetch_model, share_cores
 from .cluster import ray_at
 from .flags import OFFLINE_SETTINGS, given_settings, with_settings
 from .jsonl import read_jsonl
+from .origin_file import OriginFile
 from .progress import progress_bar
 from .results_file import open_results, result_line
 from .terminal import CommandError, printable, say, stage
-
-_PARAMS = [field.name for field in fields(SamplingParams)]
 
 
 @with_settings([*OFFLINE_SETTINGS, "reasoning_parser", "ray_address", "num_replicas", "placement_timeout"])
@@ -36,6 +33,9 @@ def generate(
     output: Annotated[Path | None, typer.Option(help="Write JSONL results to this new file.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on where --output ends, if it exists.")] = False,
     chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a user's message.")] = False,
+    pass_through: Annotated[
+        list[str] | None, typer.Option(help="A column of your own that is named like an API field; may be repeated.")
+    ] = None,
     max_tokens: int = 256,
     temperature: float | None = None,
     top_k: int | None = None,
@@ -46,6 +46,8 @@ def generate(
     **settings: Any,
 ) -> None:
     """Generate with no server."""
+    from .input_lines import LineReader  # it needs FastAPI, which other commands should not wait for
+
     if bool(prompt) == bool(input):
         raise CommandError("give either --prompt or --input")
     if resume and not output:
@@ -55,17 +57,35 @@ def generate(
         raise CommandError("--system-prompts is for `outrider serve`; put the system message in each line's messages")
     if config.engine.data_parallel_size > 1:
         raise CommandError("--data-parallel-size is for `outrider serve`; here, use --num-replicas")
-    params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, stop=stop
+    flags: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "seed": seed,
+        "stop": stop or None,
+    }
+    SamplingParams(**flags)  # so that no line is blamed for a flag
+    reader = LineReader(
+        model=model,
+        adapters=[entry.partition("=")[0] for entry in config.engine.lora_modules],
+        flags=flags,
+        chat=chat,
+        pass_through=pass_through or (),
     )
     records = read_jsonl(input) if input else (("--prompt", {"prompt": text}) for text in prompt or ())
-    lines = [_read_line(place, record, params, chat) for place, record in records]
+    lines = [reader.read(place, record) for place, record in records]
     if not lines:
         raise CommandError(f"{input} holds no prompts")
 
-    with open_results(output, lines, resume) if output else contextlib.nullcontext() as results:
+    with open_results(output, lines, resume, model) if output else contextlib.nullcontext() as results:
         kept, failures = (results.kept, results.failures) if results else (0, [])
         emit = results.append if results else partial(print, flush=True)
+        origin = results.origin if results else None
+        if origin:
+            own = flags | {"chat": chat, "pass_through": sorted(reader.pass_through)}
+            config = _check_origin(origin, config, own)
 
         def write(line: Line, answer: Answer) -> None:
             emit(result_line(line, answer) if input or output else printable(answer.fields["outputs"][0]["text"]))
@@ -75,12 +95,27 @@ def generate(
         if kept:
             say(f"{output} already holds {kept} of {len(lines)}")
         if rest := lines[kept:]:
-            engines = _across_ray(config) if config.ray_address or config.num_replicas > 1 else _here(config, rest)
+            on_ray = config.ray_address or config.num_replicas > 1
+            engines = _across_ray(config, origin) if on_ray else _here(config, rest)
             bar = progress_bar(len(lines), kept, live=bool(output) or not sys.stdout.isatty())
             with engines as work_off, bar if input else contextlib.nullcontext(lambda _: None) as advance:
                 work_off(Backlog(rest, write, advance))
     if failures:
         raise CommandError(f"{len(failures)} replies ended early, the first at {failures[0]}")
+
+
+def _check_origin(origin: OriginFile, config: ServerConfig, flags: dict[str, Any]) -> ServerConfig:
+    """Returns the settings with the revision pinned, so that the model that was checked is the one that loads."""
+    from ...workers.model.checkpoint import Checkpoint
+    from ..jobs.origin import settings_facts, weights_facts
+
+    checkpoint = Checkpoint(config.engine)
+    config = replace(config, engine=replace(config.engine, revision=checkpoint.revision))
+    origin.require_settings(settings_facts(config, checkpoint) | {flag_of(name): flags[name] for name in flags})
+    is_here = all(files.is_local for files in (checkpoint, checkpoint.drafter) if files)
+    if is_here or not config.ray_address:  # or else only the cluster's nodes download them
+        origin.require_weights(weights_facts(config.engine))
+    return config
 
 
 @contextlib.contextmanager
@@ -96,25 +131,10 @@ def _here(config: ServerConfig, lines: list[Line]) -> Iterator[Callable[[Backlog
 
 
 @contextlib.contextmanager
-def _across_ray(config: ServerConfig) -> Iterator[Callable[[Backlog], None]]:
+def _across_ray(config: ServerConfig, origin: OriginFile | None) -> Iterator[Callable[[Backlog], None]]:
     config = fetch_model(config if config.ray_address else share_cores(config))
     with ray_at(config.ray_address, config.ranks * (config.engine.cpu_threads or 1)):
         from ..jobs.crew import Crew
 
-        yield lambda backlog: asyncio.run(Crew(config, backlog, say).work_off())
-
-
-def _read_line(place: str, record: dict[str, Any], defaults: SamplingParams, chat: bool) -> Line:
-    prompt, messages = record.get("prompt"), record.get("messages")
-    is_conversation = isinstance(messages, list) and messages and all(isinstance(turn, dict) for turn in messages)
-    if not ((isinstance(prompt, str | list) and messages is None) or (is_conversation and prompt is None)):
-        raise CommandError(f"{place} needs either `prompt`, a text, or `messages`, a list of role and content")
-    given = {key: record[key] for key in _PARAMS if record.get(key) is not None}
-    if record.get("return_loss"):
-        given.setdefault("prompt_logprobs", 0)
-    try:
-        if isinstance(given.get("logit_bias"), dict):
-            given["logit_bias"] = biases_by_id(given["logit_bias"])
-        return Line(place, record, replace(defaults, **given), as_message=chat)
-    except InvalidRequest as error:
-        raise CommandError(f"{place}: {error}") from None
+        require_weights = origin.require_weights if origin else None
+        yield lambda backlog: asyncio.run(Crew(config, backlog, say, require_weights).work_off())

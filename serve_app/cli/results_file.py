@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ..jobs.backlog import Answer, Line
+from .origin_file import OriginFile, answer_digest
 from .terminal import CommandError
 
 _ADDED = ("outputs", "hidden_state", "logits", "prompt_logprobs", "loss")
@@ -20,18 +21,28 @@ def result_line(line: Line, answer: Answer) -> str:
 class ResultsFile:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file = path, file
-        self.kept = 0  # lines that an earlier run answered
-        self.failures: list[str] = []  # among those
+        self._digests: list[str] = []  # of the answers of earlier runs
+        self._torn_at: int | None = None  # where what is to be written anew begins
+        self.failures: list[str] = []  # among those answers
+        self.origin: OriginFile | None = None  # a pipe has none
+
+    @property
+    def kept(self) -> int:
+        """Lines that an earlier run answered."""
+        return len(self._digests)
 
     def append(self, text: str) -> None:
+        if self.origin:
+            self.origin.cover(text)
         try:
+            self.drop_torn_end()
             self._file.write(text.encode() + b"\n")
             self._file.flush()
         except OSError as error:
             raise CommandError(f"cannot write {self._path}: {error.strerror}; --resume goes on from there") from None
 
     def resume(self, lines: Sequence[Line]) -> None:
-        """Changes nothing unless all that the file holds belongs to these lines."""
+        """Raises unless all that the file holds belongs to these lines. It changes nothing."""
         length = 0
         with self._path.open("rb") as earlier:
             for text in earlier:
@@ -43,18 +54,28 @@ class ResultsFile:
                     else:
                         self._check_torn(text.rstrip(b"\0"), lines[self.kept])
                 length += len(text) if text.endswith(b"\n") else 0
-        self._file.truncate(length)
+        self._torn_at = length
+
+    def drop_torn_end(self) -> None:
+        """As late as can be, so that a run which is refused leaves the file as it was."""
+        if self._torn_at is not None:
+            self._file.truncate(self._torn_at)
+            self._torn_at = None
+
+    def read_origin(self, model: str) -> None:
+        self.origin = OriginFile(self._path, model, self._digests)
 
     def _keep(self, text: bytes, line: Line) -> None:
         try:
             result = json.loads(text)
             reasons = {output["finish_reason"] for output in result["outputs"]}
+            digest = answer_digest(result)
         except (ValueError, LookupError, TypeError, RecursionError):
             raise self._mismatch(f"its result {self.kept + 1} is not one of `outrider generate`") from None
         if json.dumps(_own_fields(result), sort_keys=True) != json.dumps(_own_fields(line.record), sort_keys=True):
             raise self._mismatch(f"{line.place} has changed since it was answered")
         self.failures += [f"{line.place}: {reason}" for reason in sorted(reasons & {"error", "timeout"})][:1]
-        self.kept += 1
+        self._digests.append(digest)
 
     def _check_torn(self, text: bytes, line: Line) -> None:
         start = json.dumps(_own_fields(line.record)).removesuffix("}").encode() + b", "
@@ -66,7 +87,7 @@ class ResultsFile:
 
 
 @contextlib.contextmanager
-def open_results(path: Path, lines: Sequence[Line], resume: bool) -> Iterator[ResultsFile]:
+def open_results(path: Path, lines: Sequence[Line], resume: bool, model: str) -> Iterator[ResultsFile]:
     with contextlib.ExitStack() as cleanup:
         try:
             file = path.open("ab")
@@ -78,9 +99,12 @@ def open_results(path: Path, lines: Sequence[Line], resume: bool) -> Iterator[Re
                     results.resume(lines)
                 elif path.stat().st_size:
                     raise CommandError(f"{path} exists; go on with --resume, remove it, or pick another --output")
+                if path.resolve().is_file():  # /dev/stdout may lead to a file that has no name
+                    results.read_origin(model)
         except OSError as error:
             raise CommandError(f"cannot write {path}: {error.strerror}") from None
         yield results
+        results.drop_torn_end()
 
 
 def _lock(file: BinaryIO, path: Path) -> None:

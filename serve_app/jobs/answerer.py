@@ -29,7 +29,8 @@ class Answerer(OfflineEngine):
             try:
                 self._requests(line)
             except InvalidRequest as error:
-                raise StartupError(f"{line.place}: {error}") from None
+                field = line.structure_field if error.field == "structured_outputs" else error.field
+                raise StartupError(f"{line.place}: {field}: {error.problem}") from None
 
     def work_off(self, backlog: Backlog) -> None:
         while not backlog.is_done:
@@ -50,23 +51,26 @@ class Answerer(OfflineEngine):
         return {number: self._answer(*self._open.pop(number)) for number in complete}
 
     def _requests(self, line: Line) -> list[Request]:
-        prompt, messages = line.record.get("prompt", ""), line.record.get("messages")
-        if line.as_message and not messages and isinstance(prompt, str):
-            messages = [{"role": "user", "content": prompt}]
-        return self.prepare_chat(messages, line.params) if messages else self.prepare(prompt, line.params)
+        if line.messages:
+            return self.prepare_chat(line.messages, line.params, line.template_arguments)
+        if isinstance(line.prompt, str) and not line.add_special_tokens:
+            return self.prepare(self.tokenizer.encode(line.prompt, add_special_tokens=False), line.params)
+        return self.prepare(line.prompt, line.params)
 
     def _answer(self, line: Line, requests: list[Request]) -> Answer:
         result = self._result(requests, [self._updates.pop(request.id) for request in requests])
-        return Answer(_describe(result, line.record), next(filter(None, (one.error for one in result.outputs)), None))
+        return Answer(_describe(result, line), next(filter(None, (one.error for one in result.outputs)), None))
 
 
-def _describe(result: RequestOutput, record: dict[str, Any]) -> dict[str, Any]:
-    optional = ("reasoning", "logprobs", "cumulative_logprob")
+def _describe(result: RequestOutput, line: Line) -> dict[str, Any]:
+    optional = ["reasoning", "logprobs", "cumulative_logprob"]
+    if line.return_token_ids:
+        optional.append("token_ids")
     outputs = [_present(one, "text", "finish_reason", *optional) for one in result.outputs]
     described = {"outputs": outputs} | _present(result, "hidden_state", "logits")
-    if record.get("prompt_logprobs") is not None:
+    if line.return_prompt_logprobs:
         described["prompt_logprobs"] = result.prompt_logprobs
-    if record.get("return_loss") and result.prompt_logprobs:
+    if line.return_loss and result.prompt_logprobs:
         described["loss"] = loss_of(filter(None, result.prompt_logprobs))
     return msgspec.json.decode(msgspec.json.encode(described))  # which makes null of what is not finite
 

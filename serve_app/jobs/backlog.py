@@ -10,12 +10,19 @@ from ...workers.params import SamplingParams
 _MOST_UNWRITTEN = 1 << 16  # answers wait in memory for a slow line before them
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Line:
     place: str  # for error messages
-    record: dict[str, Any]
+    record: dict[str, Any]  # as the user wrote it
     params: SamplingParams
-    as_message: bool  # its prompt goes through the chat template
+    prompt: str | list[int] = ""  # unless there are messages
+    add_special_tokens: bool = True
+    messages: list[dict[str, Any]] | None = None
+    template_arguments: dict[str, Any] | None = None
+    structure_field: str = "structured_outputs"  # the name that the line gave it
+    return_token_ids: bool = False
+    return_prompt_logprobs: bool = False
+    return_loss: bool = False
 
 
 @dataclass(frozen=True)

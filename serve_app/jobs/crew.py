@@ -25,6 +25,11 @@ class _Replica:
     def locate(self) -> str:
         return ray.util.get_node_ip_address()
 
+    def identify(self, config: ServerConfig) -> dict[str, Any]:
+        from .origin import weights_facts
+
+        return weights_facts(config.engine)
+
     def start(self, config: ServerConfig) -> int:
         from .answerer import Answerer
 
@@ -39,7 +44,15 @@ class _Replica:
 
 
 class Crew:
-    def __init__(self, config: ServerConfig, backlog: Backlog, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        config: ServerConfig,
+        backlog: Backlog,
+        say: Callable[[str], None],
+        require_weights: Callable[[dict[str, Any]], None] | None = None,
+    ) -> None:
+        """`require_weights` hears which weights each replica has before it loads them, and raises to end the job."""
+        self._require_weights = require_weights
         self._demand, self._backlog, self._say = Demand.of(config.engine), backlog, say
         # Ray hides no GPU from an actor that has reserved none.
         self._config = config if self._demand.gpus else replace(config, engine=replace(config.engine, device="cpu"))
@@ -79,6 +92,8 @@ class Crew:
         host, held = await actor.locate.remote(), set[int]()
         self._placed += 1
         try:
+            if self._require_weights:
+                self._require_weights(await actor.identify.remote(self._config))
             room = min(await actor.start.remote(self._config), self._share)
             self._say(f"{name} is ready on {host}")
             await self._check(actor)

@@ -4,10 +4,13 @@ import json
 
 import psutil
 import pytest
+import torch
 
 from outrider import LLM, SamplingParams
 from tests.clusters import ROOT, local_cluster
+from tests.hub_cache import HUB_ID, cache_as_hub_model
 from tests.servers import Server, wait_until
+from tests.tiny import save_model
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +61,28 @@ def test_a_batch_outlives_a_replica_and_resumes_after_its_job_is_stopped(cluster
         record | {"outputs": [{"text": one.outputs[0].text, "finish_reason": "length"}]}
         for record, one in zip(records, LLM(tiny_model).generate(["abc"] * 600, params), strict=True)
     ]
+
+
+def test_the_replicas_tell_whether_a_hub_model_is_the_same(cluster, tiny_model, tmp_path):
+    source = tmp_path / "in.jsonl"
+    results = tmp_path / "out.jsonl"
+    cache = tmp_path / "cache"
+    command = ["--runtime-env-json", json.dumps({"env_vars": {"HF_HUB_OFFLINE": "1"}}), *OUTRIDER, "generate"]
+    flags = ["--input", source, "--output", results, "--resume", "--download-dir", cache, *ON_THE_CLUSTER]
+    cache_as_hub_model(tiny_model, cache, "a" * 40)
+    source.write_text('{"prompt": "a", "max_tokens": 2}\n')
+    cluster.job("submit", *command, HUB_ID, *flags)
+
+    tuned = cache_as_hub_model(tiny_model, cache, "b" * 40)
+    model = save_model(tuned, dtype=torch.bfloat16)
+    model.lm_head.weight.data += 1
+    model.save_pretrained(tuned)
+    source.write_text(source.read_text() * 2)
+    log = cluster.job("submit", *command, HUB_ID, *flags, status=1)
+    assert "differs in the model's weights" in log and "Traceback" not in log
+    assert len(results.read_text().splitlines()) == 1
+
+    assert "2 of 2 done" in cluster.job("submit", *command, tiny_model, *flags)
 
 
 @pytest.mark.parametrize(

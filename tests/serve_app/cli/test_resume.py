@@ -13,7 +13,8 @@ ANSWER = Answer({"outputs": [{"text": "\n", "finish_reason": "stop"}], "prompt_l
 
 
 def lines_of(records):
-    return [Line(f"line {number}", record, SamplingParams(), False) for number, record in enumerate(records, 1)]
+    numbered = enumerate(records, 1)
+    return [Line(place=f"line {number}", record=record, params=SamplingParams()) for number, record in numbered]
 
 
 WHOLE = "".join(result_line(line, ANSWER) + "\n" for line in lines_of(RECORDS)).encode()
@@ -21,7 +22,7 @@ WHOLE = "".join(result_line(line, ANSWER) + "\n" for line in lines_of(RECORDS)).
 
 def finish(path, records=RECORDS):
     lines = lines_of(records)
-    with open_results(path, lines, resume=True) as results:
+    with open_results(path, lines, resume=True, model="model") as results:
         for line in lines[results.kept :]:
             results.append(result_line(line, ANSWER))
     return results
