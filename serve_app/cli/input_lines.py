@@ -71,7 +71,7 @@ class LineReader:
     def _line(self, place: str, record: dict[str, Any], given: dict[str, Any]) -> Line:
         body = ChatBody.model_validate(given) if "messages" in given else CompletionBody.model_validate(given)
         params = body.sampling_params()
-        _refuse_what_is_ignored(given, body, params)
+        _refuse_what_is_ignored(given, body)
         _refuse_overwriting(place, record, body)
         line = Line(
             place=place,
@@ -111,19 +111,29 @@ def _as_the_server_says(error: ValidationError) -> tuple[str, str]:
     return str(refusal.param), refusal.detail.replace("Input should be", "must be")
 
 
-def _refuse_what_is_ignored(given: Mapping[str, Any], body: ChatBody | CompletionBody, params: SamplingParams) -> None:
+def _refuse_what_is_ignored(given: Mapping[str, Any], body: ChatBody | CompletionBody) -> None:
     """Goes by what a field does, so that one which the API gains later is never dropped in silence."""
     kind = type(body)
     if body.prompt_only:
         raise InvalidRequest(body.max_tokens_field, "must be at least 1")
-    for name in sorted(body.model_fields_set - _PASSED_ON):
+    for name in sorted(given.keys() & kind.model_fields.keys() - _PASSED_ON):
         default = kind.model_fields[name].get_default(call_default_factory=True)
-        if getattr(body, name) != default and body.model_copy(update={name: default}).sampling_params() == params:
+        if getattr(body, name) != default and not _changes_params(name, given, kind):
             raise InvalidRequest(name, "is not supported by `outrider generate`")
     for name in sorted(given.keys() & _API_FIELDS.keys() - kind.model_fields.keys() - kind.unsupported.keys()):
         if given[name] != _API_FIELDS[name].get_default(call_default_factory=True):
             needs = "`prompt`, without --chat" if kind is ChatBody else "`messages` or --chat"
             raise InvalidRequest(name, f"has a meaning only with {needs}")
+
+
+def _changes_params(name: str, given: Mapping[str, Any], kind: type[GenerationBody]) -> bool:
+    if name in GenerationBody.model_fields:
+        kind = GenerationBody  # which has no default length that a value could happen to equal
+    without = {key: value for key, value in given.items() if key != name}
+    try:
+        return kind.model_validate(without).sampling_params() != kind.model_validate(given).sampling_params()
+    except InvalidRequest:  # other fields depend on it
+        return True
 
 
 def _refuse_overwriting(place: str, record: Mapping[str, Any], body: GenerationBody) -> None:

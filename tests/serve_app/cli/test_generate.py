@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+from pydantic import model_validator
 
 from outrider import LLM, SamplingParams
 from outrider.serve_app.api.schemas import CompletionBody
@@ -104,8 +105,10 @@ def test_a_field_that_the_api_gains_is_honoured_or_refused(monkeypatch):
         heat: float | None = None
         colour: str | None = None
 
-        def sampling_params(self):
-            return SamplingParams(temperature=self.heat)
+        @model_validator(mode="after")
+        def _take_the_other_name(self):
+            self.temperature = self.heat
+            return self
 
     monkeypatch.setattr(input_lines, "CompletionBody", Later)
     assert read({"prompt": "a", "heat": 2}).params.temperature == 2
@@ -121,6 +124,10 @@ def test_fields_as_sampling_params_spells_them(question):
     assert line.params == SamplingParams(**fields, logit_bias={7: 1}, max_tokens=256, top_k=4)
 
 
+def test_a_chats_logprobs_as_the_api_spells_them():
+    assert read({"messages": HI, "logprobs": True, "top_logprobs": 3}).params.logprobs == 3
+
+
 def test_values_that_change_nothing_and_own_columns_are_taken():
     neutral = {"model": "base", "stream": False, "tools": [], "response_format": {"type": "text"}, "best_of": 1}
     own = {"id": 3, "label": "cat", "loss": "mine", "task_id": "HumanEval/0", "temperature": "warm"}
@@ -130,11 +137,12 @@ def test_values_that_change_nothing_and_own_columns_are_taken():
     assert own.items() <= line.record.items()
 
 
-def test_a_template_sees_past_calls_as_in_the_server_and_keys_of_its_own():
+def test_a_template_sees_past_calls_as_in_the_server_and_keys_of_its_own(generate):
     call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": '{"at": 1}'}}
-    [turn] = read({"messages": [{"role": "assistant", "tool_calls": [call], "thinking": "hm"}]}).messages
-    assert turn["tool_calls"][0]["function"]["arguments"] == {"at": 1}
-    assert turn["thinking"] == "hm"
+    template = "{{ raise_exception(messages[0].thinking ~ messages[0].tool_calls[0].function.arguments.at) }}"
+    messages = [{"role": "assistant", "tool_calls": [call], "thinking": "saw "}]
+    _, _, said = generate([{"messages": messages}], "--chat-template", template)
+    assert "saw 1" in said
 
 
 @pytest.mark.parametrize(
