@@ -28,15 +28,16 @@ def run_on_ray(config: TrainingConfig, prompts: Prompts | None, address: str | N
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
         from ray.train.v2.api.exceptions import TrainingFailedError
 
+        from ..serve_app.replica.placement import cluster_gpus
         from ..workers.actor import RUNTIME_ENV
 
-        resources = ray.cluster_resources()
-        use_gpu = engine.device == "cuda" or (engine.device == "auto" and "GPU" in resources)
+        gpus = cluster_gpus()
+        use_gpu = engine.device == "cuda" or (engine.device == "auto" and gpus > 0)
         cpus = (engine.cpu_threads or 1) if address else 1
         if not address:
             engine = replace(engine, cpu_threads=engine.cpu_threads or max(1, usable_cores() // workers))
-            if use_gpu and (gpus := resources.get("GPU", 0)) < workers:
-                raise StartupError(f"--num-workers is {workers}, and this machine has {gpus:.0f} GPU(s)")
+            if use_gpu and gpus < workers:
+                raise StartupError(f"--num-workers is {workers}, and this machine has {gpus} GPU(s)")
         config = replace(config, engine=replace(engine, device="cuda" if use_gpu else "cpu"))
         run_config = RunConfig(storage_path=str(config.work_dir / "ray"), worker_runtime_env=RUNTIME_ENV)
         trainer = DataParallelTrainer(

@@ -126,6 +126,7 @@ def _here(config: ServerConfig, lines: list[Line]) -> Iterator[Callable[[Backlog
         from ..jobs.answerer import Answerer
 
         answerer = Answerer(config)
+    say(f"Engine: {answerer.engine.summary}")
     answerer.check(lines)
     yield answerer.work_off
 

@@ -54,8 +54,7 @@ class Crew:
         """`require_weights` hears which weights each replica has before it loads them, and raises to end the job."""
         self._require_weights = require_weights
         self._demand, self._backlog, self._say = Demand.of(config.engine), backlog, say
-        # Ray hides no GPU from an actor that has reserved none.
-        self._config = config if self._demand.gpus else replace(config, engine=replace(config.engine, device="cpu"))
+        self._config = replace(config, engine=self._demand.pin_device(config.engine))
         self._share = math.ceil(len(backlog.lines) / config.num_replicas)
         self._unchecked = list(backlog.lines)
         self._checking = asyncio.Lock()
