@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import logging
 import re
-import threading
+import time
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,8 @@ from .terminal import say, stage
 APPLICATION = "outrider"
 _HEAD = "node:__internal_head__"  # a resource of the head node alone
 _ANY_ADDRESS = ("0.0.0.0", "::", "")
+_QUIET = {"enable_access_log": False}  # the ingress logs each generation itself
+_START_PERIOD_S = 0.5
 
 
 def share_cores(server: ServerConfig) -> ServerConfig:
@@ -63,41 +64,53 @@ def deploy(server: ServerConfig) -> ServerConfig:
     from ray import serve as ray_serve
 
     from ..deployments import bind
-    from ..serve_instance import at_serve_address
+    from ..serve_instance import wait_for_proxies
 
     if server.ray_address is None:
         _check_gpus(server)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-    quiet = {"enable_access_log": False}  # the ingress logs each generation itself
-    deployed: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            ray_serve.run(bind(server), name=APPLICATION, logging_config=quiet)
-            deployed.set_result(None)
-        except BaseException as error:
-            deployed.set_exception(error)
-
     try:
-        on_every_node = is_loopback(server.host) or server.host in _ANY_ADDRESS  # only one node has any other address
-        http_options = {"host": server.host, "port": server.port}
-        ray_serve.start("EveryNode" if on_every_node else "HeadOnly", http_options=http_options, logging_config=quiet)
-        asked = server
-        server = at_serve_address(asked)
-        if (server.host, server.port) != (asked.host, asked.port):
-            say(f"notice: Serve already runs on this cluster, and keeps its host {server.host} and port {server.port}")
-        threading.Thread(target=run, daemon=True).start()
-        # Once one replica runs, Serve would try the others for ever.
-        while not wait([deployed], timeout=1).done:
-            if reason := startup_failure(deployment_messages()):
-                raise StartupError(reason)
-        deployed.result()
+        server = _start_serve(server)
+        target = ray_serve.RunTarget(bind(server), name=APPLICATION, logging_config=_QUIET)
+        ray_serve.run_many([target], wait_for_applications_running=False)
+        _wait_until_running()
+        wait_for_proxies()
     except RuntimeError as error:
-        messages = deployment_messages()
-        if not (reason := startup_failure(messages)):
-            say(messages)
-        raise StartupError(reason or f"the server did not start: {error}") from None
+        raise StartupError(f"the server did not start: {error}") from None
     return server
+
+
+def _start_serve(asked: ServerConfig) -> ServerConfig:
+    from ray import serve as ray_serve
+
+    from ..serve_instance import at_serve_address
+
+    on_every_node = is_loopback(asked.host) or asked.host in _ANY_ADDRESS  # only one node has any other address
+    http_options = {"host": asked.host, "port": asked.port}
+    ray_serve.start("EveryNode" if on_every_node else "HeadOnly", http_options=http_options, logging_config=_QUIET)
+    server = at_serve_address(asked)
+    if (server.host, server.port) != (asked.host, asked.port):
+        say(f"notice: Serve already runs on this cluster, and keeps its host {server.host} and port {server.port}")
+    return server
+
+
+def _wait_until_running() -> None:
+    """Serve's own wait would sit through its retries, which go on for ever once one replica runs."""
+    from ray import serve as ray_serve
+
+    while True:
+        application = ray_serve.status().applications.get(APPLICATION)
+        if application is None:
+            raise StartupError("the application was removed as it started")
+        if application.status == "RUNNING":
+            return
+        messages = "\n".join(status.message for status in application.deployments.values())
+        if reason := startup_failure(messages):
+            raise StartupError(reason)
+        if application.status == "DEPLOY_FAILED":
+            say(messages)
+            raise StartupError(f"the server did not start: {application.message}")
+        time.sleep(_START_PERIOD_S)
 
 
 def call_replicas(deployment: str, method: str, *arguments: object, timeout: float) -> list[Any]:
@@ -178,10 +191,6 @@ def deployment_statuses() -> dict[str, Any]:
 
     application = ray_serve.status().applications.get(APPLICATION)
     return application.deployments if application else {}
-
-
-def deployment_messages() -> str:
-    return "\n".join(status.message for status in deployment_statuses().values())
 
 
 def startup_failure(messages: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Callable, Iterator
 
 from ...workers.errors import StartupError
@@ -12,6 +13,7 @@ from .terminal import stage
 @contextlib.contextmanager
 def ray_at(address: str | None, cpus: int) -> Iterator[Callable[[], None]]:
     """Gives a function that raises once that Ray has died. `cpus` is what a private one offers."""
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a thread's call after the shutdown would start a default Ray
     with contextlib.ExitStack() as cleanup:
         with stage(f"Joining Ray at {address}" if address else "Starting Ray"):
             check_ray = cleanup.enter_context(_joined_ray(address) if address else embedded_ray(cpus))
