@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
-from numbers import Integral
+from numbers import Real
 from os import PathLike, fspath
 from typing import Any
 
@@ -70,7 +70,7 @@ class LLM:
 def _each_prompt(prompts: Any) -> Any:
     if isinstance(prompts, Mapping):
         raise InvalidRequest("prompts", "must be a text, a list of token ids, or a list of those")
-    return [prompts] if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral)) else prompts
+    return [prompts] if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Real)) else prompts
 
 
 def _build(kind: Any, settings: Mapping[str, Any]) -> Any:

@@ -1,12 +1,15 @@
 """What a caller asks for, with the range of each value."""
 
 import numbers
+import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from .errors import InvalidRequest
+from .request import LogitBias
 
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
@@ -19,6 +22,7 @@ MAX_BEAMS = 64
 MAX_LOGIT_IDS = 16_384
 MAX_SALT_LENGTH = 1024
 MAX_TIMEOUT_S = 7 * 24 * 3600
+_EXACT_FLOATS = 2**53  # a larger float may have been rounded from another whole number
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -83,6 +87,9 @@ class SamplingParams:
             value: Any = getattr(self, name)
             if value is None and getattr(SamplingParams, name) is None:
                 continue
+            if kind is numbers.Integral:
+                value = whole(value)
+                object.__setattr__(self, name, value)
             if not (isinstance(value, kind) and lowest <= value <= highest):  # type: ignore[operator]
                 what = "a whole number" if kind is numbers.Integral else "a number"
                 raise InvalidRequest(name, f"must be {what} from {lowest} to {highest}")
@@ -113,6 +120,9 @@ class SamplingParams:
             raise InvalidRequest("logit_bias", f"takes up to {MAX_BIASES} token ids, each with a bias from -100 to 100")
         if isinstance(self.return_logits, list | tuple) and not 0 < len(self.return_logits) <= MAX_LOGIT_IDS:
             raise InvalidRequest("return_logits", f"takes from 1 to {MAX_LOGIT_IDS} token ids, or true for all")
+        for name in ("stop_token_ids", "return_logits"):
+            if isinstance(ids := getattr(self, name), list | tuple):
+                object.__setattr__(self, name, type(ids)(token_ids(name, ids)))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest("min_tokens", "must not be above max_tokens")
         if self.num_beams > 1:
@@ -125,6 +135,31 @@ class SamplingParams:
             if getattr(self, name) not in (None, *neutral):
                 raise InvalidRequest(name, f"must be {neutral[0]} or absent with num_beams, which does not sample")
 
+    @cached_property
+    def biases(self) -> LogitBias | None:
+        """`logit_bias` as requests hold it: made once, however many prompts these settings serve."""
+        if not self.logit_bias:
+            return None
+        return LogitBias(token_ids("logit_bias", self.logit_bias), tuple(map(float, self.logit_bias.values())))
+
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
+
+
+def whole(value: Any) -> Any:
+    """20 for 20.0, which is how pandas writes a column of whole numbers that has a gap. All else stays as it is."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < _EXACT_FLOATS:
+        return int(value)
+    return value
+
+
+def token_ids(field: str, ids: Iterable[Any]) -> tuple[int, ...]:
+    """A tuple of ints comes back itself, so that requests can share it."""
+    try:
+        tokens = tuple(ids)
+        if set(map(type, tokens)) <= {int}:
+            return tokens
+        return tuple(operator.index(whole(token)) for token in tokens)
+    except TypeError:
+        raise InvalidRequest(field, "token ids must be whole numbers") from None

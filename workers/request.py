@@ -4,6 +4,22 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
+class LogitBias:
+    """One object serves all the requests of a call."""
+
+    token_ids: tuple[int, ...]  # all different
+    values: tuple[float, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Bar:
+    """Tokens that may not come at the start of a reply."""
+
+    token_ids: tuple[int, ...]
+    until: int  # the first position at which they may
+
+
+@dataclass(frozen=True, slots=True)
 class Penalties:
     """What changes a row's logits by its history."""
 
@@ -12,10 +28,9 @@ class Penalties:
     presence: float = 0.0  # in the reply alone
     frequency: float = 0.0
     no_repeat_ngram_size: int = 0
-    biased: tuple[int, ...] = ()
-    biases: tuple[float, ...] = ()
-    barred: tuple[int, ...] = ()  # at positions below `barred_until`
-    barred_until: int = 0
+    logit_bias: LogitBias | None = None
+    suppressed: tuple[int, ...] = ()
+    bars: tuple[Bar, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,18 +1,17 @@
 """Turns what a caller asks for into the requests of a running engine."""
 
-import contextlib
 import hashlib
-import operator
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from .errors import InvalidRequest
-from .params import SamplingParams
-from .request import Adapter, Beams, Image, Penalties, Request, Sampling, Scoring, Stopping, Thinking
+from .params import SamplingParams, token_ids
+from .request import Adapter, Bar, Beams, Image, Penalties, Request, Sampling, Scoring, Stopping, Thinking
 
 _GREEDY_BELOW = 1e-5
+_NO_SEED = -1  # as in llama.cpp and vLLM
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,8 @@ class GenerationDefaults:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class RequestRules:
         sampling, scoring = self._sampling(params, len(tokens), stopping), self._scoring(params)
         speculation = params.speculation if width == 1 else 0
         expected = self.checked_ids("prediction", prediction)
-        seed = secrets.randbits(64) if params.seed is None else int(params.seed)
+        seed = secrets.randbits(64) if params.seed is None or params.seed == _NO_SEED else int(params.seed)
         return [
             Request(
                 id=secrets.token_hex(12),
@@ -125,10 +126,9 @@ class RequestRules:
         return f"this model's {limit} {self.max_length} tokens, prompt and reply together"
 
     def checked_ids(self, field: str, ids: Sequence[int]) -> tuple[int, ...]:
-        with contextlib.suppress(TypeError):
-            tokens = tuple(map(operator.index, ids))
-            if not tokens or 0 <= min(tokens) <= max(tokens) < self.vocab_size:
-                return tokens
+        tokens = token_ids(field, ids)
+        if not tokens or 0 <= min(tokens) <= max(tokens) < self.vocab_size:
+            return tokens
         raise InvalidRequest(field, f"token ids must be whole numbers from 0 to {self.vocab_size - 1}")
 
     def _remembers_replies(self, tenant: str | None, cache_salt: str | None) -> bool:
@@ -152,19 +152,28 @@ class RequestRules:
         )
 
     def _penalties(self, params: SamplingParams, prompt_length: int, stopping: Stopping) -> Penalties | None:
-        biases, barred = params.logit_bias or {}, stopping.token_ids if stopping.min_tokens else ()
+        if params.biases:
+            self.checked_ids("logit_bias", params.biases.token_ids)
         penalties = Penalties(
             reply_start=prompt_length,
             repetition=float(self._setting(params, "repetition_penalty")),
             presence=float(params.presence_penalty),
             frequency=float(params.frequency_penalty),
             no_repeat_ngram_size=int(self._setting(params, "no_repeat_ngram_size")),
-            biased=self.checked_ids("logit_bias", list(biases)),
-            biases=tuple(map(float, biases.values())),
-            barred=tuple(token for token in sorted(barred) if 0 <= token < self.vocab_size),
-            barred_until=prompt_length + min(stopping.min_tokens, stopping.max_tokens) if barred else 0,
+            logit_bias=params.biases,
+            suppressed=self.defaults.suppress_tokens,
+            bars=self._bars(prompt_length, stopping),
         )
         return None if penalties == Penalties(prompt_length) else penalties
+
+    def _bars(self, prompt_length: int, stopping: Stopping) -> tuple[Bar, ...]:
+        bars = []
+        ends = tuple(token for token in sorted(stopping.token_ids) if 0 <= token < self.vocab_size)
+        if ends and stopping.min_tokens:
+            bars.append(Bar(ends, until=prompt_length + min(stopping.min_tokens, stopping.max_tokens)))
+        if self.defaults.begin_suppress_tokens:
+            bars.append(Bar(self.defaults.begin_suppress_tokens, until=prompt_length + 1))
+        return tuple(bars)
 
     def _scoring(self, params: SamplingParams) -> Scoring | None:
         ids = params.return_logits

@@ -4,13 +4,15 @@ Only the scores of tokens in the history are touched. Where several entries add 
 so the order in which a GPU takes them does not show.
 """
 
+from collections import defaultdict
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..model.columns import upload
 from ..model.sampled_rows import SampledRows
-from ..request import Penalties
+from ..request import LogitBias, Penalties
 from ..speculation.tree import MAX_NODES
 
 _BARRED = -1e30  # finite, so that a grammar which allows nothing else still has its way
@@ -18,19 +20,42 @@ _HISTORY_TOKENS = 1 << 22  # of all the rows that are worked on at once
 
 
 def add_biases(scores: Tensor, rows: SampledRows) -> None:
-    """`logit_bias`, and the end tokens that `min_tokens` bars."""
+    """`logit_bias`. The trees of one call share theirs, so it reaches the device once."""
+    biases: dict[int, LogitBias] = {}
+    trees: dict[int, list[int]] = defaultdict(list)
+    for tree, one in _penalties(rows).items():
+        if one.logit_bias:
+            biases[id(one.logit_bias)] = one.logit_bias
+            trees[id(one.logit_bias)].append(tree)
+    for key, bias in biases.items():
+        tokens = upload(np.array(bias.token_ids, np.int64), scores.device)
+        values = upload(np.array(bias.values, np.float32), scores.device)
+        scores[rows.of_trees(trees[key])[:, None], tokens] += values
+
+
+def suppress(scores: Tensor, rows: SampledRows) -> None:
+    """The model's `suppress_tokens`."""
+    trees: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for tree, one in _penalties(rows).items():
+        if one.suppressed:
+            trees[one.suppressed].append(tree)
+    for suppressed, own in trees.items():
+        tokens = upload(np.array(suppressed, np.int64), scores.device)
+        scores[rows.of_trees(own)[:, None], tokens] += _BARRED
+
+
+def bar_early_tokens(scores: Tensor, rows: SampledRows) -> None:
+    """The end tokens that `min_tokens` bars, and the model's `begin_suppress_tokens`."""
     parts = []
     for tree, one in _penalties(rows).items():
-        barred = one.barred if rows.most_lengths[tree] - MAX_NODES < one.barred_until else ()
-        if tokens := one.biased + barred:
-            until = [np.inf] * len(one.biased) + [one.barred_until] * len(barred)
-            entries = np.array([tokens, [*one.biases, *[_BARRED] * len(barred)], until])
-            own = np.arange(rows.tree_starts[tree], rows.tree_starts[tree + 1])
-            parts.append(np.vstack([own.repeat(len(tokens)), np.tile(entries, len(own))]))
+        for bar in one.bars:
+            if rows.most_lengths[tree] - MAX_NODES < bar.until:
+                own = np.arange(rows.tree_starts[tree], rows.tree_starts[tree + 1])
+                parts.append(np.reshape(np.meshgrid(own, bar.token_ids, bar.until), (3, -1)))
     if parts:
-        at, tokens_at, values, until_at = upload(np.hstack(parts), scores.device)
-        applying = rows.positions[at.long()] < until_at
-        scores.view(-1).index_add_(0, (at * scores.shape[1] + tokens_at).long(), (values * applying).float())
+        at, tokens, until = upload(np.hstack(parts), scores.device)
+        is_early = rows.positions[at] < until
+        scores.view(-1).index_add_(0, at * scores.shape[1] + tokens, is_early * _BARRED)
 
 
 def penalize(scores: Tensor, rows: SampledRows) -> None:

@@ -17,12 +17,12 @@ from ..report import Report, bits, floats
 from .acceptance import Acceptance, DraftLogits
 from .logprobs import logprob_table, read_logprobs
 from .masks import apply_masks
-from .penalties import add_biases, penalize
+from .penalties import add_biases, bar_early_tokens, penalize, suppress
 
 Processor = Callable[[Tensor, SampledRows], None]
 """Changes the float32 scores of the trees that ask for it, in place. A row's result depends on its own path alone."""
 
-_PROCESSORS: tuple[Processor, ...] = (add_biases, penalize, apply_masks)
+_PROCESSORS: tuple[Processor, ...] = (add_biases, suppress, bar_early_tokens, penalize, apply_masks)
 
 
 class Sampler:

@@ -16,7 +16,7 @@ from outrider.workers.errors import StartupError
 from outrider.workers.guidance.guides import Guides
 from outrider.workers.guidance.matcher import GuideError
 from outrider.workers.outputs import Finish, RequestMetrics, RequestUpdate
-from outrider.workers.vocabulary import load_token_bytes
+from outrider.workers.vocabulary import read_vocabulary
 from tests.servers import bare_server
 from tests.tiny import EOS, TOOL_TEMPLATE, VOCAB
 
@@ -47,7 +47,7 @@ class Script:
     """Stands in for the ranks: it replies with `text`, a byte at a time, or fails where the guide forbids that."""
 
     def __init__(self, model):
-        self._bytes = load_token_bytes(model, VOCAB)
+        self._bytes = read_vocabulary(model, VOCAB).token_bytes
         self._guides, self.text, self.prompt = Guides(model, self._bytes, [EOS]), "", ""
 
     @contextlib.contextmanager

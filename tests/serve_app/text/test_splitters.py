@@ -13,7 +13,7 @@ from outrider.serve_app.text.tokenizer import Tokenizer
 from outrider.serve_app.text.tools.parsers import TOOL_CALL_PARSERS
 from outrider.serve_app.text.tools.splitter import CallSplitter
 from outrider.workers.request import Thinking
-from outrider.workers.vocabulary import load_token_bytes
+from outrider.workers.vocabulary import read_vocabulary
 from tests.tiny import VOCAB
 
 PROPERTIES = {
@@ -148,7 +148,7 @@ def test_reasoning_is_split_the_same_at_every_position(opened, text, reasoning, 
 
 def test_the_prompt_says_whether_the_section_is_open(tiny_model):
     tokenizer = Tokenizer(tiny_model, 256)
-    parser = ReasoningParser("qwen3", tokenizer, load_token_bytes(tiny_model, VOCAB))
+    parser = ReasoningParser("qwen3", tokenizer, read_vocabulary(tiny_model, VOCAB).token_bytes)
 
     def opened(find, text, budget=None):
         thinking = find(tokenizer.encode(text), budget)

@@ -17,7 +17,7 @@ from outrider.workers.outputs import RequestUpdate
 from outrider.workers.request import Request, Sampling, Stopping
 from outrider.workers.scheduling.commit import commit_token
 from outrider.workers.scheduling.sequence import Sequence
-from outrider.workers.vocabulary import load_token_bytes
+from outrider.workers.vocabulary import read_vocabulary
 from tests.tiny import BOS, SMOLLM, TEMPLATE, edit_json, save_tokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -86,7 +86,7 @@ def test_the_text_ends_just_before_the_first_stop(text, stops, cuts, step_ends):
 
 def test_token_bytes_agree_with_a_real_tokenizer():
     theirs = transformers.AutoTokenizer.from_pretrained(SMOLLM)
-    table = load_token_bytes(Checkpoint(EngineConfig(model=SMOLLM)).folder, len(theirs))
+    table = read_vocabulary(Checkpoint(EngineConfig(model=SMOLLM)).folder, len(theirs)).token_bytes
     expected = theirs.batch_decode([[token] for token in range(len(theirs))], skip_special_tokens=True)
     assert [piece.decode(errors="replace") for piece in table] == expected
 
@@ -98,7 +98,7 @@ def test_a_sentencepiece_reply_keeps_its_leading_space(tmp_path):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    reply = "".join(stream(load_token_bytes(tmp_path, 7)[4:]))
+    reply = "".join(stream(read_vocabulary(tmp_path, 7).token_bytes[4:]))
     assert reply == " blueé"
     assert "The sky is" + reply == tokenizer.decode(list(range(1, 7)))
 
@@ -109,7 +109,7 @@ def test_a_tokenizer_in_the_older_format_is_converted(tmp_path):
     shutil.copy(folder / "tokenizer_config.json", tmp_path)
     (tmp_path / "vocab.json").write_text(json.dumps(spec["vocab"]))
     (tmp_path / "merges.txt").write_text("#version: 0.2\n")
-    assert load_token_bytes(tmp_path, 49152) == load_token_bytes(folder, 49152)
+    assert read_vocabulary(tmp_path, 49152).token_bytes == read_vocabulary(folder, 49152).token_bytes
 
 
 def test_the_template_gives_the_same_ids_and_one_bos_from_every_place(tmp_path):

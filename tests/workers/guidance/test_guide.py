@@ -22,7 +22,7 @@ from outrider.workers.guidance.lexicon import Lexicon, allows, tokens_in
 from outrider.workers.guidance.matcher import GuideError
 from outrider.workers.request import Request, Sampling, Stopping, Thinking
 from outrider.workers.speculation.tree import NO_DRAFT, ROOT, DraftTree, Source
-from outrider.workers.vocabulary import load_token_bytes
+from outrider.workers.vocabulary import read_vocabulary
 
 PERSON = {
     "type": "object",
@@ -59,7 +59,7 @@ class Vocabulary:
         tokenizer.add_special_tokens(["<|pad|>", "<|end|>", "<|turn|>"])
         tokenizer.save(str(folder / "tokenizer.json"))
         self.folder, self.eos = folder, frozenset(map(tokenizer.token_to_id, ["<|end|>", "<|turn|>"]))
-        self.bytes = load_token_bytes(folder, padded_to)
+        self.bytes = read_vocabulary(folder, padded_to).token_bytes
         self.lexicon = Lexicon(folder, self.bytes, self.eos)
         self.guides, self.other_guides = (Guides(folder, self.bytes, self.eos) for _ in range(2))
 
@@ -296,7 +296,7 @@ def test_forced_text_gets_no_space_from_a_sentencepiece_tokenizer(tmp_path):
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     tokenizer.add_special_tokens(["</s>"])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    guides = Guides(tmp_path, load_token_bytes(tmp_path, len(pieces)), [0])
+    guides = Guides(tmp_path, read_vocabulary(tmp_path, len(pieces)).token_bytes, [0])
     request = Request("id", (1,), Sampling(), Stopping(9), grammar='start: "yes yesé"')
     forced = guides.start(request).result().steer(DraftTree(), 9, 9, floor=1).tokens
     assert [pieces[token] for token in forced] == ["yes", "▁yes", "<0xC3>", "<0xA9>"]

@@ -10,13 +10,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from outrider import SamplingParams
 from outrider.workers.config import EngineConfig
 from outrider.workers.errors import StartupError
 from outrider.workers.model.checkpoint import Checkpoint
-from tests.tiny import edit_json, engine_for, random_prompt, run, save_model
+from tests.tiny import EOS, edit_json, engine_for, random_prompt, run, save_model
 
 
 @pytest.fixture
@@ -84,6 +85,39 @@ def test_generation_config_supplies_eos_ids_and_sampling_defaults(folder):
         assert (reply.tokens, reply.finish.reason) == (greedy.tokens[: position + 1], "stop")
     [reply] = run(engine_for(folder, generation_config="vllm"), (job[0], SamplingParams(seed=1, max_tokens=8)))
     assert reply.tokens != greedy.tokens[:8]
+
+
+@pytest.mark.parametrize("place", ["tokenizer_config.json", "special_tokens_map.json"])
+@pytest.mark.parametrize("as_object", [False, True])
+def test_the_tokenizers_eos_stops_a_reply_too(folder, place, as_object):
+    job = (random_prompt(9), SamplingParams(temperature=0, max_tokens=20))
+    [before] = run(engine_for(folder), job)
+    text = transformers.AutoTokenizer.from_pretrained(folder).convert_ids_to_tokens(before.tokens[3])
+    (folder / "special_tokens_map.json").write_text("{}")
+    entry = {"content": text} | ({"__type": "AddedToken"} if place == "tokenizer_config.json" else {})
+    edit_json(folder / place, eos_token=entry if as_object else text)
+    eos = transformers.AutoTokenizer.from_pretrained(folder).eos_token_id
+    engine = engine_for(folder)
+    [reply] = run(engine, job)
+    assert (reply.tokens, reply.finish.stop) == (before.tokens[:4], eos)
+    assert engine.rules.defaults.eos_token_ids == {EOS, eos}
+
+
+@pytest.mark.parametrize(
+    ("settings", "noticed"),
+    [
+        ({"bad_words_ids": [[1, 2]], "sequence_bias": [[[1], -2.0]], "stop_strings": ["a"]}, True),
+        ({"forced_eos_token_id": 0, "min_new_tokens": 5, "max_length": 20, "epsilon_cutoff": 3e-4}, True),
+        ({"num_beams": 2, "guidance_scale": 2, "a_key_of_the_future": 1}, True),
+        ({"suppress_tokens": [1], "max_length": 20, "max_new_tokens": 5, "cache_implementation": "static"}, False),
+        ({"max_length": 256, "num_beams": 1, "length_penalty": 1.0, "min_length": 0, "bad_words_ids": []}, False),
+        (transformers.GenerationConfig().to_dict(), False),
+    ],
+)
+def test_a_key_of_generation_config_that_is_not_obeyed_gets_a_notice(folder, settings, noticed):
+    edit_json(folder / "generation_config.json", **settings)
+    notices = Checkpoint(EngineConfig(model=str(folder))).notices
+    assert [notice.split()[0] for notice in notices] == (list(settings) if noticed else [])
 
 
 def test_dummy_weights_need_only_the_config(folder):

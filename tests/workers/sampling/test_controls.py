@@ -1,5 +1,7 @@
 """Penalties, beams and scores, against transformers."""
 
+import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -17,6 +19,7 @@ from tests.tiny import (
     Oracle,
     answers,
     assert_drafts_were_accepted_and_rejected,
+    edit_json,
     engine_for,
     random_prompt,
     run,
@@ -68,6 +71,47 @@ def test_each_penalty_at_every_node_matches_transformers(models, ours, theirs):
     reply, without = run(engine_for(models[0], oracle), (PROMPT, replace(params, **ours)), (PROMPT, params))
     assert reply.tokens == expected != without.tokens
     assert_drafts_were_accepted_and_rejected([reply])
+
+
+@pytest.mark.parametrize("key", ["suppress_tokens", "begin_suppress_tokens"])
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_suppressed_tokens_match_transformers(models, tmp_path, key, num_beams):
+    def theirs(**settings):
+        output = generated(models[1], PROMPT, max_new_tokens=40, num_beams=num_beams, **settings)
+        return output.sequences[0, len(PROMPT) :].tolist()
+
+    usual = theirs()
+    settings = {key: [*usual[:12], 9999]}
+    expected = theirs(**settings)
+    folder = shutil.copytree(models[0], tmp_path / "model")
+    edit_json(folder / "generation_config.json", **settings)
+    oracle = Oracle()
+    oracle.replies[tuple(PROMPT)] = expected
+    params = SamplingParams(temperature=0, max_tokens=40, num_beams=num_beams)
+    [reply] = run(engine_for(folder, oracle), (PROMPT, params))
+    assert reply.tokens == expected != usual
+    if num_beams == 1:
+        assert_drafts_were_accepted_and_rejected([reply])
+
+
+def test_a_seed_of_minus_one_is_no_seed(engine):
+    def distinct_replies(seed):
+        params = SamplingParams(temperature=1.2, seed=seed, max_tokens=20, ignore_eos=True)
+        return len({tuple(reply.tokens) for reply in run(engine, *[(PROMPT, params)] * 3)})
+
+    assert (distinct_replies(-1), distinct_replies(-2)) == (3, 1)
+
+
+def test_whole_numbers_may_be_written_as_floats(engine):
+    line = '{"max_tokens": 9, "n": 2, "seed": 3, "speculation": 2, "priority": 1, "top_k": 5, "logprobs": 1,'
+    line += '"min_tokens": 1, "stop_token_ids": [7], "return_logits": [1, 2], "thinking_token_budget": 0}'
+    exact = SamplingParams(**json.loads(line), logit_bias={3: 2})
+    floats = SamplingParams(**json.loads(line, parse_int=float), logit_bias={3.0: 2})
+    assert repr(replace(floats, logit_bias=None)) == repr(replace(exact, logit_bias=None))
+    assert answers(run(engine, (list(map(float, PROMPT)), floats))) == answers(run(engine, (PROMPT, exact)))
+    for name, value in (("max_tokens", 20.5), ("seed", 1e18), ("n", float("inf")), ("stop_token_ids", [1.5])):
+        with pytest.raises(ValueError, match=f"^{name}: .*whole number"):
+            SamplingParams(**{name: value})
 
 
 def test_an_eos_with_a_bias_of_100_comes_right_after_min_tokens(engine):
