@@ -57,6 +57,21 @@ def save_tokenizer(folder, template=TEMPLATE, special=()):
     wrapped.save_pretrained(folder)
 
 
+def save_sentencepiece(folder):
+    """In Llama 2's manner: a few words, and then bytes. Returns the size of its vocabulary."""
+    special = ["<s>", "</s>", "<|turn|>"]
+    pieces = [*special, "▁", "▁yes", "▁no", "yes", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0, byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(special)
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+    wrapped.chat_template = TEMPLATE
+    wrapped.save_pretrained(folder)
+    return len(pieces)
+
+
 def edit_json(path, *removed, **changes):
     content = {key: value for key, value in json.loads(path.read_text()).items() if key not in removed}
     path.write_text(json.dumps(content | changes))

@@ -11,6 +11,7 @@ import msgspec
 from .config import Role
 from .handoff.messages import Partner, Route
 from .outputs import EngineStats, RequestUpdate
+from .repeats import Repeats
 from .request import Request
 from .rules import RequestRules
 from .scheduling.prefixes import Prefixes
@@ -55,11 +56,13 @@ class Submit(msgspec.Struct, tag=True):
     requests: list[Request]
     sent_at: float  # wall-clock time; the rank reads only between steps, and that wait is part of the queueing
     routes: dict[str, Route]  # of those whose prompts a prefill replica is to compute
+    repeated: dict[str, list[str]] = msgspec.field(default_factory=dict)  # by request: what `Repeats` has left out
 
 
 class Prefill(msgspec.Struct, tag=True):
     request: Request
     route: Route
+    repeated: list[str] = msgspec.field(default_factory=list)
 
 
 class Recall(msgspec.Struct, tag=True):
@@ -89,6 +92,27 @@ class Report(msgspec.Struct):
 Command = Submit | Prefill | Recall | Abort | Profile
 decode_command = msgspec.msgpack.Decoder(Command).decode
 decode_report = msgspec.msgpack.Decoder(Report).decode
+
+
+def pack(command: Command, repeats: Repeats) -> Command:
+    match command:
+        case Submit(requests, sent_at, routes):
+            packed = [repeats.leave_out(request) for request in requests]
+            repeated = {request.id: paths for request, paths in packed}
+            return Submit([request for request, _ in packed], sent_at, routes, repeated)
+        case Prefill(request, route):
+            request, paths = repeats.leave_out(request)
+            return Prefill(request, route, paths)
+    return command
+
+
+def unpack(command: Command, repeats: Repeats) -> Command:
+    match command:
+        case Submit(requests, sent_at, routes, repeated):
+            return Submit([repeats.put_back(one, repeated.get(one.id, [])) for one in requests], sent_at, routes)
+        case Prefill(request, route, paths):
+            return Prefill(repeats.put_back(request, paths), route)
+    return command
 
 
 def frame(message: Command | Report) -> bytes:

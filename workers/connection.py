@@ -3,8 +3,9 @@
 import hmac
 import socket
 
-from .channel import HEADER, SECRET_BYTES, Command, Report, decode_command, frame
+from .channel import HEADER, SECRET_BYTES, Command, Report, decode_command, frame, unpack
 from .outputs import EngineStats, RequestUpdate
+from .repeats import Repeats
 from .tally import Tally
 
 
@@ -20,6 +21,7 @@ class Connection:
         self.traces: list[bytes] = []
         self.tally: Tally | None = None
         self._reported: tuple[EngineStats, int, bool] | None = None
+        self._repeats = Repeats()
         self._inbox, self._outbox = bytearray(), memoryview(b"")
 
     @property
@@ -41,7 +43,8 @@ class Connection:
             end = HEADER.size + HEADER.unpack_from(self._inbox)[0]
             if len(self._inbox) < end:
                 break
-            commands.append(decode_command(self._inbox[HEADER.size : end]))
+            command = decode_command(self._inbox[HEADER.size : end])
+            commands.append(unpack(command, self._repeats))
             del self._inbox[:end]
         return commands
 

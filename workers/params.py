@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from .errors import InvalidRequest
 from .request import LogitBias
+
+Side = Literal["left", "right"]
 
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
@@ -52,6 +54,8 @@ class SamplingParams:
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     speculation: bool | int = True
     prediction: str | None = None
     cache_salt: str | None = None
@@ -60,6 +64,8 @@ class SamplingParams:
     structured_outputs: Mapping[str, Any] | None = None
     thinking_token_budget: int | None = None
     adapter: str | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Side | None = None
 
     def __post_init__(self) -> None:
         for name, kind, lowest, highest in (
@@ -83,6 +89,7 @@ class SamplingParams:
             ("priority", numbers.Integral, -(2**31), 2**31 - 1),
             ("timeout", numbers.Real, 0.001, MAX_TIMEOUT_S),
             ("thinking_token_budget", numbers.Integral, 0, 2**31 - 1),
+            ("truncate_prompt_tokens", numbers.Integral, -1, 2**31 - 1),
         ):
             value: Any = getattr(self, name)
             if value is None and getattr(SamplingParams, name) is None:
@@ -107,6 +114,13 @@ class SamplingParams:
         ):
             if not isinstance(getattr(self, name), (*kinds, type(None))):
                 raise InvalidRequest(name, f"must be {what}")
+        for name in ("include_stop_str_in_output", "skip_special_tokens"):
+            if not isinstance(getattr(self, name), bool):
+                raise InvalidRequest(name, "must be true or false")
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequest("truncate_prompt_tokens", "must be at least 1, or -1 for as many as fit")
+        if self.truncation_side not in (None, "left", "right"):
+            raise InvalidRequest("truncation_side", "must be left or right")
         if not all(isinstance(stop, str) and not _SURROGATE.search(stop) for stop in self.stop_strings):
             raise InvalidRequest("stop", "must be a string or a list of strings")
         if len(self.stop_strings) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop_strings):

@@ -88,6 +88,23 @@ class Stopping:
     token_ids: frozenset[int] = frozenset()
     strings: tuple[str, ...] = ()
     min_tokens: int = 0  # their text is not searched for stop strings
+    include_stop_str_in_output: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Spelling:
+    """Where a reply's text differs from its tokens' bytes. The rank's stops and the client's text both follow it."""
+
+    special_tokens: dict[int, bytes] = field(default_factory=dict, hash=False)  # those that stop strings can match
+    shows_special_tokens: bool = False  # to the client too
+    strips_first_space: bool = False
+
+    def spell(self, token: int, token_bytes: list[bytes], is_first: bool = False) -> bytes:
+        text = token_bytes[token] or self.special_tokens.get(token, b"")
+        return text.removeprefix(b" ") if is_first and self.strips_first_space else text
+
+    def shows(self, token: int) -> bool:
+        return self.shows_special_tokens or token not in self.special_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,3 +139,4 @@ class Request:
     reports_sources: bool = False
     adapter: Adapter | None = None
     images: tuple[Image, ...] = ()
+    spelling: Spelling = Spelling()

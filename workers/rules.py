@@ -8,9 +8,10 @@ from typing import Any
 
 from .errors import InvalidRequest
 from .params import SamplingParams, token_ids
-from .request import Adapter, Bar, Beams, Image, Penalties, Request, Sampling, Scoring, Stopping, Thinking
+from .request import Adapter, Bar, Beams, Image, Penalties, Request, Sampling, Scoring, Spelling, Stopping, Thinking
 
 _GREEDY_BELOW = 1e-5
+_PLAIN_SPELLING = Spelling()
 _NO_SEED = -1  # as in llama.cpp and vLLM
 
 
@@ -51,6 +52,7 @@ class RequestRules:
         thinking: Thinking | None = None,
         adapter: Adapter | None = None,
         images: tuple[Image, ...] = (),
+        spelling: Spelling = _PLAIN_SPELLING,
     ) -> list[Request]:
         """One request for each of the `n` samples. A reply that reaches `max_length` ends there.
 
@@ -74,6 +76,7 @@ class RequestRules:
             token_ids=stop_ids if params.ignore_eos else stop_ids | self.defaults.eos_token_ids,
             strings=params.stop_strings,
             min_tokens=int(params.min_tokens),
+            include_stop_str_in_output=params.include_stop_str_in_output,
         )
         if params.num_beams > self.max_num_seqs:
             raise InvalidRequest("num_beams", f"must not be above this server's max_num_seqs, {self.max_num_seqs}")
@@ -103,6 +106,7 @@ class RequestRules:
                 scoring=scoring,
                 adapter=adapter,
                 images=images,
+                spelling=spelling,
             )
             for sample in range(params.n)
         ]

@@ -7,9 +7,10 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...workers.channel import HEADER, Abort, Command, Endpoint, Profile, Report, Submit, decode_report, frame
+from ...workers.channel import HEADER, Abort, Command, Endpoint, Profile, Report, Submit, decode_report, frame, pack
 from ...workers.handoff.messages import Route
 from ...workers.outputs import EngineStats, RequestUpdate
+from ...workers.repeats import Repeats
 from ...workers.request import Request
 from ...workers.tally import Tally
 
@@ -40,6 +41,7 @@ class RankClient:
         self._coming: Counter[int] = Counter()  # their blocks
         self._trace: asyncio.Future[bytes] | None = None
         self._writer: asyncio.StreamWriter | None = None
+        self._repeats = Repeats()
         self._recent_steps: deque[tuple[float, int]] = deque()
 
     @property
@@ -71,6 +73,7 @@ class RankClient:
 
     async def open(self) -> None:
         self._reader, self._writer = await asyncio.open_connection(self.endpoint.host, self.endpoint.port)
+        self._repeats = Repeats()  # the rank's end of a new connection remembers nothing
         _keep_alive(self._writer.get_extra_info("socket"))
         self._writer.write(self.endpoint.secret)
         self.stats = (report := await self._read()).stats
@@ -82,8 +85,13 @@ class RankClient:
             self._writer.transport.abort()
 
     def send(self, command: Command) -> None:
-        if self._writer and not self._writer.is_closing():  # else `relay` is about to fail
-            self._writer.write(frame(command))
+        if not self._writer or self._writer.is_closing():  # `relay` is about to fail
+            return
+        try:
+            self._writer.write(frame(pack(command, self._repeats)))
+        except Exception:
+            self._repeats = Repeats()  # no later request may lean on one that the rank never got
+            raise
 
     def submit(self, requests: list[Request], routes: dict[str, Route]) -> None:
         self.unfinished |= {request.id: seats_of(request) for request in requests}

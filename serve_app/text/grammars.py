@@ -93,7 +93,9 @@ def json_rule(schema: Any, field: str, whitespace: str | None = JSON_WHITESPACE)
         schema = json.loads(_within_limit(schema, field)) if isinstance(schema, str) else schema
         if not isinstance(schema, Mapping):
             raise InvalidRequest(field, "a JSON schema must be an object")
-        options = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
+        # Without it, llguidance lets \u escape only control characters.
+        options: dict[str, Any] = {"json_allow_general_unicode_escapes": True}
+        options |= {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
         text = json.dumps({**schema, "x-guidance": options}, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except InvalidRequest:
         raise

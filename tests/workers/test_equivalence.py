@@ -17,6 +17,7 @@ from tests.tiny import (
     answers,
     assert_drafts_were_accepted_and_rejected,
     config_for,
+    edit_json,
     engine_for,
     random_prompt,
     run,
@@ -52,6 +53,9 @@ def model(request, tmp_path_factory):
     folder, (family, overrides) = tmp_path_factory.mktemp("model"), MODELS[request.param]
     save_model(folder, family, torch.bfloat16, **overrides)
     save_tokenizer(folder)
+    if request.param == "full":
+        suppressed = {"suppress_tokens": list(range(200, 240)), "begin_suppress_tokens": list(range(100))}
+        edit_json(folder / "generation_config.json", **suppressed)
     return folder
 
 

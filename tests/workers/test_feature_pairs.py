@@ -11,12 +11,13 @@ from outrider import SamplingParams
 from outrider.serve_app.text.grammars import grammar_for
 from outrider.workers.guidance.guide import Guide
 from outrider.workers.guidance.guides import Guides
-from outrider.workers.request import Thinking
+from outrider.workers.request import Spelling, Thinking
 from tests.adapters import save_adapter
 from tests.captured import Replayer
 from tests.heads.formats import save_drafter
 from tests.ranks import Replica
 from tests.tiny import (
+    BOS,
     Oracle,
     assert_drafts_were_accepted_and_rejected,
     engine_for,
@@ -32,6 +33,8 @@ SCHEMA = {
     "required": ["ok", "tag"],
     "additionalProperties": False,
 }
+SPACE = 220
+SPELLING = Spelling(special_tokens={BOS: b"<s>"}, strips_first_space=True)
 FEATURES = {
     "sampled": {"temperature": 0.8, "top_k": 20},
     "repetition": {"repetition_penalty": 0.7},
@@ -46,6 +49,7 @@ FEATURES = {
     "thinking": {"thinking_token_budget": 4},
     "scores": {"prompt_logprobs": 1, "return_hidden_states": True, "return_logits": [1, 2]},
     "adapter": {"adapter": "any"},
+    "spelling": {"stop": ["<s>", " "], "logit_bias": {BOS: 4.0, SPACE: 4.0}, "include_stop_str_in_output": True},
 }
 CLASHES = [{"sampled", "beams"}, {"schema", "regex"}]
 PAIRS = [pair for pair in combinations(FEATURES, 2) if set(pair) not in CLASHES]
@@ -66,6 +70,7 @@ def replies_to_all(engine, adapter, **overrides):
             grammar=grammar,
             thinking=thinking,
             adapter=params.adapter and adapter,
+            spelling=SPELLING if "spelling" in (one, other) else Spelling(),
         )
     return dict(zip(requests, run_requests(engine, requests), strict=True))
 

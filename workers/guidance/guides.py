@@ -15,6 +15,7 @@ from .markers import Markers
 from .matcher import CompiledGrammar, GuideError
 from .position import Constraints, Position
 from .section import Section
+from .stand_ins import StandIns
 
 _CACHED_GRAMMARS = 32
 _THREADS = 2  # so that one slow grammar does not hold up the next
@@ -23,11 +24,12 @@ _THREADS = 2  # so that one slow grammar does not hold up the next
 class Guides:
     def __init__(self, folder: Path, token_bytes: list[bytes], eos_token_ids: Iterable[int]) -> None:
         lexicon = self._lexicon = Lexicon(folder, token_bytes, eos_token_ids)
+        stand_ins = StandIns(lexicon)
         self._guesser = Guesser(lexicon)
         self._threads = ThreadPoolExecutor(_THREADS, "outrider-guides")
         self._markers = lru_cache(8)(partial(Markers, lexicon))
         # By namespace, or the time to the first token would tell one tenant which schemas another uses.
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(lambda namespace, grammar: CompiledGrammar(lexicon, grammar))
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(lambda _, grammar: CompiledGrammar(lexicon, stand_ins, grammar))
 
     def warm_up(self) -> None:
         """Indexes the vocabulary now. That holds the GIL, once, and otherwise falls to the first grammar."""
@@ -53,8 +55,11 @@ class Guides:
     def _first_position(self, request: Request) -> Position:
         thinking, ends = request.thinking, request.stopping.token_ids | self._lexicon.eos_token_ids
         markers = self._markers(replace(thinking, opened=False, budget=None)) if thinking else None
-        grammar = None if request.grammar is None else self._compiled(request.namespace, request.grammar).first_state()
-        if grammar:
-            grammar.next()  # the first mask is the dearest, and shows whether the grammar compiled
+        grammar = first = None
+        if request.grammar is not None:
+            compiled = self._compiled(request.namespace, request.grammar)
+            grammar = compiled.first_state()
+            first = compiled.opening_state() if request.spelling.strips_first_space else grammar
+            first.next()  # the first mask is the dearest, and shows whether the grammar compiled
         rules = Constraints(self._lexicon, thinking, markers, grammar, ends, self._lexicon.mask_of(ends))
-        return Position(rules, Section.first(thinking), grammar)
+        return Position(rules, Section.first(thinking), first)

@@ -66,6 +66,10 @@ class Lexicon:
                 surplus -= len(pieces.pop(0))
             if all(pieces) and b"".join(pieces) == text:
                 return tokens[len(tokens) - len(pieces) :]
+        return self.spell_greedily(text)
+
+    def spell_greedily(self, text: bytes) -> list[int]:
+        """It stops short at a byte that no token begins with."""
         tokens = []
         while (token := self.longest_prefix(text)) is not None:
             tokens.append(token)

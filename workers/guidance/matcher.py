@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .lexicon import Lexicon, Mask, allows
+from .stand_ins import StandIns, Table
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -34,9 +35,13 @@ def error_of(matcher: "LLMatcher") -> str:
 class CompiledGrammar:
     """All copies of a matcher share one lexer, which grows as they run and fails for all when one passes a limit."""
 
-    def __init__(self, lexicon: Lexicon, grammar: str) -> None:
-        self.lexicon, self._grammar = lexicon, grammar
+    def __init__(self, lexicon: Lexicon, stand_ins: StandIns, grammar: str) -> None:
+        self.lexicon = lexicon
+        self.stand_ins = stand_ins
+        self.has_json = "%json" in grammar
+        self._grammar = grammar
         self._origin: LLMatcher | None = None
+        self.opening_mask: tuple[Mask, bool] | None = None  # kept, since it takes a look at thousands of tokens
 
     def origin(self) -> "LLMatcher":
         """Only ever copied."""
@@ -52,6 +57,10 @@ class CompiledGrammar:
         origin = self.origin()
         return GrammarState(self, origin, origin.deep_copy(), None)
 
+    def opening_state(self) -> "OpeningState":
+        origin = self.origin()
+        return OpeningState(self, origin, origin.deep_copy(), None)
+
 
 class GrammarState:
     def __init__(self, grammar: CompiledGrammar, origin: "LLMatcher", matcher: "LLMatcher", trail: _Trail) -> None:
@@ -61,8 +70,12 @@ class GrammarState:
     def after(self, *tokens: int) -> "GrammarState":
         matcher, trail = self._matcher.deep_copy(), self._trail
         for token in tokens:
-            matcher.consume_token(token)
-            trail = trail, token
+            stand_in = self._escaped_slashes(trail).get(token)
+            if stand_in is None or matcher.validate_tokens([token]):
+                stand_in = [token]
+            for part in stand_in:
+                matcher.consume_token(part)
+                trail = trail, part
         return GrammarState(self._grammar, self._origin, matcher, trail)
 
     def next(self) -> tuple[Mask, bool]:
@@ -84,7 +97,20 @@ class GrammarState:
             raise GuideError(f"the grammar cannot go on: {error_of(self._matcher)}")
         if complete := allows(mask, end):
             mask.view(np.uint32)[-1] ^= 1 << (end & 31)
-        return mask[: lexicon.words], complete
+        mask = mask[: lexicon.words]
+        if slashes := self._accepted(self._escaped_slashes(self._trail)):
+            mask |= lexicon.mask_of(slashes)
+        return mask, complete
+
+    def _escaped_slashes(self, trail: _Trail) -> Table:
+        if not self._grammar.has_json:
+            return {}
+        if _ends_in_escape(trail, self._grammar.lexicon):
+            return self._grammar.stand_ins.slashes_after_backslash
+        return self._grammar.stand_ins.slashes
+
+    def _accepted(self, table: Table) -> list[int]:
+        return [token for token, stand_in in table.items() if self.accepts(stand_in)]
 
     def forced_bytes(self) -> bytes:
         return self._matcher.compute_ff_bytes()
@@ -101,3 +127,32 @@ class GrammarState:
         self._matcher = self._origin.deep_copy()
         if tokens:
             self._matcher.consume_tokens(tokens[::-1])
+
+
+class OpeningState(GrammarState):
+    """Before a first token that loses its leading space. The grammar binds the text that the client gets."""
+
+    def after(self, *tokens: int) -> GrammarState:
+        first, *rest = tokens
+        return super().after(*self._grammar.stand_ins.without_space.get(first, [first]), *rest)
+
+    def _compute_next(self) -> tuple[Mask, bool]:
+        grammar = self._grammar
+        if grammar.opening_mask is None:
+            mask, complete = super()._compute_next()
+            spaced = grammar.lexicon.mask_of(self._accepted(grammar.stand_ins.without_space))
+            grammar.opening_mask = (mask & ~grammar.stand_ins.space_first | spaced), complete
+        return grammar.opening_mask
+
+
+def _ends_in_escape(trail: _Trail, lexicon: Lexicon) -> bool:
+    """Whether the text ends with an odd number of backslashes."""
+    backslashes = 0
+    while trail:
+        trail, token = trail
+        text = lexicon.token_bytes[token]
+        before = text.rstrip(b"\\")
+        backslashes += len(text) - len(before)
+        if before:
+            break
+    return backslashes % 2 == 1

@@ -12,8 +12,9 @@ def commit_token(sequence: Sequence, token: int, token_bytes: list[bytes]) -> Fi
     sequence.tokens.append(token)
     if token in stopping.token_ids:
         return Finish("stop", sequence.metrics, stop=token)
-    if stopping.strings and len(sequence.tokens) - len(request.prompt) > stopping.min_tokens:
-        text = sequence.recent_text + token_bytes[token]
+    reply_length = len(sequence.tokens) - len(request.prompt)
+    if stopping.strings and reply_length > stopping.min_tokens:
+        text = sequence.recent_text + request.spelling.spell(token, token_bytes, is_first=reply_length == 1)
         stops = sequence.stops
         if matches := [(text.find(stop), stop) for stop in stops if stop in text]:
             return Finish("stop", sequence.metrics, stop=min(matches)[1].decode())

@@ -1,5 +1,6 @@
 """Guides on a small vocabulary that has every awkward kind of token."""
 
+import itertools
 import json
 import random
 import re
@@ -20,9 +21,10 @@ from outrider.workers.channel import Submit, decode_command
 from outrider.workers.guidance.guides import Guides
 from outrider.workers.guidance.lexicon import Lexicon, allows, tokens_in
 from outrider.workers.guidance.matcher import GuideError
-from outrider.workers.request import Request, Sampling, Stopping, Thinking
+from outrider.workers.request import Request, Sampling, Spelling, Stopping, Thinking
 from outrider.workers.speculation.tree import NO_DRAFT, ROOT, DraftTree, Source
 from outrider.workers.vocabulary import read_vocabulary
+from tests.tiny import save_sentencepiece
 
 PERSON = {
     "type": "object",
@@ -286,6 +288,38 @@ def test_compiling_leaves_other_threads_running_and_is_cached_for_each_namespace
 def test_a_guided_request_crosses_the_channel(vocabulary):
     request = vocabulary.request({"json": PERSON}, vocabulary.thinking(True, 7))
     assert decode_command(msgspec.msgpack.encode(Submit([request], 0.0, {}))).requests == [request]
+
+
+def test_a_json_string_takes_the_escapes_that_json_loads_takes_in_any_tokens(tmp_path):
+    pieces = ['"', "\\", "/", "a", "\\/", "\\\\", "\\\\/", "/\\", '\\/"', '"\\/', "u00fc", "u002f", "</s>"]
+    tokenizer = Tokenizer(models.WordLevel({piece: index for index, piece in enumerate(pieces)}, unk_token="</s>"))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    end = len(pieces) - 1
+    guides = Guides(tmp_path, read_vocabulary(tmp_path, len(pieces)).token_bytes, [end])
+    request = Request("id", (1,), Sampling(), Stopping(9), grammar=grammar_for({"json": {"type": "string"}}).lark)
+    guide = guides.start(request).result()
+    for middle in itertools.product(range(end), repeat=3):
+        tokens = [0, *middle, 0, end]
+        text = "".join(pieces[token] for token in tokens[:-1])
+        try:
+            json.loads(text)
+            is_valid = True
+        except ValueError:
+            is_valid = False
+        assert (len(guide.permitted(tokens, range(-1, 5))) == 6) == is_valid, text
+
+
+def test_a_reply_whose_first_space_is_lost_resumes_under_its_grammar(tmp_path):
+    vocabulary = read_vocabulary(tmp_path, save_sentencepiece(tmp_path))
+    yes, no = (vocabulary.token_bytes.index(text) for text in (b" yes", b" no"))
+    guides = Guides(tmp_path, vocabulary.token_bytes, [1])
+    spelling = Spelling(strips_first_space=True)
+    request = Request("id", (1,), Sampling(), Stopping(9), grammar='start: ("yes" | "no") /( no)+/', spelling=spelling)
+    for reply in ((), (yes,), (yes, no)):
+        guide = guides.start(replace(request, reply=reply)).result()
+        assert guide.permitted([yes, no], [ROOT, ROOT]) == ([1] if reply else [0, 1])
+    assert guides.start(replace(request, spelling=Spelling())).result().permitted([yes], [ROOT]) == []
 
 
 def test_forced_text_gets_no_space_from_a_sentencepiece_tokenizer(tmp_path):
