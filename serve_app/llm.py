@@ -52,10 +52,15 @@ class LLM:
         )
 
     def embed(
-        self, prompts: Prompt | Sequence[Prompt], *, dimensions: int | None = None, adapter: str | None = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        adapter: str | None = None,
+        truncate_prompt_tokens: int | None = None,
     ) -> list[list[float]]:
         """A vector for each text or list of token ids."""
-        return self._offline.embed(_each_prompt(prompts), dimensions, adapter)
+        return self._offline.embed(_each_prompt(prompts), dimensions, adapter, truncate_prompt_tokens)
 
     def _run(self, batch: Any, sampling_params: Params, prepare: Callable[..., list[Request]]) -> list[RequestOutput]:
         params = sampling_params or SamplingParams()

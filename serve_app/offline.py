@@ -25,7 +25,9 @@ from .scores import add_logprobs
 from .text.detokenizer import Detokenizer
 from .text.grammars import GrammarChecker, grammar_for
 from .text.reasoning import ReasoningParser, ReasoningSplitter, check_reasoning_parser, require_parser_for_budget
+from .text.spelling import spelling_for
 from .text.tokenizer import Tokenizer
+from .text.truncation import Truncation, truncation_for
 
 logger = logging.getLogger(__name__)
 
@@ -103,22 +105,34 @@ class OfflineEngine:
         return read_pooling(self._checkpoint, self._config.pooling)
 
     def prepare(self, prompt: str | Sequence[int], params: SamplingParams) -> list[Request]:
-        return self._requests_for(self._tokens_of(prompt), params, new_turn=False)
+        truncation = truncation_for(params, self._rules, default_side="left")
+        return self._requests_for(self._tokens_of(prompt, truncation), params, new_turn=False)
 
     def prepare_chat(
         self, messages: Sequence[Any], params: SamplingParams, template_arguments: Mapping[str, Any] | None = None
     ) -> list[Request]:
         self._images.require_sight(len(urls := image_urls(messages)))
-        tokens = self.tokenizer.encode_chat(messages, template_arguments=template_arguments)
+        truncation = truncation_for(params, self._rules, default_side="left")
+        tokens = self.tokenizer.encode_chat(
+            messages, template_arguments=template_arguments, truncation=None if urls else truncation
+        )
         tokens, images = self._images.place(tokens, [read_data_url(*entry) for entry in enumerate(urls, 1)])
+        if truncation and images:
+            truncation.require_no_cut(tokens)
         return self._requests_for(tokens, params, new_turn=True, images=images)
 
     def embed(
-        self, prompts: Sequence[str | Sequence[int]], dimensions: int | None, adapter: str | None
+        self,
+        prompts: Sequence[str | Sequence[int]],
+        dimensions: int | None,
+        adapter: str | None,
+        truncate_prompt_tokens: int | None = None,
     ) -> list[list[float]]:
         (pooling := self._pooling).check(dimensions)
+        params = SamplingParams(truncate_prompt_tokens=truncate_prompt_tokens)
+        truncation = truncation_for(params, self._rules, default_side="right")
         ask = partial(self._rules.embedding_request, mean=pooling.mean, adapter=self._adapter(adapter))
-        requests = [ask(self._tokens_of(prompt), SamplingParams()) for prompt in prompts]
+        requests = [ask(self._tokens_of(prompt, truncation), params) for prompt in prompts]
         replies, vectors = self._replies(requests), []
         for request in requests:
             reply = replies[request.id]
@@ -131,8 +145,10 @@ class OfflineEngine:
         replies = self._replies([request for group in groups for request in group])
         return [self._result(group, [replies[request.id] for request in group]) for group in groups]
 
-    def _tokens_of(self, prompt: str | Sequence[int]) -> Sequence[int]:
-        return self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+    def _tokens_of(self, prompt: str | Sequence[int], truncation: Truncation | None) -> Sequence[int]:
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, truncation=truncation)
+        return truncation.cut(prompt) if truncation else prompt
 
     def _adapter(self, name: str | None) -> Adapter | None:
         if name is not None and name not in self._adapters:
@@ -149,7 +165,14 @@ class OfflineEngine:
         )
         grammar = self._grammars.checked(grammar_for(params.structured_outputs)) if params.structured_outputs else None
         return self._rules.requests(
-            tokens, params, prediction, grammar=grammar, thinking=thinking, adapter=adapter, images=images
+            tokens,
+            params,
+            prediction,
+            grammar=grammar,
+            thinking=thinking,
+            adapter=adapter,
+            images=images,
+            spelling=spelling_for(params, self._checkpoint.vocabulary, new_turn),
         )
 
     def _thinking(self, prompt: Sequence[int], budget: int | None, new_turn: bool) -> Thinking | None:
@@ -192,7 +215,7 @@ class OfflineEngine:
 
     def _output(self, index: int, request: Request, reply: RequestUpdate) -> CompletionOutput:
         assert reply.finish is not None
-        reasoning, text = "", Detokenizer(self._checkpoint.token_bytes, request.stopping).add(reply)
+        reasoning, text = "", Detokenizer(self._checkpoint.token_bytes, request).add(reply)
         if request.thinking:
             reasoning, text = ReasoningSplitter(request.thinking).add(text, final=True)
         logprobs = None if request.sampling.logprobs is None else reply.logprobs

@@ -14,6 +14,7 @@ from ..adapters import Registry
 from ..images.fetching import fetch_images
 from ..options import ServerConfig
 from ..routing.router import Router
+from .body_route import BodyRoute
 from .catalog import Catalog
 from .conversation import Conversation
 from .embeddings import EmbeddingBody, Embeddings
@@ -30,18 +31,21 @@ from .served_model import ServedModel
 _Result = TypeVar("_Result")
 _Responses = dict[int | str, dict[str, Any]]
 _ERRORS: _Responses = {kind: {"content": {"application/json": {}}, "model": ErrorBody} for kind in ("4XX", "5XX")}
+_LONG_BODY_BYTES = 1 << 17
 _MAY_STREAM: _Responses = {200: {"content": {"text/event-stream": {}}}}
 
 
 def create_app(config: ServerConfig, model: ServedModel, router: Router, adapters: Registry) -> FastAPI:
     # FastAPI's documentation pages load scripts from other sites.
     app = FastAPI(title="Outrider", version=__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
+    app.router.route_class = BodyRoute
     max_bytes = MAX_BODY_BYTES_WITH_IMAGES if model.images.sees else MAX_BODY_BYTES
     app.add_middleware(Guard, config=config, max_bytes=max_bytes)
     catalog = Catalog(config, model, adapters, router)
 
     # Requests that may wait for a grammar or an image must not take the threads that all others are tokenized in.
     slow_threads = ThreadPoolExecutor(8, "outrider-slow-requests")
+    long_threads = ThreadPoolExecutor(4, "outrider-long-requests")  # nor must those with much to tokenize
 
     async def refuse(request: Request, error: Exception) -> Response:
         return api_error(error).response
@@ -53,15 +57,20 @@ def create_app(config: ServerConfig, model: ServedModel, router: Router, adapter
         model.images.require_sight(len(urls := body.image_urls()))
         return await fetch_images(urls, config.allowed_media_domains)
 
-    async def prepared(work: Callable[[], _Result], is_slow: object = False) -> _Result:
+    async def prepared(work: Callable[[], _Result], http: Request, is_slow: object = False) -> _Result:
         """In a thread, so that tokenizing a long prompt does not hold up the running streams."""
-        return await asyncio.get_running_loop().run_in_executor(slow_threads if is_slow else None, work)
+        threads = None
+        if is_slow:
+            threads = slow_threads
+        elif len(await http.body()) > _LONG_BODY_BYTES:
+            threads = long_threads
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     async def generate(body: ChatBody | CompletionBody, http: Request, shape: type[ChoiceFormat]) -> Response:
         adapter = await catalog.adapter_for(body.model)
         files, tools = (await images_of(body), body.tools) if isinstance(body, ChatBody) else ([], None)
         order_for = partial(model.order_for, body, router.rules, http.user, adapter, files)
-        reply = Reply(body, await prepared(order_for, files or tools or body.structure()[0]), model, shape)
+        reply = Reply(body, await prepared(order_for, http, files or tools or body.structure()[0]), model, shape)
         return GenerationResponse(reply, router, http.headers.get("x-request-id", ""))
 
     @app.post("/v1/chat/completions", responses=_MAY_STREAM)
@@ -75,28 +84,30 @@ def create_app(config: ServerConfig, model: ServedModel, router: Router, adapter
     @app.post("/v1/embeddings")
     async def embed(body: EmbeddingBody, http: Request) -> Response:
         adapter = await catalog.adapter_for(body.model)
-        reply = await prepared(partial(Embeddings, body, model, router.rules, http.user, adapter))
+        reply = await prepared(partial(Embeddings, body, model, router.rules, http.user, adapter), http)
         return GenerationResponse(reply, router, http.headers.get("x-request-id", ""))
 
     @app.post("/tokenize")
-    async def tokenize(body: TokenizeBody) -> Json:
+    async def tokenize(body: TokenizeBody, http: Request) -> Json:
         await catalog.adapter_for(body.model)
         if (body.prompt is None) == (not body.messages):
             raise InvalidRequest("prompt", "send either prompt or messages")
         if body.prompt is None:
             files = await images_of(body)
-            tokens, _ = await prepared(partial(model.encode_conversation, body, body.task_id, files), files)
+            tokens, _ = await prepared(partial(model.encode_conversation, body, body.task_id, files), http, files)
         else:
-            tokens = await prepared(partial(model.encode_prompt, body.prompt, body.add_special_tokens, body.task_id))
+            encode = partial(model.encode_prompt, body.prompt, body.add_special_tokens, body.task_id)
+            tokens = await prepared(encode, http)
         return {"count": len(tokens), "max_model_len": router.rules.max_model_len, "tokens": tokens}
 
     @app.post("/detokenize")
-    async def detokenize(body: DetokenizeBody) -> Json:
+    async def detokenize(body: DetokenizeBody, http: Request) -> Json:
         await catalog.adapter_for(body.model)
         rules = router.rules
         if len(body.tokens) > (most := max(1 << 16, 2 * rules.max_model_len)):
             raise InvalidRequest("tokens", f"takes up to {most} ids")
-        return {"prompt": await prepared(lambda: model.tokenizer.decode(rules.checked_ids("tokens", body.tokens)))}
+        text = await prepared(lambda: model.tokenizer.decode(rules.checked_ids("tokens", body.tokens)), http)
+        return {"prompt": text}
 
     app.include_router(catalog.routes())
     app.include_router(operation_routes(router, model.names[0]))

@@ -1,19 +1,21 @@
 """The messages and tools of a request body, and what the chat template sees of them."""
 
-import contextlib
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from ...workers.errors import InvalidRequest
 from ..images.sources import image_urls
+from ..text.messages import Role, check_message
 from .body import Body, Many
+from .unsupported import NeutralValues
 
 MAX_MESSAGES = 16_384
 MAX_PARTS = 32_768  # content parts and tool calls, in all the messages together
 MAX_TOOLS = 512
 MAX_TOOLS_LENGTH = 1 << 20  # characters of JSON, in all the tools together
+_NOT_DEFERRED: NeutralValues = {"defer_loading": (False,)}
 
 
 class TextPart(Body):
@@ -43,9 +45,9 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    unsupported = dict.fromkeys(("function_call", "audio"), ())
+    unsupported = dict.fromkeys(("function_call", "audio"), ()) | {"tools": ([],)}
 
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: Role
     content: str | Many[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = ""
     name: str | None = None
     tool_call_id: str | None = None
@@ -53,19 +55,19 @@ class Message(Body):
     reasoning: str | None = None
     reasoning_content: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _check_before_unknown_keys_go(cls, message: Any) -> Any:
+        check_message(message)
+        return message
+
     def for_template(self) -> dict[str, Any]:
-        turn = self.model_dump(exclude_none=True)
-        if reasoning := self.reasoning or self.reasoning_content:  # templates know it by either name
-            turn |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        if not self.tool_calls:
-            turn.pop("tool_calls", None)  # some templates test only whether the key is there
-        for call in turn.get("tool_calls", ()):
-            with contextlib.suppress(TypeError, ValueError, RecursionError):  # templates want an object, not JSON
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        return turn
+        return self.model_dump(exclude_none=True)
 
 
 class Function(Body):
+    unsupported = _NOT_DEFERRED
+
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
     description: str = ""
     parameters: dict[str, Any] = Field(default_factory=dict)
@@ -73,11 +75,14 @@ class Function(Body):
 
 
 class Tool(Body):
+    unsupported = _NOT_DEFERRED
+
     type: Literal["function"] = "function"
     function: Function
 
     def for_template(self) -> dict[str, Any]:
-        return {"type": self.type, "function": self.function.model_dump(exclude_unset=True, exclude={"strict"})}
+        """With an empty description and parameters if it has none: some templates fail without them."""
+        return {"type": self.type, "function": self.function.model_dump(exclude={"strict"})}
 
 
 class NamedToolChoice(Body):

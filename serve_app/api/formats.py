@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 from ...workers.outputs import FinishReason, RequestUpdate, TokenLogprobs
+from ...workers.request import Spelling
 from ..scores import finite_logprob
 from ..text.offsets import TextOffsets
 from .message import MessageParts
@@ -19,7 +20,9 @@ class ChoiceFormat(Protocol):
     chunk_object: str
     beside_choices: tuple[str, ...]  # the fields of a choice that vLLM puts at the top level
 
-    def __init__(self, model: ServedModel, streamed: bool, parts: MessageParts, echo: Echo | None) -> None: ...
+    def __init__(
+        self, model: ServedModel, streamed: bool, parts: MessageParts, echo: Echo | None, spelling: Spelling
+    ) -> None: ...
 
     def content(self, text: str, final: bool) -> Json: ...
 
@@ -32,7 +35,9 @@ class ChatFormat:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     beside_choices: tuple[str, ...] = ("prompt_logprobs",)
 
-    def __init__(self, model: ServedModel, streamed: bool, parts: MessageParts, echo: Echo | None) -> None:
+    def __init__(
+        self, model: ServedModel, streamed: bool, parts: MessageParts, echo: Echo | None, spelling: Spelling
+    ) -> None:
         self._model, self._key, self._role = model, "delta" if streamed else "message", {"role": "assistant"}
         self._parts = parts
 
@@ -61,9 +66,12 @@ class CompletionFormat:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     beside_choices: tuple[str, ...] = ()
 
-    def __init__(self, model: ServedModel, streamed: bool, parts: MessageParts, echo: Echo | None) -> None:
+    def __init__(
+        self, model: ServedModel, streamed: bool, parts: MessageParts, echo: Echo | None, spelling: Spelling
+    ) -> None:
         self._model, self._echo, self._unsent = model, echo, echo.text if echo else ""
         self._offsets = TextOffsets(len(self._unsent))
+        self._spelling = spelling
 
     def content(self, text: str, final: bool) -> Json:
         text, self._unsent = self._unsent + text, ""
@@ -74,7 +82,7 @@ class CompletionFormat:
 
     def logprobs(self, update: RequestUpdate, top: int) -> Json:
         tokens, scored = update.tokens, list[TokenLogprobs | None](update.logprobs)
-        offsets = [self._offsets.add(self._model.token_bytes[token]) for token in tokens]
+        offsets = [self._offsets.add(self._text_of(token)) for token in tokens]
         if self._echo and update.scores:
             tokens, offsets = self._echo.tokens + tokens, self._echo.offsets + offsets
             scored = [None, *update.scores.logprobs, *scored]  # nothing predicts the first token
@@ -86,6 +94,9 @@ class CompletionFormat:
             ],
             "text_offset": offsets,
         }
+
+    def _text_of(self, token: int) -> bytes:
+        return self._spelling.spell(token, self._model.token_bytes) if self._spelling.shows(token) else b""
 
     def _by_label(self, token: int, scores: TokenLogprobs, top: int) -> dict[str, float]:
         """Of two tokens that are spelt alike the better one stays: clients take the maximum for the greedy choice."""

@@ -22,7 +22,7 @@ from .served_model import Order, ServedModel
 class _Choice:
     def __init__(self, index: int, request: Request, model: ServedModel, shape: ChoiceFormat) -> None:
         self.index, self.request, self.format = index, request, shape
-        self.detokenizer = Detokenizer(model.token_bytes, request.stopping)
+        self.detokenizer = Detokenizer(model.token_bytes, request)
         self.logprob = 0.0  # of the tokens that have been described
         self.so_far = RequestUpdate(request.id)
         self.reasoning = ReasoningCounter(request.thinking, model.token_bytes) if request.thinking else None
@@ -37,7 +37,8 @@ class Reply:
         for index, request in enumerate(order.requests):
             parts = MessageParts(request.thinking, order.tool_use, body.stream)
             echo = order.echoes[index // body.n] if order.echoes else None
-            self._choices[request.id] = _Choice(index, request, model, shape(model, body.stream, parts, echo))
+            choice_format = shape(model, body.stream, parts, echo, request.spelling)
+            self._choices[request.id] = _Choice(index, request, model, choice_format)
         self._envelope = {
             "id": f"{shape.id_prefix}-{secrets.token_hex(12)}",
             "object": shape.chunk_object if body.stream else shape.whole_object,

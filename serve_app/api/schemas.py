@@ -1,21 +1,39 @@
 """Request bodies. Their shapes are checked here, and the ranges of their values in `SamplingParams`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictBool, StrictInt, StrictStr
+from pydantic import BeforeValidator, Field, StrictBool, StrictInt, StrictStr, model_validator
 
 from ...workers.errors import InvalidRequest
-from ...workers.params import MAX_LOGPROBS, SamplingParams
+from ...workers.params import MAX_LOGPROBS, SamplingParams, Side, whole
 from ..logit_bias import biases_by_id
-from .body import Body, Many
+from .body import Body, Many, TokenIds, Whole
 from .conversation import MAX_PARTS, Conversation, Message, NamedToolChoice, TextPart
+from .sampler_order import check_sampler_order
 from .unsupported import IN_CHAT, IN_COMPLETIONS, IN_TOKENIZE
 
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
-_Budget = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+_CountOrUnlimited = Annotated[int, Field(ge=-1, lt=2**31)]
+_Budget = Annotated[StrictInt, Field(ge=0, lt=2**31), BeforeValidator(whole)]
 _Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-TaskId = StrictStr | StrictInt
-Prompts = str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
+TaskId = StrictStr | Whole
+Prompts = str | TokenIds | Many[str] | Many[TokenIds]
+
+_UNLIMITED = -1
+_MAX_SAMPLERS = 64
+_USUAL_PENALTY_WINDOWS = (-1, 64)  # all the context, and llama.cpp's default, which its clients send unasked
+_OTHER_NAMES = {"n_cmpl": "n", "repeat_penalty": "repetition_penalty", "no_stop_trim": "include_stop_str_in_output"}
+_BUDGET_FIELDS = ("thinking_token_budget", "max_thinking_tokens", "reasoning_budget_tokens", "thinking_budget_tokens")
+_STRUCTURE_FIELDS = {  # and the key of `structured_outputs` that each stands for
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "json_schema": "json",
+    "grammar": "grammar",
+    "regex": "regex",
+    "ebnf": "grammar",
+}
 
 
 def each_prompt(given: Prompts) -> list[Any]:
@@ -43,13 +61,18 @@ class JsonSchemaFormat(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
+    bare_schema: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp and SGLang also take it
 
     def structured_outputs(self) -> dict[str, Any]:
-        if self.type != "json_schema":
-            return {"json_object": True} if self.type == "json_object" else {}
-        if self.json_schema is None:
+        if self.type == "text":
+            return {}
+        if self.json_schema:
+            return {"json": self.json_schema.json_schema}
+        if self.bare_schema:
+            return {"json": self.bare_schema}
+        if self.type == "json_schema":
             raise InvalidRequest("response_format", "the type json_schema needs json_schema.schema")
-        return {"json": self.json_schema.json_schema}
+        return {"json_object": True}
 
 
 class GenerationBody(Body):
@@ -81,12 +104,12 @@ class GenerationBody(Body):
     prompt_logprobs: _Top | None = None
     return_loss: bool = False
     return_hidden_states: bool = False
-    return_logits: StrictBool | Many[StrictInt] = False
+    return_logits: StrictBool | TokenIds = False
     task_id: TaskId | None = None
     stop: str | Many[str] | None = None
-    stop_token_ids: Many[StrictInt] | None = None
+    stop_token_ids: TokenIds | None = None
     ignore_eos: bool = False
-    speculation: StrictBool | StrictInt = True
+    speculation: StrictBool | Whole = True
     cache_salt: str | None = None
     priority: int = 0
     timeout: float | None = None
@@ -98,19 +121,74 @@ class GenerationBody(Body):
     guided_grammar: Any = None
     thinking_token_budget: _Budget | None = None
     max_thinking_tokens: _Budget | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Side | None = None
+    # llama.cpp's names
+    n_predict: _CountOrUnlimited | None = None
+    n_cmpl: int | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int = -1
+    samplers: (
+        Annotated[str, Field(max_length=_MAX_SAMPLERS)] | Annotated[Many[str], Field(max_length=_MAX_SAMPLERS)]
+    ) = ""
+    reasoning_budget_tokens: _CountOrUnlimited | None = None
+    thinking_budget_tokens: _CountOrUnlimited | None = None
+    grammar: Any = None
+    json_schema: Any = None
+    # SGLang's
+    regex: Any = None
+    ebnf: Any = None
+    no_stop_trim: bool | None = None
+
+    @model_validator(mode="after")
+    def _take_other_names(self) -> Self:
+        for other, ours in _OTHER_NAMES.items():
+            if (value := getattr(self, other)) is None:
+                continue
+            if ours in self.model_fields_set and getattr(self, ours) != value:
+                raise InvalidRequest(other, f"differs from {ours}, its other name")
+            setattr(self, ours, value)
+            setattr(self, other, None)
+        return self
+
+    @model_validator(mode="after")
+    def _check_llama_cpp_sampling(self) -> Self:
+        check_sampler_order(self.samplers)
+        penalizes = self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
+        if penalizes and self.repeat_last_n not in _USUAL_PENALTY_WINDOWS:
+            raise InvalidRequest("repeat_last_n", "is not supported by this server, whose penalties have no window")
+        return self
 
     @property
     def budget_field(self) -> str:
-        return "thinking_token_budget" if self.max_thinking_tokens is None else "max_thinking_tokens"
+        return next(iter(self._budgets()), "thinking_token_budget")
+
+    @property
+    def thinking_budget(self) -> int | None:
+        budgets = self._budgets()
+        if len(set(budgets.values())) > 1:
+            first, *_, last = budgets
+            raise InvalidRequest(last, f"differs from {first}, its other name")
+        return budgets.get(self.budget_field)
+
+    def _budgets(self) -> dict[str, int]:
+        return {name: budget for name in _BUDGET_FIELDS if (budget := getattr(self, name)) not in (None, _UNLIMITED)}
 
     def structure(self) -> tuple[dict[str, Any] | None, str]:
         """What shapes the answer, as `structured_outputs` has it, and the field that it came in."""
-        older = {kind: getattr(self, f"guided_{kind}") for kind in ("json", "regex", "choice", "grammar")}
         forms = {
             "structured_outputs": self.structured_outputs,
             "response_format": self.response_format.structured_outputs() if self.response_format else None,
-            **{f"guided_{kind}": {kind: value} for kind, value in older.items() if value is not None},
         }
+        for field, kind in _STRUCTURE_FIELDS.items():
+            value = getattr(self, field)
+            is_blank = value == "" and not field.startswith("guided_")  # how those servers' clients say "none"
+            if value is not None and not is_blank:
+                forms[field] = {kind: value}
+        if self.grammar is not None and self.json_schema == {}:  # as in llama.cpp, where alone it means any JSON
+            del forms["json_schema"]
         first, *others = [field for field, form in forms.items() if form] or ["structured_outputs"]
         if others:
             raise InvalidRequest(others[0], f"cannot be combined with {first}")
@@ -118,6 +196,9 @@ class GenerationBody(Body):
 
     @property
     def max_tokens_field(self) -> str:
+        """Of several, the one that llama.cpp and vLLM obey."""
+        if self.n_predict not in (None, _UNLIMITED):
+            return "n_predict"
         return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
 
     @property
@@ -132,16 +213,14 @@ class GenerationBody(Body):
         return self.prompt_logprobs, "prompt_logprobs"
 
     def sampling_params(self, **own: Any) -> SamplingParams:
-        if self.thinking_token_budget not in (None, budget := getattr(self, self.budget_field)):
-            raise InvalidRequest("max_thinking_tokens", "differs from thinking_token_budget, its other name")
         shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
-        translated = {
+        translated: dict[str, Any] = {
             "max_tokens": self._max_tokens(),
             "prediction": self.prediction.text if self.prediction else None,
             "logit_bias": biases_by_id(self.logit_bias),
             "prompt_logprobs": self.prompt_top()[0],
             "structured_outputs": self.structure()[0],
-            "thinking_token_budget": budget,
+            "thinking_token_budget": self.thinking_budget,
         }
         return SamplingParams(**{name: getattr(self, name) for name in shared} | translated | self._search() | own)
 
@@ -199,8 +278,9 @@ class CompletionBody(GenerationBody):
     def sampling_params(self, **own: Any) -> SamplingParams:
         return super().sampling_params(logprobs=self.logprobs)
 
-    def _max_tokens(self) -> int:
-        return super()._max_tokens() or 16  # OpenAI's default
+    def _max_tokens(self) -> int | None:
+        default = None if self.n_predict == _UNLIMITED else 16  # OpenAI's
+        return super()._max_tokens() or default
 
 
 class TokenizeBody(Conversation):
@@ -211,8 +291,17 @@ class TokenizeBody(Conversation):
     prompt: str | None = None
     messages: Many[Message] = Field(default_factory=list)
     add_special_tokens: bool = True
+    add_special: bool | None = None  # llama.cpp's name
+
+    @model_validator(mode="after")
+    def _check_special_tokens(self) -> Self:
+        if self.add_special is not None:
+            self.add_special_tokens = self.add_special
+        if self.messages and self.add_special_tokens and "add_special_tokens" in self.model_fields_set:
+            raise InvalidRequest("add_special_tokens", "is not supported with messages, whose template adds them")
+        return self
 
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: Many[StrictInt]
+    tokens: TokenIds

@@ -1,7 +1,7 @@
 """The model as the ingress knows it: its names, its text, and how a body becomes the engine's requests."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ...workers.errors import InvalidRequest
@@ -9,16 +9,19 @@ from ...workers.model.architecture import Architecture
 from ...workers.model.checkpoint import Checkpoint
 from ...workers.request import Adapter, Image, Request, Thinking
 from ...workers.rules import RequestRules
-from ...workers.vocabulary import vocabulary_digest
+from ...workers.vocabulary import Vocabulary, vocabulary_digest
 from ..images.placing import ImagePlacer
 from ..options import ServerConfig
 from ..pooling import Pooling, read_pooling
 from ..text.grammars import GrammarChecker, grammar_for
+from ..text.messages import last_text
 from ..text.offsets import TextOffsets
 from ..text.reasoning import ReasoningParser, require_parser_for_budget
+from ..text.spelling import spelling_for
 from ..text.tokenizer import Tokenizer
 from ..text.tools.calls import CallFormat
 from ..text.tools.parsers import TOOL_CALL_PARSERS
+from ..text.truncation import Truncation, truncation_for
 from . import limits
 from .conversation import Conversation
 from .errors import ApiError
@@ -49,7 +52,7 @@ class Order:
 class ServedModel:
     names: tuple[str, ...]
     tokenizer: Tokenizer
-    token_bytes: list[bytes]
+    tokens: Vocabulary
     grammars: GrammarChecker
     reasoning: ReasoningParser | None
     call_format: CallFormat | None
@@ -67,7 +70,7 @@ class ServedModel:
         return cls(
             config.model_names,
             tokenizer,
-            token_bytes,
+            checkpoint.vocabulary,
             GrammarChecker(checkpoint.folder, token_bytes, checkpoint.defaults.eos_token_ids),
             ReasoningParser(parser, tokenizer, token_bytes) if parser else None,
             TOOL_CALL_PARSERS.get(config.tool_call_parser or ""),
@@ -78,11 +81,15 @@ class ServedModel:
         )
 
     @property
+    def token_bytes(self) -> list[bytes]:
+        return self.tokens.token_bytes
+
+    @property
     def vocabulary(self) -> str:
         return vocabulary_digest(self.token_bytes)
 
     def encode_conversation(
-        self, body: Conversation, task_id: TaskId | None, files: Sequence[bytes]
+        self, body: Conversation, task_id: TaskId | None, files: Sequence[bytes], truncation: Truncation | None = None
     ) -> tuple[list[int], tuple[Image, ...]]:
         turns, tools = [message.for_template() for message in body.messages], body.tools_for_template()
         if system_prompt := self._system_prompt(task_id):
@@ -90,15 +97,31 @@ class ServedModel:
                 raise InvalidRequest("task_id", "this model's chat template does not show a system message")
             turns.insert(0, {"role": "system", "content": system_prompt})
         tokens = self.tokenizer.encode_chat(
-            turns, body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs, tools
+            turns,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+            template_arguments=body.chat_template_kwargs,
+            tools=tools,
+            truncation=None if files else truncation,
         )
-        return self.images.place(tokens, files)
+        tokens, images = self.images.place(tokens, files)
+        if truncation and images:
+            truncation.require_no_cut(tokens)
+        return tokens, images
 
-    def encode_prompt(self, prompt: str | list[int], add_special_tokens: bool, task_id: TaskId | None) -> list[int]:
+    def encode_prompt(
+        self,
+        prompt: str | list[int],
+        add_special_tokens: bool,
+        task_id: TaskId | None,
+        truncation: Truncation | None = None,
+    ) -> list[int]:
         system_prompt = self._system_prompt(task_id)
         if isinstance(prompt, str):
-            return self.tokenizer.encode(system_prompt + prompt, "prompt", add_special_tokens)
-        return self.tokenizer.encode(system_prompt, "prompt", add_special_tokens) + prompt if system_prompt else prompt
+            return self.tokenizer.encode(system_prompt + prompt, "prompt", add_special_tokens, truncation)
+        if system_prompt:
+            prompt = self.tokenizer.encode(system_prompt, "prompt", add_special_tokens) + prompt
+        return truncation.cut(prompt) if truncation else prompt
 
     def order_for(
         self,
@@ -112,30 +135,37 @@ class ServedModel:
         if self.reasoning is None:
             require_parser_for_budget(params.thinking_token_budget, body.budget_field)
         require_priority(caller, params.priority)
+        truncation = truncation_for(params, rules, default_side="left")
+        prediction = tuple(self.tokenizer.encode(params.prediction or "", "prediction", add_special_tokens=False))
+        encoded: Iterable[list[int]]
         if isinstance(body, ChatBody):
             limits.check_images(files, params.n)
-            tokens, images = self.encode_conversation(body, body.task_id, files)
-            prompt_field, prompts = "messages", [tokens]
+            tokens, images = self.encode_conversation(body, body.task_id, files, truncation)
+            prompt_field = "messages"
+            encoded = [tokens]
         else:
             limits.check_choices(len(body.prompts), params)
-            prompt_field, images = "prompt", ()
-            prompts = [self.encode_prompt(prompt, body.add_special_tokens, body.task_id) for prompt in body.prompts]
-        prediction = self.tokenizer.encode(params.prediction or "", "prediction", add_special_tokens=False)
-        lengths = [len(prompt) for prompt in prompts]
-        limits.check_tokens(lengths, len(prediction), params, prompt_field)
+            images = ()
+            prompt_field = "prompt"
+            encoded = (
+                self.encode_prompt(one, body.add_special_tokens, body.task_id, truncation) for one in body.prompts
+            )
+        prompts = []
+        lengths = []
+        for prompt in encoded:  # the first that is too long ends the call, before the next is tokenized
+            prompts.append(prompt)
+            lengths.append(len(prompt))
+            limits.check_tokens(lengths, len(prediction), params, prompt_field)
+            _require_room(len(prompt), body, rules, prompt_field)
         limits.check_scores(lengths, params, body.prompt_top()[1], rules.vocab_size, self.architecture.hidden_size)
-
-        longest, wanted = max(lengths), getattr(body, body.max_tokens_field)
-        if longest + (wanted or 1) > rules.max_length:
-            name = prompt_field if longest >= rules.max_length else body.max_tokens_field
-            asked = f"the prompt has {longest} tokens" + (f" and the reply may have {wanted}" if wanted else "")
-            raise ApiError(400, f"{name}: {asked}, but {rules.length_limit}", name, "context_length_exceeded")
 
         tool_use, grammar = None, grammar_for(*body.structure())
         if isinstance(body, ChatBody):
             tool_use, grammar = plan_tool_use(body, self.call_format, grammar)
         limits.check_grammar(grammar, params.n * len(prompts))
         lark, requests = self.grammars.checked(grammar, (caller.tenant, params.cache_salt)), []
+        new_turn = isinstance(body, ChatBody) and not body.continue_final_message
+        spelling = spelling_for(params, self.tokens, new_turn)
         for prompt in prompts:
             thinking = self._thinking(prompt, body, rules)
             requests += rules.requests(
@@ -147,11 +177,13 @@ class ServedModel:
                 thinking=thinking,
                 adapter=adapter,
                 images=images,
+                spelling=spelling,
             )
         if body.return_token_sources:
             requests = [replace(request, reports_sources=True) for request in requests]
         if isinstance(body, CompletionBody) and body.echo:
-            return Order(requests, None, [self._echo(*pair, body) for pair in zip(body.prompts, prompts, strict=True)])
+            echoes = [self._echo(*pair, body, truncation) for pair in zip(body.prompts, prompts, strict=True)]
+            return Order(requests, None, echoes)
         return Order(requests, tool_use, [])
 
     def bytes_of(self, token: int) -> bytes:
@@ -177,14 +209,28 @@ class ServedModel:
     def _thinking(self, prompt: list[int], body: ChatBody | CompletionBody, rules: RequestRules) -> Thinking | None:
         if self.reasoning is None:
             return None
-        budget = getattr(body, body.budget_field)
-        if isinstance(body, ChatBody) and not body.continue_final_message:
-            return self.reasoning.for_new_turn(prompt, budget)
-        return self.reasoning.for_continuation(rules.checked_ids("prompt", prompt), budget)
+        budget = body.thinking_budget
+        if isinstance(body, CompletionBody):
+            return self.reasoning.for_continuation(rules.checked_ids("prompt", prompt), budget)
+        if body.continue_final_message:
+            return self.reasoning.for_prefill(prompt, last_text(body.messages[-1].for_template()), budget)
+        return self.reasoning.for_new_turn(prompt, budget)
 
-    def _echo(self, prompt: str | list[int], tokens: list[int], body: CompletionBody) -> Echo:
-        if isinstance(prompt, str):  # as it was sent: its tokens may add a BOS or a space, or be normalized
+    def _echo(
+        self, prompt: str | list[int], tokens: list[int], body: CompletionBody, truncation: Truncation | None
+    ) -> Echo:
+        may_be_cut = truncation and len(tokens) == truncation.max_tokens
+        # As it was sent, if all of it is there: its tokens may add a BOS or a space, or be normalized.
+        if isinstance(prompt, str) and not may_be_cut:
             text = self._system_prompt(body.task_id) + prompt
             return Echo(text, tokens, self.tokenizer.offsets(text, body.add_special_tokens))
         spellings = [self.bytes_of(token) for token in tokens]
         return Echo(b"".join(spellings).decode(errors="replace"), tokens, list(map(TextOffsets().add, spellings)))
+
+
+def _require_room(length: int, body: ChatBody | CompletionBody, rules: RequestRules, prompt_field: str) -> None:
+    wanted = getattr(body, body.max_tokens_field)
+    if length + (wanted or 1) > rules.max_length:
+        name = prompt_field if length >= rules.max_length else body.max_tokens_field
+        asked = f"the prompt has {length} tokens" + (f" and the reply may have {wanted}" if wanted else "")
+        raise ApiError(400, f"{name}: {asked}, but {rules.length_limit}", name, "context_length_exceeded")

@@ -1,33 +1,59 @@
 """Turns one reply's tokens into text that can be sent at once and never has to be taken back."""
 
 import codecs
+from itertools import compress
 
 from ...workers.guidance.section import start_of_unfinished
 from ...workers.outputs import RequestUpdate
-from ...workers.request import Stopping
+from ...workers.request import Request
 
 
 class Detokenizer:
     """Holds back an unfinished UTF-8 character, and an ending that may yet turn out to be a stop string."""
 
-    def __init__(self, token_bytes: list[bytes], stopping: Stopping) -> None:
+    def __init__(self, token_bytes: list[bytes], request: Request) -> None:
         self._token_bytes = token_bytes
-        self._stops = [stop.encode() for stop in stopping.strings]
-        self._unsearched = stopping.min_tokens  # tokens still to come in whose text no stop string can begin
+        self._spelling = request.spelling
+        self._stopping = request.stopping
+        self._stops = [stop.encode() for stop in request.stopping.strings]
+        self._num_tokens = 0
         self._held = b""
+        self._is_shown: list[bool] = []  # for each held byte: a special token may be spelt for the stop strings alone
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, update: RequestUpdate) -> str:
         stop = update.finish.stop if update.finish else None
-        tokens = update.tokens[:-1] if isinstance(stop, int) else update.tokens
-        pieces, count = [self._token_bytes[token] for token in tokens], self._unsearched
-        free, text = b"".join(pieces[:count]), self._held + b"".join(pieces[count:])
-        self._unsearched = max(0, count - len(tokens))
+        includes_stop = self._stopping.include_stop_str_in_output
+        tokens = update.tokens[:-1] if isinstance(stop, int) and not includes_stop else update.tokens
+        start = self._hold(tokens)
         if isinstance(stop, str):
-            end = text.index(stop.encode())
+            text = self._release(self._held.index(stop.encode(), start))
+            if includes_stop:
+                text += stop.encode()
         elif update.finish:
-            end = len(text)
+            text = self._release(len(self._held))
         else:
-            end = min((start_of_unfinished(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[end:]
-        return self._decoder.decode(free + text[:end], final=update.finish is not None)
+            searched = self._held[start:]
+            certain = min((start_of_unfinished(searched, stop) for stop in self._stops), default=len(searched))
+            text = self._release(start + certain)
+        return self._decoder.decode(text, final=update.finish is not None)
+
+    def _hold(self, tokens: list[int]) -> int:
+        """Returns where in the held text a stop string may begin: not within the first `min_tokens`."""
+        pieces = []
+        start = 0
+        for token in tokens:
+            piece = self._spelling.spell(token, self._token_bytes, is_first=self._num_tokens == 0)
+            pieces.append(piece)
+            self._is_shown += [self._spelling.shows(token)] * len(piece)
+            self._num_tokens += 1
+            if self._num_tokens <= self._stopping.min_tokens:
+                start = len(self._is_shown)
+        self._held += b"".join(pieces)
+        return start
+
+    def _release(self, end: int) -> bytes:
+        text = bytes(compress(self._held[:end], self._is_shown))
+        self._held = self._held[end:]
+        del self._is_shown[:end]
+        return text

@@ -1,5 +1,6 @@
 """Finds the reasoning section of a prompt and of its reply."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from .tokenizer import Tokenizer
 # Under vLLM's names. The models differ in whether the template opens the section, and that is read from the prompt.
 REASONING_PARSERS = dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "qwen3"), (b"<think>", b"</think>"))
 _PROMPT_ENDING = 32  # tokens that hold a marker and the white space after it
+_BEFORE_A_MENTION = re.compile(rb"""(\w |[`'"])\Z""")  # a marker inside a sentence or in quotes opens nothing
 
 
 def check_reasoning_parser(name: str | None) -> None:
@@ -26,6 +28,7 @@ def require_parser_for_budget(budget: int | None, field: str = "thinking_token_b
 class ReasoningParser:
     def __init__(self, name: str, tokenizer: Tokenizer, token_bytes: list[bytes]) -> None:
         self._token_bytes, (self._start, self._end) = token_bytes, REASONING_PARSERS[name]
+        self._tokenizer = tokenizer
         # After a newline, as in a reply: at the start of a text some tokenizers add a space.
         tokens = tokenizer.encode(f"\n{self._end.decode()}", add_special_tokens=False)
         while tokens and self._text(tokens) != self._end:
@@ -43,10 +46,23 @@ class ReasoningParser:
         """A text that goes on is followed only if it is inside a section, or if a budget says that one may come."""
         specials = (index for index in reversed(range(len(prompt))) if not self._token_bytes[prompt[index]])
         turn = self._text(prompt[next(specials, 0) :])
-        start, end = turn.rfind(self._start), turn.rfind(self._end)
-        if start > end:
+        *before_markers, last_words = turn.rpartition(self._end)[2].split(self._start)
+        ends_with_marker = bool(before_markers) and not last_words.strip()
+        if ends_with_marker or not all(_BEFORE_A_MENTION.search(text[-2:]) for text in before_markers):
             return self._thinking(True, budget)
-        return None if budget is None or turn.rstrip().endswith(self._end) else self._thinking(False, budget)
+        return self._outside_section(turn, budget)
+
+    def for_prefill(self, prompt: Sequence[int], prefill: str, budget: int | None) -> Thinking | None:
+        """A chat's last message is read as a reply would be. What the others say of the markers does not count."""
+        text = self._tokenizer.decode(prompt).encode().rstrip()
+        written = prefill.encode().strip()
+        opened_by_template = text.removesuffix(written).rstrip().endswith(self._start)
+        if (opened_by_template or written.startswith(self._start)) and self._end not in written:
+            return self._thinking(True, budget)
+        return self._outside_section(text, budget)
+
+    def _outside_section(self, text: bytes, budget: int | None) -> Thinking | None:
+        return None if budget is None or text.rstrip().endswith(self._end) else self._thinking(False, budget)
 
     def _thinking(self, opened: bool, budget: int | None) -> Thinking:
         return Thinking(self._start, self._end, self._end_tokens, opened, None if budget is None else int(budget))

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,9 @@ import jinja2
 
 from ...workers.errors import InvalidRequest, StartupError
 from ...workers.model.files import read_json
+from .messages import for_template
+from .prefill import Turns, render_prefill
+from .truncation import Truncation
 
 _CHARACTERS_PER_TOKEN = 32  # no real text averages more, so a longer one is refused before it is tokenized
 _TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError, RecursionError)
@@ -23,11 +26,13 @@ def require_tokenizer(folder: Path) -> None:
 
 class Tokenizer:
     def __init__(self, folder: Path, max_model_len: int, chat_template: str | None = None) -> None:
-        from transformers import AutoTokenizer  # takes seconds
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast  # takes seconds
 
         require_tokenizer(folder)
+        # A family's own class keeps the file's vocabulary, but splits a text by that family's rules.
+        loader: Any = PreTrainedTokenizerFast if (folder / "tokenizer.json").is_file() else AutoTokenizer
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer: Any = loader.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise StartupError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
         if (of_processor := folder / "chat_template.json").is_file():  # the tokenizer's own may not show images
@@ -44,14 +49,23 @@ class Tokenizer:
         except _TEMPLATE_ERRORS:
             pass  # it may well want other messages than this one
 
-    def encode(self, text: str, field: str = "prompt", add_special_tokens: bool = True) -> list[int]:
+    def encode(
+        self, text: str, field: str = "prompt", add_special_tokens: bool = True, truncation: Truncation | None = None
+    ) -> list[int]:
+        if truncation:
+            text = truncation.cut_text(text, self._max_characters)
         if len(text) > self._max_characters:
             raise InvalidRequest(field, f"has {len(text)} characters, far past this model's maximum context length")
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InvalidRequest(field, "holds half of a surrogate pair, which is not text") from None
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        if truncation is None:
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        encoded = self._tokenizer(
+            text, add_special_tokens=add_special_tokens, return_special_tokens_mask=True, verbose=False
+        )
+        return truncation.cut(encoded["input_ids"], is_added=encoded["special_tokens_mask"])
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of `encode` begins in the text."""
@@ -93,34 +107,42 @@ class Tokenizer:
         continue_final_message: bool = False,
         template_arguments: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] = (),
+        truncation: Truncation | None = None,
     ) -> list[int]:
         template = self._chat_template or self._tokenizer.chat_template
         if not template:
             raise InvalidRequest("messages", "this model has no chat template; use completions, or set chat_template")
         if reserved := self._reserved.intersection(template_arguments or ()):
             raise InvalidRequest("chat_template_kwargs", f"may not set {', '.join(sorted(reserved))}")
-        turns = [_for_template(turn, "developer" in str(template), self._needs_parts) for turn in messages]
+        turns = [for_template(turn, "developer" in str(template), self._needs_parts) for turn in messages]
 
-        def render(shown: Sequence[Mapping[str, Any]] | None) -> str:
+        def apply_template(turns: Turns, shown: Sequence[Mapping[str, Any]] | None) -> str:
             return self._tokenizer.apply_chat_template(
                 turns,
                 tools=shown,
                 chat_template=self._chat_template,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
-                continue_final_message=continue_final_message,
                 **template_arguments or {},
             )
+
+        def render(shown: Sequence[Mapping[str, Any]] | None) -> str:
+            if continue_final_message:
+                return render_prefill(turns, partial(apply_template, shown=shown))
+            return apply_template(turns, shown)
 
         try:
             text = render(tools or None)
             # Under other names, and not without tools: that may pick another of the model's templates.
             blind = tools and text == render([_renamed(tool) for tool in tools])
+        except InvalidRequest:
+            raise
         except _TEMPLATE_ERRORS as error:
             raise InvalidRequest("messages", f"the chat template refused them: {error}") from None
         if blind:
             raise InvalidRequest("tools", "this model's chat template does not show them; set one with --chat-template")
-        return self.encode(text, "messages", add_special_tokens=False)  # the template writes its own BOS
+        # The template writes its own BOS.
+        return self.encode(text, "messages", add_special_tokens=False, truncation=truncation)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """With special tokens spelt out."""
@@ -129,21 +151,3 @@ class Tokenizer:
 
 def _renamed(tool: Mapping[str, Any]) -> dict[str, Any]:
     return {**tool, "function": {**tool["function"], "name": tool["function"]["name"] + "_"}}
-
-
-def _for_template(message: Any, knows_developer: bool, needs_parts: bool) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InvalidRequest("messages", "must be a list of objects with a role and a content")
-    content: Any = message.get("content") or ""
-    try:
-        parts = [_part(one) for one in ([{"text": content}] if isinstance(content, str) else content)]
-        has_images = any(part["type"] == "image" for part in parts)
-        content = parts if needs_parts or has_images else "\n".join(part["text"] for part in parts)
-    except (TypeError, KeyError, AttributeError):
-        raise InvalidRequest("messages", "a content must be a text or a list of text and image_url parts") from None
-    is_system = message["role"] == "developer" and not knows_developer  # OpenAI's newer name for that role
-    return {**message, "role": "system" if is_system else message["role"], "content": content}
-
-
-def _part(part: Mapping[str, Any]) -> dict[str, str]:
-    return {"type": "image"} if part.get("type") == "image_url" else {"type": "text", "text": "" + part["text"]}

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from outrider import LLM, SamplingParams
+from tests.images.pictures import message, noise, save_qwen_vl
+from tests.serve_app.api.test_api import BAD_MESSAGES
 
 PARAMS = SamplingParams(seed=1, max_tokens=10, ignore_eos=True)
 
@@ -42,6 +44,21 @@ def test_scores_and_beams(llm):
     )
     assert best.cumulative_logprob == pytest.approx(sum(one.logprob for one in again.prompt_logprobs[4:]), abs=1e-3)
     assert again.outputs[0].cumulative_logprob == again.outputs[0].logprobs[0].logprob
+
+
+@pytest.mark.parametrize(("turn", "words"), BAD_MESSAGES)
+def test_a_message_that_the_server_refuses_is_refused(llm, turn, words):
+    with pytest.raises(ValueError, match=f"^messages: .*{words}"):
+        llm.chat([turn])
+
+
+def test_a_prompt_with_an_image_is_never_truncated(tmp_path):
+    save_qwen_vl(tmp_path)
+    llm = LLM(tmp_path, kv_cache_tokens=1024)
+    messages = message(noise(56, 56), "?")
+    length = len(llm.chat(messages, SamplingParams(max_tokens=1, truncate_prompt_tokens=-1))[0].prompt_token_ids)
+    with pytest.raises(ValueError, match="truncate_prompt_tokens: cannot cut a prompt with images"):
+        llm.chat(messages, SamplingParams(truncate_prompt_tokens=length - 1))
 
 
 def test_mistakes_are_value_errors_that_name_the_field(llm, tiny_model):

@@ -14,6 +14,13 @@ from tests.tiny import BOS, VOCAB
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "hello"}]
 LONG = {"prompt": "abc", "max_tokens": 150, "ignore_eos": True, "speculation": False}
+BAD_MESSAGES = [
+    ({"role": "human", "content": "hi"}, "the role 'human'"),
+    ({"role": "user", "text": "hi"}, "in content"),
+    ({"role": "user", "content": None}, "in content"),
+    ({"role": "assistant", "value": "hi"}, "in content"),
+    ({"role": "tool", "tool_call_id": "1", "output": "hi"}, "in content"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +109,12 @@ def test_bad_input_is_a_400_that_names_the_field(server, path, fields, param):
     error = body["error"]
     assert (status, error["param"], error["type"]) == (400, param, "invalid_request_error")
     assert error["message"].startswith(param)
+
+
+@pytest.mark.parametrize(("message", "words"), BAD_MESSAGES)
+def test_a_message_whose_text_would_be_lost_is_a_400(server, message, words):
+    status, body, _ = server.call(CHAT, {"messages": [message]})
+    assert (status, body["error"]["param"]) == (400, "messages") and words in body["error"]["message"]
 
 
 @pytest.mark.parametrize("body", [b"{", b"[]", b"", b"\xff", b"[" * 100_000])

@@ -75,7 +75,9 @@ def test_texts_and_no_normalising(server, saved):
         ({"input": ["a"] * 1025}, "at most 1024"),
         ({"input": "a", "dimensions": 49}, "dimensions: must be a whole number from 1 to 48"),
         ({"input": "a", "encoding_format": "hex"}, "encoding_format"),
-        ({"input": "a", "truncate_prompt_tokens": 5}, "truncate_prompt_tokens: is not supported"),
+        ({"input": "a", "truncate_prompt_tokens": 257}, "truncate_prompt_tokens: must not be above the context"),
+        ({"input": "a", "truncate_prompt_tokens": 1}, "truncate_prompt_tokens: leaves no room"),
+        ({"input": "a", "embd_normalize": 1}, "embd_normalize: is not supported"),
     ],
 )
 def test_refusals(server, body, problem):

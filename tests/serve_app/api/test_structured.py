@@ -215,6 +215,46 @@ def test_the_template_may_open_or_close_the_section(server, script):
     assert script.prompt.endswith("<think></think>")
 
 
+@pytest.mark.parametrize(
+    ("prefill", "reasoning", "content"),
+    [
+        ("It is", "", " a</think>b"),
+        ("It is:\n<think>", "", " a</think>b"),
+        ("<think>hm</think>It is", "", " a</think>b"),
+        ("<think>It is", " a", "b"),
+    ],
+)
+def test_only_the_prefill_says_whether_it_is_reasoning(server, script, prefill, reasoning, content):
+    messages = [{"role": "user", "content": "<think> is which tag?"}, {"role": "assistant", "content": prefill}]
+    assert ask(server, script, " a</think>b", messages=messages, continue_final_message=True)[:2] == (
+        reasoning,
+        content,
+    )
+
+
+def test_a_template_may_open_the_section_before_a_prefill(tiny_model, script):
+    template = "{% for m in messages %}{{ '<think>\n' if m.role == 'assistant' }}{{ m.content }}{% endfor %}"
+    fields = {"messages": [*HELLO, {"role": "assistant", "content": "Well"}], "continue_final_message": True}
+    with bare_server(tiny_model, chat_template=template, reasoning_parser="qwen3") as server:
+        assert ask(server, script, ", a</think>b", **fields)[:2] == (", a", "b")
+
+
+def test_every_json_escape_is_admitted_in_answers_and_in_calls(server, parserless, script):
+    written = r'{"place": {"city": "Z\u00fcrich \ud83d\uDE00 \"\\\/\b\f\n\r\t\\/"}}'
+    schema = {"type": "json_schema", "json_schema": {"schema": Weather.model_json_schema()}}
+    for response_format in (schema, {"type": "json_object"}):
+        assert ask(server, script, written, response_format=response_format)[1] == written
+    call = WEATHER_CALL.replace(OSLO, written)
+    strict = {"function": WEATHER["function"] | {"strict": True}}
+    for one, text, fields in (
+        (server, tagged(call), {"tools": [WEATHER], "tool_choice": "required"}),
+        (server, tagged(call), {"tools": [strict]}),
+        (parserless, written, {"tools": [WEATHER], "tool_choice": NAMED}),
+    ):
+        [(_, arguments)] = ask(one, script, text, **fields)[2]
+        assert json.loads(arguments) == json.loads(written)
+
+
 def test_a_tool_round_trip(server, script):
     script.text, create = tagged(WEATHER_CALL), server.client.chat.completions.create
     [choice] = create(model="tiny", messages=HELLO, tools=[WEATHER, TIME]).choices

@@ -159,5 +159,8 @@ def test_the_prompt_says_whether_the_section_is_open(tiny_model):
     assert opened(parser.for_new_turn, "user: <think>?\nassistant:") is False
     assert opened(parser.for_continuation, "<think>Well, ") is True
     assert opened(parser.for_continuation, "<think>?</s>The sky") is None
+    assert opened(parser.for_continuation, "user: What is the <think> tag, or `<think>`?\nassistant: It") is None
+    assert opened(parser.for_continuation, "user: What is the <think> tag?\nassistant: <think>It") is True
+    assert opened(parser.for_continuation, "Think first <think>\n") is True
     assert opened(parser.for_continuation, "The sky", budget=3) is False
     assert tokenizer.decode(parser.for_new_turn([1], 0).end_tokens) == "</think>"

@@ -14,7 +14,7 @@ from outrider.workers.config import EngineConfig
 from outrider.workers.errors import InvalidRequest, StartupError
 from outrider.workers.model.checkpoint import Checkpoint
 from outrider.workers.outputs import RequestUpdate
-from outrider.workers.request import Request, Sampling, Stopping
+from outrider.workers.request import Request, Sampling, Spelling, Stopping
 from outrider.workers.scheduling.commit import commit_token
 from outrider.workers.scheduling.sequence import Sequence
 from outrider.workers.vocabulary import read_vocabulary
@@ -23,11 +23,14 @@ from tests.tiny import BOS, SMOLLM, TEMPLATE, edit_json, save_tokenizer
 HELLO = [{"role": "user", "content": "hello"}]
 
 
-def stream(pieces, stops=(), step_ends=None, min_tokens=0):
+def stream(pieces, stops=(), step_ends=None, min_tokens=0, include_stop=False, **spelling):
     """Commits a token for each piece of bytes, and returns the text sent after each step."""
-    stopping = Stopping(len(pieces), strings=tuple(stops), min_tokens=min_tokens)
-    sequence = Sequence(Request("r", (0,), Sampling(), stopping), (0, 0), 0.0, [0])
-    detokenizer, update, deltas = Detokenizer(pieces, stopping), RequestUpdate("r"), []
+    stopping = Stopping(
+        len(pieces), strings=tuple(stops), min_tokens=min_tokens, include_stop_str_in_output=include_stop
+    )
+    request = Request("r", (0,), Sampling(), stopping, spelling=Spelling(**spelling))
+    sequence = Sequence(request, (0, 0), 0.0, [0])
+    detokenizer, update, deltas = Detokenizer(pieces, request), RequestUpdate("r"), []
     for token in range(len(pieces)):
         update.tokens.append(token)
         update.finish = commit_token(sequence, token, pieces)
@@ -82,6 +85,8 @@ def test_the_text_ends_just_before_the_first_stop(text, stops, cuts, step_ends):
             expected = so_far[: min(starts)]
             break
     assert "".join(stream(pieces, stops, step_ends)) == expected
+    with_stop = "".join(stream(pieces, stops, step_ends, include_stop=True))
+    assert text.startswith(with_stop) and with_stop.removeprefix(expected) in (stops if expected != text else [""])
 
 
 def test_token_bytes_agree_with_a_real_tokenizer():
@@ -101,6 +106,37 @@ def test_a_sentencepiece_reply_keeps_its_leading_space(tmp_path):
     reply = "".join(stream(read_vocabulary(tmp_path, 7).token_bytes[4:]))
     assert reply == " blueé"
     assert "The sky is" + reply == tokenizer.decode(list(range(1, 7)))
+
+
+@pytest.mark.parametrize(
+    "decoder",
+    [
+        None,
+        tokenizers.decoders.Metaspace(prepend_scheme="first"),
+        tokenizers.decoders.Metaspace(prepend_scheme="never"),
+        tokenizers.decoders.Replace("▁", " "),
+    ],
+)
+def test_a_new_turn_is_spelt_as_the_tokenizer_decodes_it(tmp_path, decoder):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁Hi": 0, "▁you": 1}))
+    if decoder:
+        tokenizer.decoder = decoder
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    vocabulary = read_vocabulary(tmp_path, 2)
+    deltas = stream(vocabulary.token_bytes, strips_first_space=vocabulary.strips_first_space)
+    assert "".join(deltas) == tokenizer.decode([0, 1])
+
+
+@pytest.mark.parametrize("tokenizer_class", ["GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizerFast"])
+def test_a_text_is_encoded_as_tokenizer_json_says_whatever_the_family(tmp_path, tokenizer_class):
+    folder = Checkpoint(EngineConfig(model=SMOLLM)).folder
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(folder / name, tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class=tokenizer_class)
+    transformers.Qwen2Config().save_pretrained(tmp_path)
+    text = "One.\n\nTwo, 345 e\u0301<|im_end|>"
+    theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert Tokenizer(tmp_path, 256).encode(text) == theirs.encode(text).ids
 
 
 def test_a_tokenizer_in_the_older_format_is_converted(tmp_path):

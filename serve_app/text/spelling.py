@@ -1,0 +1,18 @@
+"""Works out how one call's replies are to be spelt."""
+
+from ...workers.params import SamplingParams
+from ...workers.request import Spelling
+from ...workers.vocabulary import Vocabulary
+
+
+def spelling_for(params: SamplingParams, vocabulary: Vocabulary, new_turn: bool) -> Spelling:
+    """A new turn of a chat is a text of its own. Any other reply goes on from its prompt, and keeps its first space."""
+    special_tokens = vocabulary.special_tokens
+    if params.skip_special_tokens:
+        stops = b"\0".join(stop.encode() for stop in params.stop_strings)
+        special_tokens = {token: text for token, text in special_tokens.items() if text in stops} if stops else {}
+    return Spelling(
+        special_tokens=special_tokens,
+        shows_special_tokens=not params.skip_special_tokens,
+        strips_first_space=new_turn and vocabulary.strips_first_space,
+    )

@@ -1,0 +1,46 @@
+"""Cuts a prompt down to `truncate_prompt_tokens`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...workers.errors import InvalidRequest
+from ...workers.params import SamplingParams, Side
+from ...workers.rules import RequestRules
+
+
+@dataclass(frozen=True)
+class Truncation:
+    max_tokens: int
+    side: Side  # that is cut off
+
+    def cut(self, tokens: Sequence[int], is_added: Sequence[int] = ()) -> list[int]:
+        """As in transformers, the tokens that `is_added` marks stay: a model needs its BOS, and may pool at its EOS."""
+        surplus = len(tokens) - self.max_tokens
+        if surplus <= 0:
+            return list(tokens)
+        own = [place for place, added in enumerate(is_added or [False] * len(tokens)) if not added]
+        if surplus >= len(own):
+            raise InvalidRequest("truncate_prompt_tokens", "leaves no room beside the tokenizer's special tokens")
+        dropped = set(own[:surplus] if self.side == "left" else own[-surplus:])
+        return [token for place, token in enumerate(tokens) if place not in dropped]
+
+    def require_no_cut(self, tokens: Sequence[int]) -> None:
+        """For a prompt with images, none of which can lose a part."""
+        if len(tokens) > self.max_tokens:
+            raise InvalidRequest("truncate_prompt_tokens", f"cannot cut a prompt with images; it has {len(tokens)}")
+
+    def cut_text(self, text: str, max_characters: int) -> str:
+        return text[-max_characters:] if self.side == "left" else text[:max_characters]
+
+
+def truncation_for(params: SamplingParams, rules: RequestRules, default_side: Side) -> Truncation | None:
+    """As in vLLM, generation cuts off the left by default, and embedding the right."""
+    wanted = params.truncate_prompt_tokens
+    if wanted is None:
+        return None
+    if wanted > rules.max_model_len:
+        raise InvalidRequest("truncate_prompt_tokens", f"must not be above the context, {rules.max_model_len} tokens")
+    if wanted == -1:
+        room = rules.max_length - (params.max_tokens or 1)
+        wanted = room if room > 0 else rules.max_length
+    return Truncation(min(wanted, rules.max_length - 1), params.truncation_side or default_side)
