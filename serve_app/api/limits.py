@@ -7,7 +7,7 @@ from ...workers.params import SamplingParams
 from ..text.grammars import Grammar
 
 MAX_CHOICES = 1024  # prompts times n
-MAX_CALL_TOKENS = 1 << 21  # in the prompt, the prediction, the stops and the lists of ids: each choice gets a copy
+MAX_CALL_TOKENS = 1 << 21  # in the prompt, the prediction, the stops and the lists of ids, counted for each choice
 MAX_CALL_GRAMMAR = 1 << 24  # characters, likewise
 MAX_CALL_SCORES = 1 << 19  # numbers that describe its prompts
 MAX_CALL_IMAGE_BYTES = 1 << 28  # each choice gets a copy

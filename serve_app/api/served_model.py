@@ -52,7 +52,7 @@ class Order:
 class ServedModel:
     names: tuple[str, ...]
     tokenizer: Tokenizer
-    tokens: Vocabulary
+    token_table: Vocabulary
     grammars: GrammarChecker
     reasoning: ReasoningParser | None
     call_format: CallFormat | None
@@ -82,7 +82,7 @@ class ServedModel:
 
     @property
     def token_bytes(self) -> list[bytes]:
-        return self.tokens.token_bytes
+        return self.token_table.token_bytes
 
     @property
     def vocabulary(self) -> str:
@@ -165,7 +165,7 @@ class ServedModel:
         limits.check_grammar(grammar, params.n * len(prompts))
         lark, requests = self.grammars.checked(grammar, (caller.tenant, params.cache_salt)), []
         new_turn = isinstance(body, ChatBody) and not body.continue_final_message
-        spelling = spelling_for(params, self.tokens, new_turn)
+        spelling = spelling_for(params, self.token_table, new_turn)
         for prompt in prompts:
             thinking = self._thinking(prompt, body, rules)
             requests += rules.requests(
