@@ -14,6 +14,7 @@ from ..adapters import Registry
 from ..options import ServerConfig
 from ..routing.router import Router
 from .body import Body
+from .body_route import BodyRoute
 from .errors import ApiError
 from .formats import Json
 from .guard import require_admin
@@ -47,7 +48,7 @@ class Catalog:
         raise ApiError(404, message, "model", "model_not_found")
 
     def routes(self) -> APIRouter:
-        routes = APIRouter(prefix="/v1")
+        routes = APIRouter(prefix="/v1", route_class=BodyRoute)
         routes.get("/models")(self.list_models)
         routes.get("/models/{name:path}")(self.get_model)
         routes.post("/load_lora_adapter", response_class=PlainTextResponse)(self.load_adapter)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ... import __version__
 from ..routing.router import Router
+from .body_route import BodyRoute
 from .errors import ApiError
 from .formats import Json
 from .guard import require_admin
@@ -25,7 +26,8 @@ class ProfileBody(BaseModel):
 
 
 def operation_routes(router: Router, model_name: str) -> APIRouter:
-    routes, collector = APIRouter(), DeploymentMetrics(router, model_name)
+    routes = APIRouter(route_class=BodyRoute)
+    collector = DeploymentMetrics(router, model_name)
 
     @routes.get("/health")
     async def health() -> Json:

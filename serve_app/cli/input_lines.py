@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 
 from ...workers.errors import InvalidRequest
-from ...workers.params import SamplingParams
+from ...workers.params import SamplingParams, whole
 from ..api.conversation import Message
 from ..api.errors import api_error
 from ..api.schemas import ChatBody, CompletionBody, GenerationBody
@@ -36,7 +36,7 @@ class LineReader:
 
     def read(self, place: str, record: dict[str, Any]) -> Line:
         given = {
-            name: _whole(value)
+            name: whole(value)
             for name, value in record.items()
             if name not in self.pass_through and not is_absent(value)
         }
@@ -97,11 +97,6 @@ class LineReader:
         if model not in (None, self.model):
             raise InvalidRequest("model", f"{model!r:.200} is neither {self.model} nor one of --lora-modules")
         return adapter
-
-
-def _whole(value: Any) -> Any:
-    """pandas turns a column of whole numbers into floats once one is missing."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _as_the_server_says(error: ValidationError) -> tuple[str, str]:
