@@ -1,5 +1,5 @@
 # An autoscaling service for KubeRay 1.6 or newer. Fill in what starts with YOUR_.
-#   kubectl create secret generic outrider --from-literal=api-key=...
+#   kubectl create secret generic outrider --from-literal=api-key=...  # admin-key and hf-token are optional
 #   kubectl apply -f cluster_configs/kuberay_service.yaml
 apiVersion: ray.io/v1
 kind: RayService
@@ -13,7 +13,7 @@ spec:
     applications:
       - name: outrider
         import_path: outrider.serve_app:build_app
-        args:  # the flags of `outrider serve`
+        args:  # the flags of `outrider serve`, but for its keys, which come from the secret
           version: 1
           model: Qwen/Qwen3-8B
           device: cuda
@@ -27,6 +27,7 @@ spec:
       mode: token
     enableInTreeAutoscaling: true
     autoscalerOptions:
+      version: v2  # Ray takes it anyway, but only this has KubeRay replace a failed pod, as v2 expects
       idleTimeoutSeconds: 300
     headGroupSpec:
       rayStartParams:
@@ -39,11 +40,19 @@ spec:
           containers:
             - name: head
               image: &image YOUR_REGISTRY/outrider:cuda  # docker/Dockerfile, built and pushed
-              env: &env
-                - name: OUTRIDER_API_KEY
+              env:
+                - name: NVIDIA_VISIBLE_DEVICES  # or on a GPU node it would claim the devices of other pods
+                  value: void
+                - &api-key
+                  name: OUTRIDER_API_KEY
                   valueFrom:
                     secretKeyRef: {name: outrider, key: api-key}
-                - name: HF_TOKEN
+                - &admin-key
+                  name: OUTRIDER_ADMIN_KEY
+                  valueFrom:
+                    secretKeyRef: {name: outrider, key: admin-key, optional: true}
+                - &hf-token
+                  name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: outrider, key: hf-token, optional: true}
               ports:
@@ -67,7 +76,7 @@ spec:
             containers:
               - name: worker
                 image: *image
-                env: *env
+                env: [*api-key, *admin-key, *hf-token]
                 resources:
                   limits: {cpu: "6", memory: 40Gi, nvidia.com/gpu: 1}
                   requests: {cpu: "6", memory: 40Gi, nvidia.com/gpu: 1}

@@ -9,11 +9,13 @@ provider:
   region: us-west-2
   cache_stopped_nodes: false
 auth:
-  ssh_user: ubuntu
+  ssh_user: ubuntu  # it owns Ray's token, so if its uid is not the image's 1000, add --user 0 to run_options
 docker:
   image: YOUR_REGISTRY/outrider:cuda  # docker/Dockerfile, built and pushed
   container_name: outrider
-  run_options:  # add --env OUTRIDER_API_KEY=... and --env HF_TOKEN=... here
+  # Keys go here, and never in a Serve config: --env OUTRIDER_API_KEY=..., and if you need them
+  # --env OUTRIDER_ADMIN_KEY=... and --env HF_TOKEN=...
+  run_options:
     - --ulimit nofile=65536:65536
     - --no-healthcheck  # the check in the image is for a container that runs `outrider serve`
 head_node_type: head

@@ -14,7 +14,10 @@ auth:
 docker:
   image: YOUR_REGISTRY/outrider:cuda  # docker/Dockerfile, built and pushed
   container_name: outrider
-  run_options:  # add --env OUTRIDER_API_KEY=... and --env HF_TOKEN=... here
+  # Keys go here, and never in a Serve config: --env OUTRIDER_API_KEY=..., and if you need them
+  # --env OUTRIDER_ADMIN_KEY=... and --env HF_TOKEN=...
+  run_options:
+    - --user 0  # only ssh_user and root can read Ray's token; drop this if ssh_user has uid 1000, as the image's does
     - --ulimit nofile=65536:65536
     - --no-healthcheck  # the check in the image is for a container that runs `outrider serve`
 head_node_type: head

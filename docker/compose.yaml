@@ -9,6 +9,7 @@ x-node: &node
   shm_size: 2gb
   environment:
     OUTRIDER_API_KEY: ${OUTRIDER_API_KEY:?set it to the key that clients must send}
+    OUTRIDER_ADMIN_KEY:  # optional; with no value here, one that is not set stays unset, where "" would be refused
     RAY_AUTH_MODE: token
     RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to a random text, such as that of openssl rand -hex 32}
     HF_TOKEN:
@@ -26,7 +27,9 @@ services:
     <<: *node
     build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
     pull_policy: build
-    command: ray start --block --head --port 6379 --num-cpus 0 --dashboard-host 0.0.0.0 --object-store-memory 268435456
+    command: >-
+      ray start --block --head --port 6379 --num-cpus 0 --num-gpus 0 --dashboard-host 0.0.0.0
+      --object-store-memory 268435456
     healthcheck: *ray-is-up
     ports:
       - 127.0.0.1:8000:8000  # the API

@@ -6,6 +6,6 @@ http_options:
 applications:
   - name: outrider
     import_path: outrider.serve_app:build_app
-    args:  # the flags of `outrider serve`
+    args:  # the flags of `outrider serve`, but for its keys, which compose.yaml passes in the environment
       version: 1
       model: HuggingFaceTB/SmolLM2-360M-Instruct

@@ -87,8 +87,10 @@ def check_serve_config(content: dict[Any, Any], findings: Findings, place: str =
             findings.notices += read_server_options(args).notices
         except StartupError as error:
             findings.problems.append(f"{where}: {as_keys(error)}")
-        if "api_key" not in names and config.http_options.host not in ("127.0.0.1", "::1", "localhost"):
-            findings.notices.append(f"it listens on {config.http_options.host}, so set OUTRIDER_API_KEY on the nodes")
+        host = config.http_options.host
+        is_meant_open = any(value for key, value in args.items() if name_of(key) == "allow_unauthenticated")
+        if host not in ("127.0.0.1", "::1", "localhost") and not is_meant_open:
+            findings.notices.append(f"it listens on {host}, so to start it, set OUTRIDER_API_KEY where Ray starts")
 
 
 def check_launcher_config(content: dict[Any, Any], findings: Findings) -> None:

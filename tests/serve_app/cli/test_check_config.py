@@ -108,6 +108,12 @@ def test_other_kinds_of_file(outrider, tmp_path):
     assert "must hold one config" in check("")
 
 
+def test_the_image_has_what_rays_launcher_looks_for():
+    dockerfile = (ROOT / "docker" / "Dockerfile").read_text().replace("\\\n", "")
+    settings = " ".join(re.findall(r"^ENV (.+)", dockerfile, re.MULTILINE)).split()
+    assert {"HOME=/home/outrider", "NVIDIA_VISIBLE_DEVICES=all"} <= set(settings)
+
+
 def test_the_deployment_files_agree_with_each_other():
     docker = ROOT / "docker"
     services = yaml.safe_load((docker / "compose.yaml").read_text())["services"].values()
