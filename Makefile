@@ -47,7 +47,7 @@ test: install
 test-floors: install
 	$(BIN)/uv venv --clear --python $(BIN)/python $(FLOORS)
 	$(BIN)/uv pip compile --quiet --resolution lowest-direct --no-deps pyproject.toml --output-file $(FLOORS)/floors.txt
-	$(BIN)/uv pip install --python $(FLOORS) --constraint $(FLOORS)/floors.txt --editable '.[dev]'
+	$(BIN)/uv pip install --compile-bytecode --python $(FLOORS) --constraint $(FLOORS)/floors.txt --editable '.[dev]'
 	$(FLOORS)/bin/python -m pytest $(ARGS)
 
 # It installs nothing, since a GPU image comes with its own torch, triton, transformers and pytest.
