@@ -11,6 +11,7 @@ import yaml
 from pydantic import ValidationError
 
 from ...workers.errors import StartupError
+from ..keys import is_loopback, refuse_keys_in_args
 from ..options import name_of, read_server_options
 from .unknown_keys import open_schema, unknown_keys
 
@@ -84,12 +85,13 @@ def check_serve_config(content: dict[Any, Any], findings: Findings, place: str =
             f"{where}.{one} has no effect; {_NOT_FOR_ARGS[one]}" for one in names if one in _NOT_FOR_ARGS
         ]
         try:
+            refuse_keys_in_args(names)
             findings.notices += read_server_options(args).notices
         except StartupError as error:
             findings.problems.append(f"{where}: {as_keys(error)}")
         host = config.http_options.host
         is_meant_open = any(value for key, value in args.items() if name_of(key) == "allow_unauthenticated")
-        if host not in ("127.0.0.1", "::1", "localhost") and not is_meant_open:
+        if not (is_loopback(host or "") or is_meant_open):
             findings.notices.append(f"it listens on {host}, so to start it, set OUTRIDER_API_KEY where Ray starts")
 
 

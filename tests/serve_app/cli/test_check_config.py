@@ -3,6 +3,7 @@
 import pkgutil
 import re
 import socket
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -48,9 +49,12 @@ def test_a_shipped_config_is_valid_as_windows_saves_it_too(outrider, tmp_path, n
 
 
 @pytest.mark.parametrize("name", [name for name in CONFIGS if not name.startswith("launch")])
-def test_a_shipped_config_builds_its_application(name):
+def test_a_shipped_config_builds_its_application(name, monkeypatch):
     from ray import serve
 
+    # Their models are not at hand.
+    monkeypatch.setattr("outrider.serve_app.deployments.check_model", lambda _: SimpleNamespace(notices=[]))
+    monkeypatch.setattr("outrider.serve_app.deployments.ServedModel.load", lambda _: None)
     content = yaml.safe_load(CONFIGS[name].read_text())
     [application] = (yaml.safe_load(content["spec"]["serveConfigV2"]) if "spec" in content else content)["applications"]
     assert isinstance(pkgutil.resolve_name(application["import_path"])(application["args"]), serve.Application)
@@ -78,12 +82,9 @@ def test_every_misspelt_key_is_named_with_the_right_one(outrider, tmp_path, name
         ("serve_cpu.yaml", "device: cpu", "device: &loop [*loop]", "more than 100000 values"),
         ("launch_aws.yaml", "min_workers", "min_worker", "one_gpu.min_worker is unknown (did you mean min_workers?)"),
         ("launch_aws.yaml", "head_node_type: head", "head_node_type: haed", "head_node_type"),
-        (
-            "launch_gcp.yaml",
-            "max_workers: 4\nidle",
-            "max_workers: 4\nauth_mode: none\nidle",
-            "auth_mode: 'none' is not",
-        ),
+        ("launch_gcp.yaml", "auth_mode: token", "auth_mode: none", "auth_mode: 'none' is not"),
+        ("serve_cpu.yaml", "device: cpu", "api_key: secret", "api_key must not be in `args`"),
+        ("serve_cpu.yaml", "device: cpu", "model: other", "gives model again"),
         ("launch_own_machines.yaml", "  head_ip: YOUR_HEAD_ADDRESS\n", "", "head_ip"),
         ("kuberay_service.yaml", "serveConfigV2: |", "serveConfigV2:", "a Serve config as the text of"),
     ],
