@@ -6,8 +6,8 @@ from ..kernels.checks.shape import ExpertShape, KernelShape
 from ..kernels.interface import Ops, Routing
 from ..kernels.ops import ops_for
 from ..parallel.topology import usable_cores
-from ..workers.config import EngineConfig, Quantization
-from ..workers.model.architecture import read_architecture
+from ..workers.checkpoint.model_config import read_architecture
+from ..workers.core.config import EngineConfig, Quantization
 from .shapes import ModelShape
 
 

@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
 from typing import Any, Self
 
-from ..workers.engine import Engine
-from ..workers.errors import InvalidRequest
-from ..workers.outputs import RequestUpdate
-from ..workers.request import Request
+from ..workers.core.errors import InvalidRequest
+from ..workers.core.outputs import RequestUpdate
+from ..workers.core.request import Request
+from ..workers.engine.engine import Engine
 from .client import Chunk, ServerError
 
 

@@ -8,13 +8,13 @@ import torch
 
 from ..kernels.checks.findings import one_line
 from ..parallel.topology import spare_host_memory
-from ..workers.config import EngineConfig, SpeculativeConfig
-from ..workers.engine import Engine
-from ..workers.errors import StartupError
-from ..workers.request import Request
-from ..workers.speculation.proposer import Proposer
-from ..workers.speculation.tree import ROOT, DraftTree, Source
-from ..workers.startup import pick_device
+from ..workers.core.config import EngineConfig, SpeculativeConfig
+from ..workers.core.draft_tree import ROOT, DraftTree, Source
+from ..workers.core.errors import StartupError
+from ..workers.core.request import Request
+from ..workers.engine.engine import Engine
+from ..workers.engine.startup import pick_device
+from ..workers.spec_decode.proposer import Proposer
 from . import measures
 from .measures import Measure
 from .shapes import ModelShape

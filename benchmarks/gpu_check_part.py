@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import cast
 
-from ..workers.config import Device, EngineConfig
-from ..workers.startup import pick_device
+from ..workers.core.config import Device, EngineConfig
+from ..workers.engine.startup import pick_device
 from .engine_speeds import measure_engine
 from .host_cost import measure_host_cost
 from .kernel_speeds import measure_kernels

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..workers.config import Device, EngineConfig, SpeculativeConfig
-from ..workers.startup import pick_device
+from ..workers.core.config import Device, EngineConfig, SpeculativeConfig
+from ..workers.engine.startup import pick_device
 from .measures import HOST_COST_DEFAULT, HOST_COST_PLAIN, Measure
 from .shapes import TINY_SHAPE, ModelShape
 from .stepping import reply_length, start_sound, time_decoding

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..kernels.checks.findings import one_line
 from ..kernels.checks.specimens import TREE, Specimens, Stretch
 from ..kernels.interface import KVCache, Quantized, Weight
-from ..workers.config import Quantization
+from ..workers.core.config import Quantization
 from .back_ends import back_end, kernel_shape
 from .measures import PREFILL_ATTENTION, Measure
 from .shapes import ModelShape

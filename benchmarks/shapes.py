@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ..workers.errors import StartupError
+from ..workers.core.errors import StartupError
 
 
 @dataclass(frozen=True)

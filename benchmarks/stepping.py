@@ -11,13 +11,13 @@ import torch
 
 from ..kernels.interface import Ops
 from ..parallel.mesh import lone_mesh
-from ..workers.config import EngineConfig
-from ..workers.engine import Engine
-from ..workers.model.checkpoint import Checkpoint
-from ..workers.outputs import Finish
-from ..workers.params import SamplingParams
-from ..workers.speculation.proposer import Proposer
-from ..workers.startup import pick_device, start_engine
+from ..workers.checkpoint.checkpoint import Checkpoint
+from ..workers.core.config import EngineConfig
+from ..workers.core.outputs import Finish
+from ..workers.core.params import SamplingParams
+from ..workers.engine.engine import Engine
+from ..workers.engine.startup import pick_device, start_engine
+from ..workers.spec_decode.proposer import Proposer
 
 _WARM_STEPS = 4
 _WINDOW_STEPS = 32  # long enough to hold what the controller does only now and then

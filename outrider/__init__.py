@@ -13,10 +13,10 @@ if (_root / "pyproject.toml").is_file() and (_root / "serve_app").is_dir():
     __path__.append(str(_root))
 
 if TYPE_CHECKING:
-    from .serve_app.llm import LLM
-    from .workers.params import SamplingParams
+    from .serve_app.offline.llm import LLM
+    from .workers.core.params import SamplingParams
 
-_HOMES = {"LLM": ".serve_app.llm", "SamplingParams": ".workers.params"}
+_HOMES = {"LLM": ".serve_app.offline.llm", "SamplingParams": ".workers.core.params"}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from .collectives import BackendCollectives, Collectives, Exchange
-from .pulse import Pulse
+from .heartbeat import Pulse
 
 _LENGTH = struct.Struct("<I")
 _FIRST_ROUND_BYTES = 1024  # most messages fit, and then need no second round

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from .doorbell import Doorbell
 from .group import Group
+from .heartbeat import Pulse
 from .layout import Layout
-from .pulse import Pulse
+from .wakeup import Doorbell
 
 
 @dataclass(frozen=True)

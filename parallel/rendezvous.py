@@ -17,13 +17,13 @@ import torch
 from torch import distributed
 
 from .collectives import BackendCollectives, Exchange, OrderedBackendCollectives, OrderedCollectives
-from .doorbell import wire_doorbells
 from .group import Group, Links, share_bytes
+from .heartbeat import Pulse
 from .layout import Layout
 from .mesh import Mesh
 from .ports import listen_on
-from .pulse import Pulse
 from .shared_memory import open_shared_memory
+from .wakeup import wire_doorbells
 
 logger = logging.getLogger(__name__)
 

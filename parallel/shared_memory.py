@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .pulse import RankLost
+from .heartbeat import RankLost
 
 _FOLDER = Path("/dev/shm")  # only Linux has it, and so the rest may be Linux's too
 _SLOT_BYTES = 1 << 20  # a container has only 64 MB of shared memory by default

@@ -6,6 +6,6 @@ from typing import Any
 
 def build_app(args: Mapping[str, Any]) -> Any:
     """The Serve application for `args`, which are the keys of an `outrider serve` config file."""
-    from .deployments import bind_args  # `outrider.LLM` is in this package too, and must import without Ray
+    from .deploy.deployments import bind_args  # `outrider.LLM` is in this package too, and must import without Ray
 
     return bind_args(args)

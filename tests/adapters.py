@@ -6,8 +6,8 @@ import peft
 import torch
 import transformers
 
-from outrider.workers.adapters.peft_format import describe_adapter
-from outrider.workers.model.architecture import read_architecture
+from outrider.workers.checkpoint.model_config import read_architecture
+from outrider.workers.checkpoint.peft_format import describe_adapter
 
 EVERY_PROJECTION = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from outrider.serve_app.embedded_ray import loopback_environment
+from outrider.serve_app.deploy.embedded_ray import loopback_environment
 from tests.servers import free_port, wait_until
 
 ROOT = Path(__file__).parent.parent

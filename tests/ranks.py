@@ -6,10 +6,11 @@ from concurrent.futures import Future
 
 import torch
 
-from outrider.parallel.pulse import Pulse, RankLost
+from outrider.parallel.heartbeat import Pulse, RankLost
 from outrider.parallel.rendezvous import Member, Rendezvous, join
-from outrider.workers.model.checkpoint import Checkpoint
-from outrider.workers.startup import start_engine, start_follower
+from outrider.workers.checkpoint.checkpoint import Checkpoint
+from outrider.workers.engine.startup import start_engine
+from outrider.workers.rank.follower import start_follower
 from tests.tiny import config_for
 
 

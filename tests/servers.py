@@ -20,17 +20,18 @@ import psutil
 import uvicorn
 
 from outrider.parallel.mesh import lone_mesh
-from outrider.parallel.post import Post
-from outrider.serve_app.adapters import LocalRegistry
+from outrider.parallel.transport import Post
 from outrider.serve_app.api.app import create_app
-from outrider.serve_app.api.served_model import ServedModel
-from outrider.serve_app.options import read_options
-from outrider.serve_app.pinning import pinned
+from outrider.serve_app.api.openai.served_model import ServedModel
+from outrider.serve_app.deploy.pinning import pinned
+from outrider.serve_app.generation.adapters import LocalRegistry
 from outrider.serve_app.routing.router import Router
-from outrider.workers.channel import RankSite, ReplicaCard
-from outrider.workers.model.checkpoint import Checkpoint
-from outrider.workers.rank import RankLoop
-from outrider.workers.startup import pick_device, start_engine, start_follower
+from outrider.serve_app.settings.options import read_options
+from outrider.workers.checkpoint.checkpoint import Checkpoint
+from outrider.workers.engine.startup import pick_device, start_engine
+from outrider.workers.rank.follower import start_follower
+from outrider.workers.rank.loop import RankLoop
+from outrider.workers.rank.protocol import RankSite, ReplicaCard
 from tests.ranks import in_thread, meshes_for, together
 
 OUTRIDER = [sys.executable, "-m", "outrider"]

@@ -19,7 +19,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from outrider.serve_app.text.tokenizer import Tokenizer
-from outrider.workers.vocabulary import load_token_bytes
+from outrider.workers.checkpoint.vocabulary import load_token_bytes
 from tests.tiny import VOCAB, edit_json, save_model, save_tokenizer
 
 ROOT = Path(__file__).parent.parent

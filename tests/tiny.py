@@ -8,10 +8,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from outrider.parallel.mesh import lone_mesh
-from outrider.workers.config import EngineConfig, SpeculativeConfig
-from outrider.workers.model.checkpoint import Checkpoint
-from outrider.workers.speculation.tree import ROOT, DraftTree, Source
-from outrider.workers.startup import pick_device, start_engine
+from outrider.workers.checkpoint.checkpoint import Checkpoint
+from outrider.workers.core.config import EngineConfig, SpeculativeConfig
+from outrider.workers.core.draft_tree import ROOT, DraftTree, Source
+from outrider.workers.engine.startup import pick_device, start_engine
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOOP = " red, green, blue, black, white, pink," * 8

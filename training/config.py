@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..workers.config import EngineConfig, require, require_count
+from ..workers.core.config import EngineConfig, require, require_count
 
 MAX_PROMPT_TOKENS = 2048
 

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..workers.errors import StartupError
-from ..workers.model.checkpoint import Checkpoint
+from ..workers.checkpoint.checkpoint import Checkpoint
+from ..workers.core.errors import StartupError
 from .acceptance import DEPTH
 from .head import Head
 from .recipe import HeadShape

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..serve_app.cli.terminal import say
+from ..serve_app.console.terminal import say
 
 
 class _Lines(logging.Handler):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ..workers.errors import StartupError
+from ..workers.core.errors import StartupError
 
 MAX_CHARACTERS = 64 << 20  # kept in memory; of a larger file, a random sample is
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}

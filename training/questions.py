@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 
 from ..serve_app.text.tokenizer import Tokenizer
-from ..workers.errors import InvalidRequest, StartupError
+from ..workers.core.errors import InvalidRequest, StartupError
 from .openings import opening
 from .prompts import Prompt, Prompts
 

@@ -7,13 +7,13 @@ Ray is imported late, since a private one must have its loopback settings first.
 from dataclasses import replace
 from functools import partial
 
+from ..parallel.heartbeat import Pulse
 from ..parallel.layout import Layout
-from ..parallel.pulse import Pulse
 from ..parallel.rendezvous import Member, Rendezvous, join
 from ..parallel.topology import usable_cores
-from ..serve_app.cli.cluster import ray_at
-from ..workers.errors import StartupError
-from ..workers.startup import pick_device
+from ..serve_app.deploy.cluster import ray_at
+from ..workers.core.errors import StartupError
+from ..workers.engine.startup import pick_device
 from .config import TrainingConfig
 from .progress import showing_progress
 from .prompts import Prompts
@@ -28,8 +28,8 @@ def run_on_ray(config: TrainingConfig, prompts: Prompts | None, address: str | N
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
         from ray.train.v2.api.exceptions import TrainingFailedError
 
-        from ..serve_app.replica.placement import cluster_gpus
-        from ..workers.actor import RUNTIME_ENV
+        from ..serve_app.deploy.replica.placement import cluster_gpus
+        from ..workers.rank.actor import RUNTIME_ENV
 
         gpus = cluster_gpus()
         use_gpu = engine.device == "cuda" or (engine.device == "auto" and gpus > 0)
@@ -60,7 +60,7 @@ def _work(config: TrainingConfig, shared_prompts: list) -> None:
     from ray.train import get_context
     from ray.train.collective import broadcast_from_rank_zero
 
-    from ..workers.actor import own_site
+    from ..workers.rank.actor import own_site
 
     context, site = get_context(), own_site()
     rank, one_machine = context.get_world_rank(), context.get_local_world_size() == config.num_workers

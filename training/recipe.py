@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..workers.model.architecture import Architecture
+from ..workers.checkpoint.model_config import Architecture
 
 
 @dataclass(frozen=True)

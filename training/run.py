@@ -12,11 +12,11 @@ from typing import Any
 
 from ..parallel.mesh import lone_mesh
 from ..serve_app.text.tokenizer import require_tokenizer
-from ..workers.errors import StartupError
-from ..workers.model.checkpoint import Checkpoint
-from ..workers.model.files import read_json
-from ..workers.model.fingerprint import model_facts, weights_digest
-from ..workers.startup import pick_device
+from ..workers.checkpoint.checkpoint import Checkpoint
+from ..workers.checkpoint.files import read_json
+from ..workers.checkpoint.fingerprint import model_facts, weights_digest
+from ..workers.core.errors import StartupError
+from ..workers.engine.startup import pick_device
 from .acceptance import Acceptance
 from .config import TrainingConfig
 from .export import require_free

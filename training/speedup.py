@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ..serve_app.offline import OfflineEngine
-from ..workers.config import SpeculativeConfig
-from ..workers.params import SamplingParams
+from ..serve_app.offline.engine import OfflineEngine
+from ..workers.core.config import SpeculativeConfig
+from ..workers.core.params import SamplingParams
 from .config import TrainingConfig
 
 _REPLY_TOKENS = 64

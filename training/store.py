@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..workers.errors import StartupError
+from ..workers.core.errors import StartupError
 from .sample import Sample
 from .work_folder import replacing
 

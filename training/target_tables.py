@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.quantizing import widen
-from ..workers.model.checkpoint import Checkpoint
-from ..workers.model.weights import open_weights
+from ..workers.checkpoint.checkpoint import Checkpoint
+from ..workers.checkpoint.weights import open_weights
 
 _EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 

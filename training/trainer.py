@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..parallel.group import Group
-from ..workers.errors import StartupError
+from ..workers.core.errors import StartupError
 from .acceptance import DEPTH, Acceptance, count_steps
 from .batch import Batch, batch_of, grouped
 from .first_fit import fit_linear_head

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..workers.errors import StartupError
-from ..workers.model.files import read_json
+from ..workers.checkpoint.files import read_json
+from ..workers.core.errors import StartupError
 
 FORMAT_VERSION = 1
 

@@ -15,7 +15,7 @@ import torch
 from ..parallel.mesh import Mesh
 from ..parallel.topology import usable_cores
 from ..serve_app.text.tokenizer import Tokenizer
-from ..workers.model.checkpoint import Checkpoint
+from ..workers.checkpoint.checkpoint import Checkpoint
 from .acceptance import Acceptance
 from .config import MAX_PROMPT_TOKENS, TrainingConfig
 from .export import export_head

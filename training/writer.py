@@ -9,15 +9,15 @@ import torch
 from ..kernels.interface import Ops
 from ..kernels.ops import ops_for
 from ..parallel.mesh import lone_mesh
-from ..workers.config import EngineConfig, SpeculativeConfig
-from ..workers.errors import StartupError
-from ..workers.local_ranks import LocalRanks
-from ..workers.model.checkpoint import Checkpoint
-from ..workers.outputs import Finish
-from ..workers.params import SamplingParams
-from ..workers.sizing import step_limits
-from ..workers.startup import start_engine
-from ..workers.torch_threads import one_torch_thread
+from ..workers.checkpoint.checkpoint import Checkpoint
+from ..workers.core.config import EngineConfig, SpeculativeConfig
+from ..workers.core.errors import StartupError
+from ..workers.core.outputs import Finish
+from ..workers.core.params import SamplingParams
+from ..workers.engine.sizing import step_limits
+from ..workers.engine.startup import start_engine
+from ..workers.rank.local_ranks import LocalRanks
+from ..workers.runner.torch_threads import one_torch_thread
 from .config import MAX_PROMPT_TOKENS, TrainingConfig
 from .questions import Question, Questions
 from .recorder import RecordingOps

@@ -9,24 +9,24 @@ from typing import Any, TypeVar
 from fastapi import FastAPI, Request, Response
 
 from ... import __version__
-from ...workers.errors import InvalidRequest
-from ..adapters import Registry
+from ...workers.core.errors import InvalidRequest
+from ..generation.adapters import Registry
 from ..images.fetching import fetch_images
-from ..options import ServerConfig
 from ..routing.router import Router
+from ..settings.options import ServerConfig
+from .auth import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, Guard
 from .body_route import BodyRoute
-from .catalog import Catalog
-from .conversation import Conversation
-from .embeddings import EmbeddingBody, Embeddings
 from .errors import EXPECTED, ErrorBody, api_error
-from .formats import ChatFormat, ChoiceFormat, CompletionFormat, Json
-from .generation import GenerationResponse
-from .guard import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, Guard
+from .openai.conversation import Conversation
+from .openai.embeddings import EmbeddingBody, Embeddings
+from .openai.formats import ChatFormat, ChoiceFormat, CompletionFormat, Json
+from .openai.models import Catalog
+from .openai.reply import Reply
+from .openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from .openai.served_model import ServedModel
 from .operations import operation_routes
 from .playground import playground_routes
-from .reply import Reply
-from .schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from .served_model import ServedModel
+from .sse import GenerationResponse
 
 _Result = TypeVar("_Result")
 _Responses = dict[int | str, dict[str, Any]]

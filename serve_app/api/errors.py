@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from ...workers.errors import InvalidRequest
+from ...workers.core.errors import InvalidRequest
 from ..routing.router import KillsReplicas, QueueFull, ReplicaUnavailable
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

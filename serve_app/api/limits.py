@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ...workers.errors import InvalidRequest
-from ...workers.params import SamplingParams
+from ...workers.core.errors import InvalidRequest
+from ...workers.core.params import SamplingParams
 from ..text.grammars import Grammar
 
 MAX_CHOICES = 1024  # prompts times n

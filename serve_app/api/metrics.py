@@ -7,8 +7,8 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ...workers.speculation.tree import Source
-from ...workers.tally import BOUNDS, Histogram, Tally
+from ...workers.core.draft_tree import Source
+from ...workers.core.metrics import BOUNDS, Histogram, Tally
 from ..routing.rank_client import RankClient
 from ..routing.router import Router
 

@@ -9,11 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ... import __version__
 from ..routing.router import Router
+from .auth import require_admin
 from .body_route import BodyRoute
 from .errors import ApiError
-from .formats import Json
-from .guard import require_admin
 from .metrics import DeploymentMetrics
+from .openai.formats import Json
 
 _MOST_PROFILED_STEPS = 64
 _PROFILE_TIMEOUT_S = 120

@@ -12,10 +12,10 @@ from typing import Any
 
 from ...parallel.ports import free_port
 from ...parallel.topology import usable_cores
-from ...workers.errors import StartupError
-from ..keys import is_loopback
-from ..options import ServerConfig
-from .terminal import say, stage
+from ...workers.core.errors import StartupError
+from ..console.terminal import say, stage
+from ..settings.keys import is_loopback
+from ..settings.options import ServerConfig
 
 APPLICATION = "outrider"
 _HEAD = "node:__internal_head__"  # a resource of the head node alone
@@ -33,8 +33,8 @@ def share_cores(server: ServerConfig) -> ServerConfig:
 
 def fetch_model(server: ServerConfig) -> ServerConfig:
     """Returns the settings with the model pinned, so that every process and every restart loads the same files."""
-    from ..pinning import pinned
-    from ..preflight import check_model
+    from ..deploy.pinning import pinned
+    from ..deploy.preflight import check_model
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     checkpoint = check_model(server)
@@ -63,8 +63,8 @@ def deploy(server: ServerConfig) -> ServerConfig:
     """Returns the settings with the host and port that it listens on: a Serve that already runs keeps its own."""
     from ray import serve as ray_serve
 
-    from ..deployments import bind
-    from ..serve_instance import wait_for_proxies
+    from ..deploy.deployments import bind
+    from ..deploy.serve_instance import wait_for_proxies
 
     if server.ray_address is None:
         _check_gpus(server)
@@ -83,7 +83,7 @@ def deploy(server: ServerConfig) -> ServerConfig:
 def _start_serve(asked: ServerConfig) -> ServerConfig:
     from ray import serve as ray_serve
 
-    from ..serve_instance import at_serve_address
+    from ..deploy.serve_instance import at_serve_address
 
     on_every_node = is_loopback(asked.host) or asked.host in _ANY_ADDRESS  # only one node has any other address
     http_options = {"host": asked.host, "port": asked.port}
@@ -177,7 +177,7 @@ def _head_node() -> dict[str, Any]:
 
 def _check_gpus(server: ServerConfig) -> None:
     """A private Ray never grows, so there is nothing to wait for."""
-    from ..replica.placement import cluster_gpus
+    from ..deploy.replica.placement import cluster_gpus
 
     gpus = cluster_gpus()
     if server.engine.device == "cuda" and not gpus:

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from ...benchmarks.client import ChatClient, ServerError
-from ..keys import KEY_VARIABLES
-from .terminal import CommandError, printable, say
+from ...workers.core.errors import CommandError
+from ..console.terminal import printable, say
+from ..settings.keys import KEY_VARIABLES
 
 Url = Annotated[str, typer.Option("--url", "--base-url", help="The server, with or without /v1.")]
 Model = Annotated[str | None, typer.Option(help="Default: the first that the server lists.")]

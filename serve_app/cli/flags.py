@@ -8,9 +8,9 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer.core import TyperCommand
 
-from ...workers.config import EngineConfig
-from ..foreign_options import FOREIGN
-from ..options import SETTINGS, flag_of, name_of
+from ...workers.core.config import EngineConfig
+from ..settings.foreign_options import FOREIGN
+from ..settings.options import SETTINGS, flag_of, name_of
 
 OFFLINE_SETTINGS = [*(field.name for field in fields(EngineConfig) if field.name in SETTINGS), "chat_template"]
 _Command = TypeVar("_Command", bound=Callable[..., None])

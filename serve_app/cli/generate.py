@@ -11,17 +11,18 @@ from typing import Annotated, Any
 
 import typer
 
-from ...workers.params import SamplingParams
+from ...workers.core.errors import CommandError
+from ...workers.core.params import SamplingParams
+from ..console.progress import progress_bar
+from ..console.terminal import printable, say, stage
+from ..deploy.cluster import ray_at
 from ..jobs.backlog import Answer, Backlog, Line
-from ..options import ServerConfig, flag_of, read_options
+from ..jobs.jsonl import read_jsonl
+from ..jobs.origin_file import OriginFile
+from ..jobs.results_file import open_results, result_line
+from ..settings.options import ServerConfig, flag_of, read_options
 from .application import fetch_model, share_cores
-from .cluster import ray_at
 from .flags import OFFLINE_SETTINGS, given_settings, with_settings
-from .jsonl import read_jsonl
-from .origin_file import OriginFile
-from .progress import progress_bar
-from .results_file import open_results, result_line
-from .terminal import CommandError, printable, say, stage
 
 
 @with_settings([*OFFLINE_SETTINGS, "reasoning_parser", "ray_address", "num_replicas", "placement_timeout"])
@@ -46,7 +47,7 @@ def generate(
     **settings: Any,
 ) -> None:
     """Generate with no server."""
-    from .input_lines import LineReader  # it needs FastAPI, which other commands should not wait for
+    from ..jobs.input_lines import LineReader  # it needs FastAPI, which other commands should not wait for
 
     if bool(prompt) == bool(input):
         raise CommandError("give either --prompt or --input")
@@ -106,7 +107,7 @@ def generate(
 
 def _check_origin(origin: OriginFile, config: ServerConfig, flags: dict[str, Any]) -> ServerConfig:
     """Returns the settings with the revision pinned, so that the model that was checked is the one that loads."""
-    from ...workers.model.checkpoint import Checkpoint
+    from ...workers.checkpoint.checkpoint import Checkpoint
     from ..jobs.origin import settings_facts, weights_facts
 
     checkpoint = Checkpoint(config.engine)
@@ -123,7 +124,7 @@ def _here(config: ServerConfig, lines: list[Line]) -> Iterator[Callable[[Backlog
     for notice in config.notices:
         say(f"notice: {notice}")
     with stage("Loading the model"):
-        from ..jobs.answerer import Answerer
+        from ..jobs.batch_worker import Answerer
 
         answerer = Answerer(config)
     say(f"Engine: {answerer.engine.summary}")
@@ -135,7 +136,7 @@ def _here(config: ServerConfig, lines: list[Line]) -> Iterator[Callable[[Backlog
 def _across_ray(config: ServerConfig, origin: OriginFile | None) -> Iterator[Callable[[Backlog], None]]:
     config = fetch_model(config if config.ray_address else share_cores(config))
     with ray_at(config.ray_address, config.ranks * (config.engine.cpu_threads or 1)):
-        from ..jobs.crew import Crew
+        from ..jobs.actor_pool import Crew
 
         require_weights = origin.require_weights if origin else None
         yield lambda backlog: asyncio.run(Crew(config, backlog, say, require_weights).work_off())

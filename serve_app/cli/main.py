@@ -7,18 +7,18 @@ from typing import Annotated
 import typer
 
 from ... import __version__
-from ...workers.errors import InvalidRequest, StartupError
-from .bench import bench_engine, bench_serve
-from .bench_cluster import bench_cluster
-from .bench_shapes import bench_host, bench_kernels
-from .bench_soak import bench_soak
+from ...workers.core.errors import CommandError, InvalidRequest, StartupError
+from ..console.terminal import say
+from .bench.cluster import bench_cluster
+from .bench.load import bench_engine, bench_serve
+from .bench.shapes import bench_host, bench_kernels
+from .bench.soak import bench_soak
 from .chat import chat
-from .check_config import check_config
-from .doctor import doctor
+from .checks.check_config import check_config
+from .checks.doctor import doctor
 from .flags import SettingsCommand
 from .generate import generate
 from .serve import serve
-from .terminal import CommandError, say
 from .train_draft import train_draft
 
 app = typer.Typer(

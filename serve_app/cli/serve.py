@@ -8,8 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from ...parallel.ports import listen_on
-from ...workers.errors import StartupError
-from ..options import SETTINGS, ServerConfig, read_server_options
+from ...workers.core.errors import StartupError
+from ..console.terminal import say, stage
+from ..deploy.cluster import ray_at
+from ..settings.config_file import read_config_file
+from ..settings.options import SETTINGS, ServerConfig, read_server_options
 from .application import (
     APPLICATION,
     answers_only_at,
@@ -21,11 +24,8 @@ from .application import (
     share_cores,
     url_of,
 )
-from .cluster import ray_at
-from .config_file import read_config_file
 from .flags import given_settings, with_settings
 from .supervisor import supervise
-from .terminal import say, stage
 
 _SUMMARY_TIMEOUT_S = 30
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -80,7 +80,7 @@ def serve(
 def _announce(server: ServerConfig) -> None:
     from ray.serve.exceptions import DeploymentUnavailableError
 
-    from ..deployments import ENGINE, PREFILL
+    from ..deploy.deployments import ENGINE, PREFILL
 
     for deployment in (ENGINE, PREFILL) if server.prefill_engine else (ENGINE,):
         with contextlib.suppress(DeploymentUnavailableError):  # it has been scaled to zero already
@@ -104,7 +104,7 @@ def _terminate(*_: object) -> None:
 
 
 def _drain(timeout: float) -> None:
-    from ..deployments import INGRESS
+    from ..deploy.deployments import INGRESS
 
     say(f"Taking no more requests, and waiting up to {timeout:g} s for those that run ...")
     try:

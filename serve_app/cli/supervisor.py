@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ...workers.errors import StartupError
+from ...workers.core.errors import StartupError
+from ..console.terminal import say
 from .application import call_replicas, deployment_statuses, startup_failure
-from .terminal import say
 
 _PERIOD_S = 5
 _LAST_REPLIES_S = 10
@@ -16,7 +16,7 @@ _LAST_REPLIES_S = 10
 def supervise(check_ray: Callable[[], None]) -> NoReturn:
     from ray.exceptions import RayError
 
-    from ..deployments import ENGINE, INGRESS
+    from ..deploy.deployments import ENGINE, INGRESS
 
     reported: dict[str, str | None] = {}
     while True:
@@ -41,7 +41,7 @@ def _cannot_start(status: Any) -> bool:
 
 
 def _give_up(reason: str) -> NoReturn:
-    from ..deployments import INGRESS
+    from ..deploy.deployments import INGRESS
 
     with contextlib.suppress(Exception):  # the ingress may be what is lost
         call_replicas(INGRESS, "give_up", "the engine has stopped, and cannot be started", timeout=_LAST_REPLIES_S)

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ..options import read_options
+from ...workers.core.errors import CommandError
+from ..console.terminal import printable, say
+from ..jobs.jsonl import is_absent, read_jsonl
+from ..settings.options import read_options
 from .flags import given_settings, with_settings
-from .jsonl import is_absent, read_jsonl
-from .terminal import CommandError, printable, say
 
 _SETTINGS = [
     *("revision", "download_dir", "device", "dtype", "quantization", "hf_overrides", "chat_template"),

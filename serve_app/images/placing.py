@@ -4,9 +4,9 @@ import hashlib
 import threading
 from collections.abc import Sequence
 
-from ...workers.errors import InvalidRequest
-from ...workers.model.checkpoint import Checkpoint
-from ...workers.request import Image
+from ...workers.checkpoint.checkpoint import Checkpoint
+from ...workers.core.errors import InvalidRequest
+from ...workers.core.request import Image
 from ..text.tokenizer import Tokenizer
 from .sources import MAX_IMAGE_BYTES, refusal
 
@@ -17,7 +17,7 @@ class ImagePlacer:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._context, self._sight = tokenizer, checkpoint.max_model_len, None
         if checkpoint.vision:
-            from ...workers.vision.eyes import Sight  # it needs Pillow, and takes seconds to import
+            from ...workers.multimodal.vision_adapters import Sight  # it needs Pillow, and takes seconds to import
 
             self._sight, self._token = Sight(checkpoint), checkpoint.vision.image_token
 

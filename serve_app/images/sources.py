@@ -4,7 +4,7 @@ import binascii
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...workers.errors import InvalidRequest
+from ...workers.core.errors import InvalidRequest
 
 MAX_IMAGES = 64
 MAX_IMAGE_BYTES = 48 << 20  # of all the images in a request

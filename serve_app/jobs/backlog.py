@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...workers.params import SamplingParams
+from ...workers.core.params import SamplingParams
 
 _MOST_UNWRITTEN = 1 << 16  # answers wait in memory for a slow line before them
 

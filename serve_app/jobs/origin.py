@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from ...workers.config import EngineConfig, SpeculativeConfig
-from ...workers.model.checkpoint import Checkpoint
-from ...workers.model.fingerprint import digest_of, model_facts, weights_digest
-from ..adapters import given_adapters
-from ..options import ServerConfig
+from ...workers.checkpoint.checkpoint import Checkpoint
+from ...workers.checkpoint.fingerprint import digest_of, model_facts, weights_digest
+from ...workers.core.config import EngineConfig, SpeculativeConfig
+from ..generation.adapters import given_adapters
+from ..settings.options import ServerConfig
 
 
 def settings_facts(config: ServerConfig, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from ...workers.channel import Prefill, Recall
-from ...workers.handoff.messages import Entrance, Route
-from ...workers.outputs import RequestUpdate
-from ...workers.request import Request
-from .choice import Choice, choose
+from ...workers.core.outputs import RequestUpdate
+from ...workers.core.request import Request
+from ...workers.kv_transfer.messages import Entrance, Route
+from ...workers.rank.protocol import Prefill, Recall
+from .policy import Choice, choose
 from .rank_client import RankClient
 from .replica_client import ReplicaClient
 from .replica_pool import Fleet, ReplicaPool

@@ -7,12 +7,23 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...workers.channel import HEADER, Abort, Command, Endpoint, Profile, Report, Submit, decode_report, frame, pack
-from ...workers.handoff.messages import Route
-from ...workers.outputs import EngineStats, RequestUpdate
-from ...workers.repeats import Repeats
-from ...workers.request import Request
-from ...workers.tally import Tally
+from ...workers.core.metrics import Tally
+from ...workers.core.outputs import EngineStats, RequestUpdate
+from ...workers.core.request import Request
+from ...workers.kv_transfer.messages import Route
+from ...workers.rank.protocol import (
+    HEADER,
+    Abort,
+    Command,
+    Endpoint,
+    Profile,
+    Report,
+    Submit,
+    decode_report,
+    frame,
+    pack,
+)
+from ...workers.rank.repeats import Repeats
 
 _SUMMED = ("running", "waiting", "kv_blocks_total", "kv_blocks_used", "kv_blocks_cached", "preemptions")
 _STEP_RATE = 0.1

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from ...workers.channel import ReplicaCard
-from ...workers.outputs import RequestUpdate
+from ...workers.core.outputs import RequestUpdate
+from ...workers.rank.protocol import ReplicaCard
 from .rank_client import RankClient
 
 

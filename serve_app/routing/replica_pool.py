@@ -7,8 +7,8 @@ import time
 from functools import partial
 from typing import Any, Protocol
 
-from ...workers.channel import ReplicaCard
-from ...workers.outputs import RequestUpdate
+from ...workers.core.outputs import RequestUpdate
+from ...workers.rank.protocol import ReplicaCard
 from .rank_client import RankClient
 from .replica_client import ReplicaClient
 

@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from itertools import groupby
 from typing import Any
 
-from ...workers.errors import InvalidRequest
-from ...workers.outputs import Finish, RequestMetrics, RequestUpdate
-from ...workers.request import Request
-from ...workers.rules import RequestRules
-from ..options import ServerConfig
-from .choice import blocks_of, choose
-from .flight import Flight
-from .inbox import Inbox
+from ...workers.core.errors import InvalidRequest
+from ...workers.core.input_processor import RequestRules
+from ...workers.core.outputs import Finish, RequestMetrics, RequestUpdate
+from ...workers.core.request import Request
+from ..settings.options import ServerConfig
+from .inflight_request import Flight
+from .output_queue import Inbox
+from .policy import blocks_of, choose
 from .prefills import Prefills, Terms
 from .rank_client import RankClient, seats_of
 from .replica_client import ReplicaClient

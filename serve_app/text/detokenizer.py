@@ -3,9 +3,9 @@
 import codecs
 from itertools import compress
 
-from ...workers.guidance.section import start_of_unfinished
-from ...workers.outputs import RequestUpdate
-from ...workers.request import Request
+from ...workers.core.outputs import RequestUpdate
+from ...workers.core.request import Request
+from ...workers.structured_output.reasoning_state import start_of_unfinished
 
 
 class Detokenizer:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...workers.errors import InvalidRequest
-from ...workers.guidance.trial import GrammarTrials
+from ...workers.core.errors import InvalidRequest
+from ...workers.structured_output.sandbox import GrammarTrials
 
 MAX_GRAMMAR_LENGTH = 1 << 18  # characters of a schema, a grammar, or all the choices
 MAX_REGEX_LENGTH = 1 << 14

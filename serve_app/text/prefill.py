@@ -7,7 +7,7 @@ models do around a closed section.
 from collections.abc import Callable
 from typing import Any
 
-from ...workers.errors import InvalidRequest
+from ...workers.core.errors import InvalidRequest
 
 Turns = list[dict[str, Any]]
 

@@ -4,9 +4,9 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from ...workers.errors import InvalidRequest, StartupError
-from ...workers.guidance.section import Phase, Section
-from ...workers.request import Thinking
+from ...workers.core.errors import InvalidRequest, StartupError
+from ...workers.core.request import Thinking
+from ...workers.structured_output.reasoning_state import Phase, Section
 from .tokenizer import Tokenizer
 
 # Under vLLM's names. The models differ in whether the template opens the section, and that is read from the prompt.

@@ -1,8 +1,8 @@
 """Works out how one call's replies are to be spelt."""
 
-from ...workers.params import SamplingParams
-from ...workers.request import Spelling
-from ...workers.vocabulary import Vocabulary
+from ...workers.checkpoint.vocabulary import Vocabulary
+from ...workers.core.params import SamplingParams
+from ...workers.core.request import Spelling
 
 
 def spelling_for(params: SamplingParams, vocabulary: Vocabulary, new_turn: bool) -> Spelling:

@@ -9,8 +9,8 @@ from typing import Any
 
 import jinja2
 
-from ...workers.errors import InvalidRequest, StartupError
-from ...workers.model.files import read_json
+from ...workers.checkpoint.files import read_json
+from ...workers.core.errors import InvalidRequest, StartupError
 from .messages import for_template
 from .prefill import Turns, render_prefill
 from .truncation import Truncation

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...workers.errors import InvalidRequest
-from ...workers.params import SamplingParams, Side
-from ...workers.rules import RequestRules
+from ...workers.core.errors import InvalidRequest
+from ...workers.core.input_processor import RequestRules
+from ...workers.core.params import SamplingParams, Side
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from outrider.benchmarks.measures import Measure
 from outrider.benchmarks.shapes import SHAPES, TINY_SHAPE
 from outrider.benchmarks.sheet import Sheet
 from outrider.kernels.reference import ReferenceOps
-from outrider.workers.config import EngineConfig
-from outrider.workers.errors import StartupError
+from outrider.workers.core.config import EngineConfig
+from outrider.workers.core.errors import StartupError
 
 ON_CPU = EngineConfig(model="built-in", device="cpu", cpu_threads=1)
 

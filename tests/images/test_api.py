@@ -9,7 +9,7 @@ import pytest
 
 from outrider import LLM, SamplingParams
 from outrider.serve_app.images import fetching
-from outrider.workers.vision.encoder import Encoder
+from outrider.workers.multimodal.encoder import Encoder
 from tests.images.pictures import file_of, message, noise, part_of
 from tests.servers import bare_server
 

@@ -13,8 +13,8 @@ from PIL import Image, ImageDraw
 from outrider import LLM, SamplingParams
 from outrider.serve_app.images.placing import ImagePlacer
 from outrider.serve_app.text.tokenizer import Tokenizer
-from outrider.workers.model.checkpoint import Checkpoint
-from outrider.workers.vision.eyes import Sight
+from outrider.workers.checkpoint.checkpoint import Checkpoint
+from outrider.workers.multimodal.vision_adapters import Sight
 from tests.captured import Replayer
 from tests.images.pictures import END, PAD, START, file_of, message, noise
 from tests.ranks import Replica

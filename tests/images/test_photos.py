@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from outrider.workers.vision.photos import read_photo
+from outrider.workers.multimodal.image_file import read_photo
 from tests.images.pictures import file_of, noise
 
 RED, WHITE = (200, 30, 30), (255, 255, 255)

@@ -4,7 +4,7 @@ from urllib.parse import quote
 import pytest
 
 from outrider.serve_app.images.sources import read_data_url
-from outrider.workers.errors import InvalidRequest
+from outrider.workers.core.errors import InvalidRequest
 
 DATA = bytes(range(256))
 PLAIN, WRAPPED = base64.b64encode(DATA).decode(), base64.encodebytes(DATA).decode().replace("\n", "\r\n")

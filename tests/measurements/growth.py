@@ -72,6 +72,6 @@ def main(model):
 if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as scratch,
-        patch("outrider.workers.loading.ops_for", lambda device, *_: RandomOps(device)),
+        patch("outrider.workers.engine.loading.ops_for", lambda device, *_: RandomOps(device)),
     ):
         main(scratch)

@@ -12,8 +12,8 @@ import torch
 from torch import distributed
 
 from outrider.parallel import rendezvous, shared_memory
+from outrider.parallel.heartbeat import Pulse, RankLost
 from outrider.parallel.layout import Layout
-from outrider.parallel.pulse import Pulse, RankLost
 from outrider.parallel.rendezvous import Member, Rendezvous, join
 from tests.ranks import in_thread, meshes_for, together
 

@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from outrider.training import stopwatch
-from outrider.workers import rules
+from outrider.workers.core import input_processor as rules
 from tests.heads.trained import _target, prompt
 from tests.tiny import save_tokenizer
 

@@ -3,15 +3,15 @@ import random
 
 import pytest
 
-from outrider.serve_app.cli.jsonl import read_jsonl
 from outrider.serve_app.cli.train_draft import _records_in
+from outrider.serve_app.jobs.jsonl import read_jsonl
 from outrider.serve_app.text.tokenizer import Tokenizer
 from outrider.training import prompts as prompts_module
 from outrider.training.acceptance import count_steps
 from outrider.training.openings import opening
 from outrider.training.prompts import read_prompts
 from outrider.training.questions import Questions
-from outrider.workers.errors import StartupError
+from outrider.workers.core.errors import StartupError
 from tests.tiny import save_tokenizer
 from tests.training.runs import train_draft
 

@@ -14,7 +14,7 @@ from outrider.training.trainer import Trainer
 from outrider.training.work_folder import WorkFolder
 from outrider.training.worker import Worker
 from outrider.training.writer import Writer
-from outrider.workers.errors import StartupError
+from outrider.workers.core.errors import StartupError
 from tests.tiny import edit_json, save_model, save_tokenizer
 from tests.training.runs import train_draft, untimed
 

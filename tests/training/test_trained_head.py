@@ -18,11 +18,11 @@ from outrider.training.batch import batch_of
 from outrider.training.head import Head
 from outrider.training.recipe import recipe_for
 from outrider.training.store import SampleStore
-from outrider.workers.model.architecture import read_architecture
+from outrider.workers.checkpoint.model_config import read_architecture
 from tests.heads.references import Eagle3
 from tests.tiny import engine_for, run, save_model, save_tokenizer
 from tests.training.runs import train_draft, untimed
-from tests.workers.drafting.test_trained import Tally
+from tests.workers.spec_decode.test_trained import Tally
 
 CPU = torch.device("cpu")
 

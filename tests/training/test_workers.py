@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from outrider.parallel.layout import Layout
-from outrider.serve_app.cli.jsonl import read_jsonl
+from outrider.serve_app.jobs.jsonl import read_jsonl
 from outrider.training.config import TrainingConfig
 from outrider.training.prompts import read_prompts
 from outrider.training.store import SampleStore
 from outrider.training.trainer import Trainer
 from outrider.training.work_folder import WorkFolder
 from outrider.training.worker import Worker
-from outrider.workers.config import EngineConfig
-from outrider.workers.model.files import read_json
+from outrider.workers.checkpoint.files import read_json
+from outrider.workers.core.config import EngineConfig
 from tests.clusters import local_cluster
 from tests.ranks import meshes_for, together
 from tests.training.runs import SMALL, untimed

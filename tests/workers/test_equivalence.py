@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from outrider import SamplingParams
-from outrider.workers.model.checkpoint import Checkpoint
+from outrider.workers.checkpoint.checkpoint import Checkpoint
 from tests.ranks import Replica
 from tests.tiny import (
     LOOP,

@@ -9,9 +9,9 @@ import pytest
 
 from outrider import SamplingParams
 from outrider.serve_app.text.grammars import grammar_for
-from outrider.workers.guidance.guide import Guide
-from outrider.workers.guidance.guides import Guides
-from outrider.workers.request import Spelling, Thinking
+from outrider.workers.core.request import Spelling, Thinking
+from outrider.workers.structured_output.manager import Guides
+from outrider.workers.structured_output.matcher import Guide
 from tests.adapters import save_adapter
 from tests.captured import Replayer
 from tests.heads.formats import save_drafter
@@ -25,7 +25,7 @@ from tests.tiny import (
     run_requests,
     save_tokenizer,
 )
-from tests.workers.drafting.test_equivalence import TREE, twin
+from tests.workers.spec_decode.test_equivalence import TREE, twin
 
 SCHEMA = {
     "type": "object",

@@ -10,12 +10,12 @@ import torch
 
 from outrider import SamplingParams
 from outrider.kernels.cpu.backend import NumbaOps
-from outrider.workers.engine import Engine
+from outrider.workers.engine.engine import Engine
 from tests.captured import NotCapturable, Replayer, StrictReplayer, outside_the_capture
 from tests.heads.formats import save_drafter
 from tests.ranks import Replica
 from tests.tiny import Oracle, answers, assert_drafts_were_accepted_and_rejected, engine_for, random_prompt, run
-from tests.workers.drafting.test_equivalence import JOBS, TREE, drafted, twin  # noqa: F401
+from tests.workers.spec_decode.test_equivalence import JOBS, TREE, drafted, twin  # noqa: F401
 from tests.workers.test_equivalence import PLAIN
 
 GPU_LIKE = {"recorder": Replayer, "async_scheduling": True}

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from outrider.parallel.heartbeat import Pulse
 from outrider.parallel.layout import Layout
-from outrider.parallel.pulse import Pulse
 from outrider.parallel.rendezvous import Member, Rendezvous, join, lone_nccl_group
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -6,9 +6,9 @@ import openai
 import pytest
 
 from outrider import LLM, SamplingParams
-from outrider.serve_app.options import read_options
-from outrider.serve_app.pinning import pinned
-from outrider.workers.errors import StartupError
+from outrider.serve_app.deploy.pinning import pinned
+from outrider.serve_app.settings.options import read_options
+from outrider.workers.core.errors import StartupError
 from tests.adapters import save_adapter
 from tests.ranks import in_thread
 from tests.servers import bare_server, wait_until

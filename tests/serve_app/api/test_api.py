@@ -6,8 +6,8 @@ import socket
 import openai
 import pytest
 
-from outrider.serve_app.api.guard import MAX_BODY_BYTES
-from outrider.serve_app.api.schemas import ChatBody, CompletionBody
+from outrider.serve_app.api.auth import MAX_BODY_BYTES
+from outrider.serve_app.api.openai.schemas import ChatBody, CompletionBody
 from tests.servers import bare_server, wait_until
 from tests.tiny import BOS, VOCAB
 

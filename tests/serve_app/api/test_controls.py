@@ -7,9 +7,9 @@ import openai
 import pytest
 import torch
 
-from outrider.serve_app.api.formats import CompletionFormat
-from outrider.workers.outputs import RequestUpdate, TokenLogprobs
-from outrider.workers.request import Spelling
+from outrider.serve_app.api.openai.formats import CompletionFormat
+from outrider.workers.core.outputs import RequestUpdate, TokenLogprobs
+from outrider.workers.core.request import Spelling
 from tests.servers import bare_server
 from tests.tiny import BOS, EOS, edit_json, random_prompt, save_model, save_tokenizer
 

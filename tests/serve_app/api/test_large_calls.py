@@ -10,7 +10,7 @@ from outrider.serve_app.api import body_route
 from outrider.serve_app.api.json_limits import MAX_KEYS
 from outrider.serve_app.routing import rank_client
 from outrider.serve_app.text.tokenizer import Tokenizer
-from outrider.workers.sampling import penalties
+from outrider.workers.sample import penalties
 from tests.servers import bare_server, wait_until
 from tests.tiny import VOCAB
 

@@ -9,14 +9,14 @@ import openai
 import pydantic
 import pytest
 
-from outrider.serve_app.options import read_options
-from outrider.serve_app.routing.inbox import Inbox
+from outrider.serve_app.routing.output_queue import Inbox
 from outrider.serve_app.routing.router import Router
-from outrider.workers.errors import StartupError
-from outrider.workers.guidance.guides import Guides
-from outrider.workers.guidance.matcher import GuideError
-from outrider.workers.outputs import Finish, RequestMetrics, RequestUpdate
-from outrider.workers.vocabulary import read_vocabulary
+from outrider.serve_app.settings.options import read_options
+from outrider.workers.checkpoint.vocabulary import read_vocabulary
+from outrider.workers.core.errors import StartupError
+from outrider.workers.core.outputs import Finish, RequestMetrics, RequestUpdate
+from outrider.workers.structured_output.grammar_state import GuideError
+from outrider.workers.structured_output.manager import Guides
 from tests.servers import bare_server
 from tests.tiny import EOS, TOOL_TEMPLATE, VOCAB
 

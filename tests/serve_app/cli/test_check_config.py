@@ -53,8 +53,8 @@ def test_a_shipped_config_builds_its_application(name, monkeypatch):
     from ray import serve
 
     # Their models are not at hand.
-    monkeypatch.setattr("outrider.serve_app.deployments.check_model", lambda _: SimpleNamespace(notices=[]))
-    monkeypatch.setattr("outrider.serve_app.deployments.ServedModel.load", lambda _: None)
+    monkeypatch.setattr("outrider.serve_app.deploy.deployments.check_model", lambda _: SimpleNamespace(notices=[]))
+    monkeypatch.setattr("outrider.serve_app.deploy.deployments.ServedModel.load", lambda _: None)
     content = yaml.safe_load(CONFIGS[name].read_text())
     [application] = (yaml.safe_load(content["spec"]["serveConfigV2"]) if "spec" in content else content)["applications"]
     assert isinstance(pkgutil.resolve_name(application["import_path"])(application["args"]), serve.Application)

@@ -7,8 +7,8 @@ import pytest
 
 from outrider import LLM, SamplingParams
 from outrider.serve_app.cli import serve as serve_module
-from outrider.serve_app.options import read_options
-from outrider.workers.errors import StartupError
+from outrider.serve_app.settings.options import read_options
+from outrider.workers.core.errors import StartupError
 from tests.servers import free_port
 
 

@@ -7,7 +7,7 @@ import torch
 
 from outrider.kernels.checks.findings import Finding
 from outrider.kernels.reference import ReferenceOps
-from outrider.serve_app.cli import two_ranks
+from outrider.serve_app.cli.checks import two_ranks
 from outrider.serve_app.cli.main import main
 
 

@@ -7,10 +7,10 @@ import pytest
 from pydantic import model_validator
 
 from outrider import LLM, SamplingParams
-from outrider.serve_app.api.schemas import CompletionBody
-from outrider.serve_app.cli import input_lines
-from outrider.serve_app.cli.input_lines import LineReader
-from outrider.serve_app.cli.terminal import CommandError
+from outrider.serve_app.api.openai.schemas import CompletionBody
+from outrider.serve_app.jobs import input_lines
+from outrider.serve_app.jobs.input_lines import LineReader
+from outrider.workers.core.errors import CommandError
 from tests.adapters import save_with_peft
 
 HI = [{"role": "user", "content": "hi"}]

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 from ray import serve
 
-from outrider.serve_app import build_app, serve_instance
-from outrider.serve_app.options import read_options, read_server_options
-from outrider.workers.errors import StartupError
+from outrider.serve_app import build_app
+from outrider.serve_app.deploy import serve_instance
+from outrider.serve_app.settings.options import read_options, read_server_options
+from outrider.workers.core.errors import StartupError
 from tests.servers import bare_server
 
 

@@ -14,11 +14,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider.serve_app.cli import generate as generate_module
-from outrider.serve_app.cli.origin_file import OriginFile
-from outrider.serve_app.cli.terminal import CommandError
 from outrider.serve_app.jobs.backlog import Answer
-from outrider.workers.model.files import ModelFiles
-from outrider.workers.model.fingerprint import weights_digest
+from outrider.serve_app.jobs.origin_file import OriginFile
+from outrider.workers.checkpoint.files import ModelFiles
+from outrider.workers.checkpoint.fingerprint import weights_digest
+from outrider.workers.core.errors import CommandError
 from tests.adapters import save_with_peft
 from tests.hub_cache import HUB_ID, cache_as_hub_model
 from tests.tiny import edit_json, save_model, save_tokenizer

@@ -4,9 +4,9 @@ import json
 import pytest
 
 from outrider import SamplingParams
-from outrider.serve_app.cli.results_file import open_results, result_line
-from outrider.serve_app.cli.terminal import CommandError
 from outrider.serve_app.jobs.backlog import Answer, Backlog, Line
+from outrider.serve_app.jobs.results_file import open_results, result_line
+from outrider.workers.core.errors import CommandError
 
 RECORDS = [{"prompt_logprobs": 0, "id": 1, "prompt": "é"}, {"prompt": "b", "loss": "mine"}, {"prompt": "c"}]
 ANSWER = Answer({"outputs": [{"text": "\n", "finish_reason": "stop"}], "prompt_logprobs": [None]}, None)

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from outrider.serve_app.options import read_options
+from outrider.serve_app.deploy.scaling import PRESSURE, pressure_of, wanted_replicas
 from outrider.serve_app.routing.router import Router
-from outrider.serve_app.scaling import PRESSURE, Size, pressure_of, wanted_replicas
-from outrider.workers.errors import StartupError
-from outrider.workers.outputs import EngineStats, StepTimes
+from outrider.serve_app.settings.options import Size, read_options
+from outrider.workers.core.errors import StartupError
+from outrider.workers.core.outputs import EngineStats, StepTimes
 from tests.ranks import in_thread
 from tests.serve_app.routing.test_router import BODY, QUICK, running
 from tests.servers import bare_server, wait_until

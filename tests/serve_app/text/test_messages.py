@@ -3,9 +3,9 @@
 import pytest
 import transformers
 
-from outrider.serve_app.api.conversation import Tool
+from outrider.serve_app.api.openai.conversation import Tool
 from outrider.serve_app.text.tokenizer import Tokenizer
-from outrider.workers.errors import InvalidRequest
+from outrider.workers.core.errors import InvalidRequest
 from tests.tiny import TEMPLATE, TOOL_TEMPLATE
 
 HELLO = [{"role": "user", "content": "hello"}]

@@ -12,8 +12,8 @@ from outrider.serve_app.text.reasoning import ReasoningParser, ReasoningSplitter
 from outrider.serve_app.text.tokenizer import Tokenizer
 from outrider.serve_app.text.tools.parsers import TOOL_CALL_PARSERS
 from outrider.serve_app.text.tools.splitter import CallSplitter
-from outrider.workers.request import Thinking
-from outrider.workers.vocabulary import read_vocabulary
+from outrider.workers.checkpoint.vocabulary import read_vocabulary
+from outrider.workers.core.request import Thinking
 from tests.tiny import VOCAB
 
 PROPERTIES = {

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 from outrider.serve_app.text.detokenizer import Detokenizer
 from outrider.serve_app.text.tokenizer import Tokenizer
-from outrider.workers.config import EngineConfig
-from outrider.workers.errors import InvalidRequest, StartupError
-from outrider.workers.model.checkpoint import Checkpoint
-from outrider.workers.outputs import RequestUpdate
-from outrider.workers.request import Request, Sampling, Spelling, Stopping
-from outrider.workers.scheduling.commit import commit_token
-from outrider.workers.scheduling.sequence import Sequence
-from outrider.workers.vocabulary import read_vocabulary
+from outrider.workers.checkpoint.checkpoint import Checkpoint
+from outrider.workers.checkpoint.vocabulary import read_vocabulary
+from outrider.workers.core.config import EngineConfig
+from outrider.workers.core.errors import InvalidRequest, StartupError
+from outrider.workers.core.outputs import RequestUpdate
+from outrider.workers.core.request import Request, Sampling, Spelling, Stopping
+from outrider.workers.scheduler.commit import commit_token
+from outrider.workers.scheduler.sequence import Sequence
 from tests.tiny import BOS, SMOLLM, TEMPLATE, edit_json, save_tokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]

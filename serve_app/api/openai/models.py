@@ -1,0 +1,104 @@
+"""What `model` may name: the served model and its adapters. And the routes that list, load and unload them."""
+
+import asyncio
+from pathlib import Path
+
+from fastapi import APIRouter, Request
+from fastapi.responses import PlainTextResponse
+from pydantic import Field
+
+from ....workers.checkpoint.peft_format import MAX_NAME_LENGTH, describe_adapter
+from ....workers.core.errors import AdapterError, InvalidRequest
+from ....workers.core.request import Adapter
+from ...generation.adapters import Registry
+from ...routing.router import Router
+from ...settings.options import ServerConfig
+from ..auth import require_admin
+from ..body_route import BodyRoute
+from ..errors import ApiError
+from .body import Body
+from .formats import Json
+from .served_model import ServedModel
+
+_UNLOAD_TIMEOUT_S = 600
+_UNLOAD_PERIOD_S = 0.1
+
+
+class UnloadBody(Body):
+    lora_name: str = Field(max_length=MAX_NAME_LENGTH)
+
+
+class LoadBody(UnloadBody):
+    unsupported = {"load_inplace": (False,)}  # noqa: RUF012
+
+    lora_path: str = Field(max_length=4096)
+
+
+class Catalog:
+    def __init__(self, config: ServerConfig, model: ServedModel, registry: Registry, router: Router) -> None:
+        self._config, self._model, self._registry, self._router = config, model, registry, router
+
+    async def adapter_for(self, name: str | None) -> Adapter | None:
+        """None stands for the model itself."""
+        if not name or name in self._model.names:
+            return None
+        if len(name) <= MAX_NAME_LENGTH and (adapter := await self._registry.find(name)):
+            return adapter
+        message = f"the model {name[:200]!r} does not exist; this server has {self._model.names[0]!r}"
+        raise ApiError(404, message, "model", "model_not_found")
+
+    def routes(self) -> APIRouter:
+        routes = APIRouter(prefix="/v1", route_class=BodyRoute)
+        routes.get("/models")(self.list_models)
+        routes.get("/models/{name:path}")(self.get_model)
+        routes.post("/load_lora_adapter", response_class=PlainTextResponse)(self.load_adapter)
+        routes.post("/unload_lora_adapter", response_class=PlainTextResponse)(self.unload_adapter)
+        return routes
+
+    async def list_models(self) -> Json:
+        names = [*self._model.names, *await self._registry.names()]
+        return {"object": "list", "data": [self._card(name) for name in names]}
+
+    async def get_model(self, name: str) -> Json:
+        await self.adapter_for(name)
+        return self._card(name or self._model.names[0])
+
+    async def load_adapter(self, body: LoadBody, http: Request) -> str:
+        root, name = self._folder_to_load_from(http), body.lora_name
+        if name in self._model.names:
+            raise InvalidRequest("lora_name", "is a name of the model itself")
+        adapter = await asyncio.to_thread(self._read, name, root, body.lora_path)
+        if refused := await self._registry.add(adapter):
+            raise InvalidRequest("lora_name", f"{name!r} {refused}")
+        return f"Success: LoRA adapter {name!r} added successfully."
+
+    async def unload_adapter(self, body: UnloadBody, http: Request) -> str:
+        """New requests are refused at once. It answers when the others have ended, so its files may then go."""
+        self._folder_to_load_from(http)
+        if await self._registry.remove(name := body.lora_name) is None:
+            raise ApiError(404, f"there is no adapter {name!r}", "lora_name", "model_not_found")
+        for _ in range(int(_UNLOAD_TIMEOUT_S / _UNLOAD_PERIOD_S)):
+            await asyncio.sleep(_UNLOAD_PERIOD_S)  # first, for a request that is on its way to a rank
+            if not self._router.runs_adapter(name):
+                return f"Success: LoRA adapter {name!r} removed successfully."
+        raise ApiError(504, f"the adapter is unloaded, but its requests still run after {_UNLOAD_TIMEOUT_S} s")
+
+    def _card(self, name: str) -> Json:
+        model = self._model
+        card = {"id": name, "object": "model", "created": model.created, "owned_by": "outrider"}
+        parent = None if name in model.names else model.names[0]
+        return card | {"max_model_len": self._router.rules.max_model_len, "parent": parent}
+
+    def _folder_to_load_from(self, http: Request) -> Path:
+        require_admin(http.user, "loading or unloading an adapter")
+        if self._config.lora_dir is None:
+            raise ApiError(403, "adapters are loaded at run time only if the server is started with --lora-dir")
+        return Path(self._config.lora_dir)
+
+    def _read(self, name: str, root: Path, path: str) -> Adapter:
+        try:
+            if not (folder := (root / path).resolve()).is_relative_to(root.resolve()):
+                raise AdapterError("must lie inside --lora-dir")
+            return describe_adapter(name, folder, self._model.architecture, self._config.engine.max_lora_rank)
+        except (AdapterError, OSError, ValueError, RuntimeError) as error:
+            raise InvalidRequest("lora_path", str(error)) from None

@@ -1,0 +1,1 @@
+"""`outrider doctor` and `outrider check-config`."""

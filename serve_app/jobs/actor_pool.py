@@ -1,0 +1,128 @@
+"""Works off a backlog on Ray actors. Each starts as soon as it has its devices, and one that is lost is replaced."""
+
+import asyncio
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import ray
+
+from ...workers.core.errors import StartupError
+from ..deploy.replica.placement import Demand
+from ..settings.options import ServerConfig
+from .backlog import Answer, Backlog, Line
+
+_CHECKED_AT_ONCE = 1024
+_MOST_LOSSES = 3  # of one replica in a row, with no line answered in between
+_NOTICE_AFTER_S = 30
+_IDLE_S = 0.2
+
+
+class _Replica:
+    """The actor. Its TP ranks are its child processes. The late import keeps torch out of the job's own process."""
+
+    def locate(self) -> str:
+        return ray.util.get_node_ip_address()
+
+    def identify(self, config: ServerConfig) -> dict[str, Any]:
+        from .origin import weights_facts
+
+        return weights_facts(config.engine)
+
+    def start(self, config: ServerConfig) -> int:
+        from .batch_worker import Answerer
+
+        self._answerer = Answerer(config)
+        return self._answerer.room
+
+    def check(self, lines: list[Line]) -> None:
+        self._answerer.check(lines)
+
+    def turn(self, new: Mapping[int, Line]) -> dict[int, Answer]:
+        return self._answerer.turn(new)
+
+
+class Crew:
+    def __init__(
+        self,
+        config: ServerConfig,
+        backlog: Backlog,
+        say: Callable[[str], None],
+        require_weights: Callable[[dict[str, Any]], None] | None = None,
+    ) -> None:
+        """`require_weights` hears which weights each replica has before it loads them, and raises to end the job."""
+        self._require_weights = require_weights
+        self._demand, self._backlog, self._say = Demand.of(config.engine), backlog, say
+        self._config = replace(config, engine=self._demand.pin_device(config.engine))
+        self._share = math.ceil(len(backlog.lines) / config.num_replicas)
+        self._unchecked = list(backlog.lines)
+        self._checking = asyncio.Lock()
+        self._placed = 0
+
+    async def work_off(self) -> None:
+        count = min(self._config.num_replicas, len(self._backlog.lines))
+        tasks = [asyncio.create_task(self._keep_replica(number)) for number in range(1, count + 1)]
+        tasks.append(asyncio.create_task(self._watch_placement()))
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)  # by the last answer, or an error
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        ended.pop().result()
+
+    async def _keep_replica(self, number: int) -> None:
+        ranks, losses = self._demand.ranks, 0
+        actor_class: Any = ray.remote(num_cpus=ranks * self._demand.cpus, num_gpus=ranks * self._demand.gpus)(_Replica)
+        while not self._backlog.is_done:
+            actor, answered = actor_class.remote(), list[int]()
+            try:
+                await self._run_replica(actor, f"Replica {number}", answered)
+            except ray.exceptions.RayError as error:
+                if isinstance(cause := getattr(error, "cause", None), StartupError):
+                    raise cause from None
+                reason = " ".join(str(cause or error).split())
+                if (losses := 1 if answered else losses + 1) == _MOST_LOSSES:
+                    raise StartupError(f"replica {number} was lost {losses} times in a row: {reason}") from None
+                self._say(f"Replica {number} was lost, and its lines go to the next that is free: {reason}")
+            finally:
+                ray.kill(actor)
+
+    async def _run_replica(self, actor: Any, name: str, answered: list[int]) -> None:
+        host, held = await actor.locate.remote(), set[int]()
+        self._placed += 1
+        try:
+            if self._require_weights:
+                self._require_weights(await actor.identify.remote(self._config))
+            room = min(await actor.start.remote(self._config), self._share)
+            self._say(f"{name} is ready on {host}")
+            await self._check(actor)
+            while not self._backlog.is_done:
+                held.update(new := self._backlog.take(room - len(held)))
+                if not held:  # another replica may yet give its lines back
+                    await asyncio.sleep(_IDLE_S)
+                    continue
+                answers = await actor.turn.remote(new)
+                held.difference_update(answers)
+                answered += answers
+                self._backlog.finish(answers)
+        finally:
+            self._placed -= 1
+            self._backlog.give_back(held)
+
+    async def _check(self, actor: Any) -> None:
+        """The first replica checks every line before any is answered."""
+        async with self._checking:
+            while self._unchecked:
+                await actor.check.remote(self._unchecked[:_CHECKED_AT_ONCE])
+                del self._unchecked[:_CHECKED_AT_ONCE]
+
+    async def _watch_placement(self) -> None:
+        """While one replica works, the others may wait for nodes for ever."""
+        needs = " and ".join(f"{each * self._demand.ranks:g} {name}(s)" for name, each in self._demand.bundle.items())
+        problem, waited = f"a replica needs {needs} on one node, and no node has that free", 0
+        while waited < self._config.placement_timeout:
+            await asyncio.sleep(1)
+            waited = 0 if self._placed else waited + 1
+            if waited == _NOTICE_AFTER_S:
+                self._say(f"notice: {problem}; waiting up to {self._config.placement_timeout:g} s for more nodes")
+        raise StartupError(f"{problem}; gave up after the placement_timeout of {self._config.placement_timeout:g} s")

@@ -1,0 +1,212 @@
+"""The scheduler against a stand-in model whose every KV slot records the text that it was computed from."""
+
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from outrider.workers.core.draft_tree import NO_DRAFT, ROOT, DraftTree, Source
+from outrider.workers.core.request import Request, Sampling, Stopping
+from outrider.workers.core.scheduler_output import Accepted, Draft, StepLimits, StepResult
+from outrider.workers.scheduler.block_pool import BlockPool
+from outrider.workers.scheduler.kv_cache_manager import Allocator
+from outrider.workers.scheduler.scheduler import Scheduler
+
+
+def next_token(text):
+    return hash(tuple(text)) % 3
+
+
+def request(name, prompt, max_tokens=4, **fields):
+    return Request(str(name), tuple(prompt), Sampling(), Stopping(max_tokens), **fields)
+
+
+class Harness:
+    def __init__(self, blocks=64, size=4, seats=4, rows=32, window=0, caching=True, overlap=False):
+        self.size, self.window, self.rows, self.now = size, window, rows, 0.0
+        self.pool, self.ended, self.replies = BlockPool(blocks), [], {}
+        self.allocator = Allocator(self.pool, size, window, caching)
+        limits = StepLimits(seats, rows, rows)
+        self.scheduler = Scheduler(
+            self.allocator, limits, [], lambda one, _: self.ended.append(one.id), lambda: self.now
+        )
+        self.kv, self.seats, self.overlap, self.in_flight = {}, {}, overlap, None
+
+    def add(self, *requests):
+        for one in requests:
+            self.scheduler.add(one)
+
+    def step(self, draft=lambda chunk, text: NO_DRAFT, in_flight=lambda: None):
+        """The device runs a step only when it is collected: as late as it may."""
+        scheduler, earlier = self.scheduler, self.in_flight
+        self.note(scheduler.expire())
+        if earlier and not scheduler.can_look_ahead():
+            earlier = self.collect(*earlier)
+        chunks = scheduler.schedule()
+        assert sum(chunk.count for chunk in chunks) <= self.rows
+        assert chunks or earlier or not (scheduler.roster.running or scheduler.roster.waiting), "the scheduler is stuck"
+        drafts = [Draft(draft(chunk, chunk.sequence.tokens)) for chunk in chunks]
+        self.in_flight = chunks, scheduler.plan(chunks, drafts)
+        in_flight()
+        if earlier:
+            self.collect(*earlier)
+        if not (self.overlap and chunks):
+            self.in_flight = self.collect(*self.in_flight)
+            held = Counter(block for one in scheduler.roster.running for block in one.blocks[one.first_block :])
+            assert all(self.pool.holders(block) == held[block] for block in range(self.pool.total))
+            assert self.pool.available == self.pool.total - len(held)
+        return [chunk.sequence.request.id for chunk in chunks]
+
+    def note(self, updates):
+        for update in updates:
+            update.merge_into(self.replies)
+
+    def collect(self, chunks, plan):
+        for one in plan.admissions:
+            self.seats[one.seat] = SimpleNamespace(
+                table=dict(enumerate(one.blocks)), text=one.tokens, length=one.computed
+            )
+        for seat, place, block in plan.new_blocks:
+            self.seats[seat].table[place] = block
+        outcomes = [self.compute(chunk.sequence, segment) for chunk, segment in zip(chunks, plan.segments, strict=True)]
+        self.note(self.scheduler.commit(StepResult(list(filter(None, outcomes)), 0, 0, 0)))
+
+    def compute(self, sequence, segment):
+        seat, guesses = self.seats[segment.seat], segment.draft.guesses.tokens
+        start, text = seat.length, seat.text[: seat.length + segment.known]
+        assert start <= segment.start and (text == seat.text) == segment.samples
+        tokens, nodes = [], []
+        while segment.samples and (not tokens or guesses[len(nodes) : len(nodes) + 1] == tokens[-1:]):
+            nodes += [len(nodes)] * bool(tokens)
+            tokens.append(next_token(text + tokens))
+        written = text + guesses
+        first_seen = max(0, start + 1 - self.window) if self.window else 0
+        for position in range(first_seen, len(written)):
+            block, source = seat.table[position // self.size], (sequence.request.namespace, written[: position + 1])
+            assert self.pool.holders(block), "a step touches a freed block"
+            if position >= start:
+                assert self.pool.holders(block) == 1, "a write to a shared block"
+                self.kv[block, position % self.size] = source
+            assert self.kv[block, position % self.size] == source
+        seat.text, seat.length = seat.text + tokens, len(text) + len(nodes)
+        return Accepted(tokens, nodes, []) if segment.samples else None
+
+    def drain(self, **hooks):
+        for _ in range(20_000):
+            if not (self.step(**hooks) or self.scheduler.roster.running or self.scheduler.roster.waiting):
+                assert self.pool.available == self.pool.total
+                return
+        pytest.fail("the requests never finished")
+
+
+@settings(max_examples=300)
+@given(st.integers(0, 2**32), st.sampled_from([1, 4]), st.integers(4, 30), st.sampled_from([0, 0, 3, 9]), st.booleans())
+def test_blocks_balance_and_hold_the_right_kv_under_random_schedules(seed, size, blocks, window, caching):
+    rng = random.Random(seed)
+    seats = rng.randint(1, 5)
+    harness = Harness(blocks, size, seats, rng.randint(seats, 20), window, caching, overlap=seed % 2)
+    longest, stem = harness.allocator.longest_sequence(60), rng.choices(range(3), k=60)
+    requests, aborted = [], set()
+
+    def draft(chunk, known):
+        tree, text = DraftTree(), [*known, *[next_token(known)] * chunk.sequence.owed]
+        for _ in range(rng.randint(0, 6) if chunk.samples else 0):
+            text.append(next_token(text) if rng.random() < 0.8 else 9)
+            tree.add(text[-1], ROOT + len(tree), 1.0, Source.OWN_TEXT)
+        return tree
+
+    def maybe_abort():
+        if requests and rng.random() < 0.1:
+            aborted.add(victim := rng.choice(requests).id)
+            harness.scheduler.abort(victim)
+
+    for _ in range(40):
+        if rng.random() < 0.5:
+            prompt = [*stem[: rng.randrange(longest - 1)], rng.randrange(3)]
+            fields = {"priority": rng.randint(0, 2), "namespace": rng.choice([b"a", b"b"])}
+            timeout = rng.choice([None, None, None, 5])
+            requests.append(
+                request(len(requests), prompt, rng.randint(1, longest - len(prompt)), timeout=timeout, **fields)
+            )
+            harness.add(requests[-1])
+        maybe_abort()
+        harness.now += 1
+        harness.step(draft, maybe_abort)
+    harness.drain(draft=draft)
+
+    assert sorted(harness.ended) == sorted(one.id for one in requests)
+    for one in requests:
+        if one.id not in aborted and harness.replies[one.id].finish.reason != "timeout":
+            text = list(one.prompt)
+            for _ in range(one.stopping.max_tokens):
+                text.append(next_token(text))
+            assert harness.replies[one.id].tokens == text[len(one.prompt) :]
+
+
+def test_prefill_chunks_and_decodes_share_a_step():
+    harness = Harness(rows=8)
+    harness.add(request("short", [1], 10), request("long", [2] * 20))
+    assert [harness.step() for _ in range(3)] == [["short", "long"]] * 3
+    assert (len(harness.replies["short"].tokens), len(harness.replies["long"].tokens)) == (3, 1)
+
+
+def test_a_lower_priority_value_goes_first_and_takes_the_seat_of_a_higher_one():
+    harness = Harness(seats=1)
+    harness.add(request("batch", [1], priority=5))
+    harness.step()
+    harness.add(request("second", [1]), request("third", [1]), request("urgent", [1], priority=-1))
+    harness.drain()
+    assert harness.ended == ["urgent", "second", "third", "batch"]
+    assert harness.replies["batch"].finish.metrics.preemptions == 1
+
+
+def test_nothing_is_preempted_for_a_request_that_only_waits_for_room_in_the_step():
+    harness = Harness(rows=8)
+    harness.add(request("batch", [1], 30, priority=5))
+    harness.step()
+    harness.add(request("long", [2] * 40), request("behind it", [3]))
+    harness.drain()
+    assert harness.scheduler.roster.preemptions == 0
+
+
+def test_deadlines_end_running_and_waiting_requests_and_timings_add_up():
+    harness = Harness(seats=1, rows=4)
+    harness.add(request("running", [1] * 6, 50, timeout=3), request("waiting", [1], timeout=2), request("last", [2], 2))
+    for _ in range(6):
+        harness.step()
+        harness.now += 1
+    assert {name: reply.finish.reason for name, reply in harness.replies.items()} == {
+        "running": "timeout",
+        "waiting": "timeout",
+        "last": "length",
+    }
+    running, last = (harness.replies[name].finish.metrics for name in ("running", "last"))
+    assert (running.queue_ms, running.prefill_ms, running.ttft_ms, running.decode_ms) == (0, 1000, 1000, 2000)
+    assert (last.queue_ms, last.ttft_ms, last.decode_ms, last.steps) == (3000, 3000, 1000, 2)
+
+
+def test_prefixes_are_shared_within_a_namespace_only():
+    harness = Harness()
+    for name, namespace in enumerate([b"a", b"a", b"b"]):
+        harness.add(request(name, range(12), namespace=namespace))
+        harness.drain()
+    assert [harness.replies[name].cached_tokens for name in "012"] == [0, 8, 0]
+
+
+def test_a_sliding_window_runs_a_sequence_far_longer_than_the_pool():
+    harness = Harness(blocks=4, window=10)
+    assert harness.allocator.longest_sequence(500) == 500
+    harness.add(request("long", [1] * 200, 200))
+    harness.drain()
+    assert len(harness.replies["long"].tokens) == 200
+    assert harness.scheduler.roster.preemptions == 0
+
+
+def test_a_failure_while_committing_ends_that_request_only():
+    harness = Harness()  # its table of token bytes is empty, so matching a stop string raises
+    harness.add(Request("bad", (1,), Sampling(), Stopping(4, strings=("x",))), request("good", [1]))
+    harness.drain()
+    assert (harness.replies["bad"].finish.reason, harness.replies["good"].finish.reason) == ("error", "length")

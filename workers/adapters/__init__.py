@@ -1,1 +1,0 @@
-"""LoRA adapters: their files, and their slots on the device."""

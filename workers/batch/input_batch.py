@@ -1,0 +1,159 @@
+"""Turns a step plan into the model's tensors. The host counts rows, and the device works out where they stand."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.interface import RowLayout, Trees
+from ...parallel.sync import Passes
+from ..core.scheduler_output import StepPlan
+from .buckets import BUCKETS, bucket
+from .packed_inputs import Columns, spread, upload
+from .request_states import Seats
+from .sampling_metadata import SampledRows
+
+_KNOWN = (-1, -2, 0, 0)  # a known token's row, as `fill_trees` would describe it: the token is in its seat
+
+
+class BatchShape(NamedTuple):
+    """All that the host fixes of the target's pass."""
+
+    rows: int
+    segments: int
+    widest: int  # rows of a segment, at most
+    context: int  # at most
+    group_rows: int
+    padded: bool = False
+
+
+def batch_shape(plan: StepPlan, passes: Passes, pad_context: int) -> BatchShape:
+    """With a `pad_context`, a step that only decodes gets a shape that others have too, the same on every partner."""
+    working = [flags for flags in passes.partners if flags.has_work]
+    most = max(flags.tokens for flags in working)
+    if pad_context and most <= BUCKETS[-1] and all(flags.decodes for flags in working):
+        rows = bucket(most)
+        if all(flags.tokens == flags.decodes for flags in working):
+            return BatchShape(rows, rows, 1, pad_context, rows, True)
+        segments = min(rows, 1 << max(flags.decodes for flags in working).bit_length())  # one is for the padding
+        return BatchShape(rows, segments, rows, pad_context, rows, True)
+    if not plan.segments:
+        return BatchShape(1, 1, 1, 1, most)
+    sizes = [one.known + one.draft.rows for one in plan.segments]
+    context = max([one.start + size for one, size in zip(plan.segments, sizes, strict=True)])
+    return BatchShape(plan.rows, len(sizes), max(sizes), context, most)
+
+
+class Rows(NamedTuple):
+    """int32, with an entry for each row."""
+
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    seats: Tensor
+    parents: Tensor  # counted from its tree's root, which has -1
+
+
+class Batch:
+    def __init__(self, plan: StepPlan, shape: BatchShape, seats: Seats) -> None:
+        self._plan, self._shape, self._seats = plan, shape, seats
+        count, padding = len(plan.segments), shape.rows - plan.rows
+        segments = np.zeros((2, shape.segments), np.int64)
+        owners, known = segments
+        owners[:count], owners[count:] = [one.seat for one in plan.segments], seats.scratch
+        known[:count] = 1 if plan.only_decodes else [one.known for one in plan.segments]
+        if padding:
+            known[count : count + (padding if shape.widest == 1 else 1)] = 1 if shape.widest == 1 else padding
+        sizes = known.copy()
+        for index, draft in plan.drafted:
+            sizes[index] += draft.rows
+        starts, runs, offsets = spread(sizes)
+        offsets[plan.rows :] = 0
+
+        nodes = np.array(_KNOWN).repeat(shape.rows).reshape(4, -1)
+        self._grown: list[int] = []  # the rows that wait for the drafter's nodes
+        for index, draft in plan.drafted:
+            end, guesses = starts[index + 1], draft.guesses
+            if draft.grows:
+                self._grown += range(end - draft.rows, end)
+            elif draft.rows:
+                masks = guesses.ancestor_masks()
+                nodes[:, end - draft.rows : end] = guesses.tokens, guesses.parents, [*map(int.bit_count, masks)], masks
+        rows = np.stack([owners[runs], offsets, np.minimum(offsets, known[runs] - 1)])
+        self._columns = Columns(seats.device, np.int64, nodes=nodes, rows=rows, segments=segments, starts=starts)
+        self._owners, self._tree_sizes = owners[:count], (sizes - known + 1)[:count]
+        self.inputs, self.row_starts = self._columns.data, starts[: count + 1]
+        self._views = self._columns.views(self.inputs)
+
+    @property
+    def has_adapters(self) -> bool:
+        return not self._seats.adapted.isdisjoint(self._owners.tolist())
+
+    def graft(self, nodes: Tensor) -> None:
+        """Fill in the grown rows, from the result of `fill_trees`."""
+        grown = upload(np.array(self._grown, np.int64), self._seats.device)
+        self._views["nodes"].index_copy_(1, grown, nodes[:4])
+
+    def lay_out(self, inputs: Tensor) -> tuple[Tensor, RowLayout]:
+        """Returns the `Rows` as one tensor. It takes only the shape from the host, so it can be captured."""
+        views, tables, shape = self._columns.views(inputs), self._seats, self._shape
+        drafted, parents, depths, ancestors = views["nodes"]
+        seats, offsets, known_offsets = views["rows"]
+        first = tables.lengths[seats]
+        indices = first + offsets
+        tokens = torch.where(drafted < 0, tables.tokens[seats, indices], drafted)
+        columns = Rows(tokens, first + known_offsets + depths, tables.slots(seats, indices), seats, parents + 1)
+        rows = torch.stack(columns).int()
+        owners, known = views["segments"].int()
+        kv_starts = tables.lengths[owners]
+        return rows, RowLayout(
+            positions=rows[1],
+            slots=rows[2],
+            ancestors=ancestors,
+            row_starts=views["starts"].int(),
+            kv_starts=kv_starts,
+            tree_starts=kv_starts + known,
+            seats=owners,
+            block_tables=tables.blocks,
+            max_segment_rows=shape.widest,
+            max_kv_length=shape.context,
+        )
+
+    def sampled_rows(self, rows: Tensor) -> SampledRows | None:
+        """`rows` is what `lay_out` gave."""
+        plan, special = self._plan, self._seats.settings
+        sampling = np.arange(len(plan.segments))
+        sampling = sampling if plan.only_decodes else sampling[[one.samples for one in plan.segments]]
+        if not len(sampling):
+            return None
+        sizes = self._tree_sizes[sampling]
+        starts, trees, places = spread(sizes)
+        firsts = self.row_starts[sampling + 1] - sizes
+        columns = Columns(self._seats.device, np.int32, rows=firsts[trees] + places, roots=starts[trees], starts=starts)
+        views = columns.views(columns.data)
+        own = Rows(*rows.index_select(1, views["rows"]))
+        segments = [plan.segments[index] for index in sampling.tolist()] if special else []
+        return SampledRows(
+            rows=views["rows"],
+            seats=own.seats,
+            positions=own.positions + 1,
+            roots=views["roots"],
+            trees=Trees(views["starts"], own.tokens, own.parents, own.slots),
+            table=self._seats.sampling,
+            ancestors=self._views["nodes"][3],
+            known_tokens=self._seats.tokens,
+            tree_starts=starts,
+            most_lengths=np.array([one.start + one.known for one in segments]),
+            settings={tree: special[one.seat] for tree, one in enumerate(segments) if one.seat in special},
+            guided={
+                int(sampling.searchsorted(index)): (guide, plan.segments[index].draft.guesses)
+                for index, guide in plan.guides.items()
+                if guide
+            },
+        )
+
+    def advance(self) -> None:
+        """The known tokens have KV now."""
+        owners, known = self._views["segments"][:, : len(self._owners)]
+        self._seats.lengths.index_add_(0, owners, known.int())

@@ -1,0 +1,35 @@
+"""The rows of a batch that need logits: the last known token and the drafts of each segment that samples."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from ...kernels.interface import SamplingTable, Trees
+from ..core.draft_tree import DraftTree
+from ..core.request import Sampling
+from ..core.scheduler_output import TokenFilter
+from .packed_inputs import upload
+
+
+@dataclass(frozen=True, slots=True)
+class SampledRows:
+    rows: Tensor
+    seats: Tensor
+    positions: Tensor  # of the token being sampled
+    roots: Tensor  # of each row's tree, counted among the sampled rows
+    trees: Trees
+    table: SamplingTable
+    ancestors: Tensor  # of all the batch's rows
+    known_tokens: Tensor  # of every seat
+    # On the host, by tree.
+    tree_starts: np.ndarray
+    most_lengths: np.ndarray  # the known tokens, at most
+    settings: dict[int, Sampling]  # of those that want more than the table holds
+    guided: dict[int, tuple[TokenFilter, DraftTree]]
+
+    def of_trees(self, trees: Iterable[int]) -> Tensor:
+        """Their rows, counted among the sampled ones."""
+        rows = [np.arange(self.tree_starts[tree], self.tree_starts[tree + 1]) for tree in trees]
+        return upload(np.concatenate(rows), self.rows.device)

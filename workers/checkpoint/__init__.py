@@ -1,0 +1,1 @@
+"""A model's files on disk, and what they say."""

@@ -1,0 +1,86 @@
+"""A model to serve: its settings, its tokenizer and its files. Weights are fetched last, once the rest is usable."""
+
+import re
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from ..core.config import EngineConfig
+from ..core.errors import StartupError
+from ..core.input_processor import GenerationDefaults
+from .files import ModelFiles, read_json
+from .fp8_format import read_fp8_format
+from .generation_config import generation_defaults, generation_notices
+from .model_config import read_architecture
+from .vision_families import split_config
+from .vocabulary import Vocabulary, read_vocabulary
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+# Beside a vision tower, or in a model that was saved without its head, the decoder's tensors have other names.
+_RENAMED = re.compile(r"^model\.(?:text|language)_model\.|^(?=layers\.|embed_tokens\.|norm\.)")
+_BROKEN_PROMISES = {
+    "rejection": "replies keep the model's distribution, but a seed no longer fixes their tokens",
+    "threshold": "replies no longer follow the model's distribution",
+    "simulated": "replies are meaningless and speeds are simulated",
+}
+
+
+class Checkpoint(ModelFiles):
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config.model, config.revision, config.download_dir)
+        try:
+            model_config, self.vision = split_config(_override(self.config, config.hf_overrides or {}))
+            self.architecture = read_architecture(model_config)
+            self.fp8 = read_fp8_format(model_config)
+        except (TypeError, AttributeError, KeyError, ZeroDivisionError) as error:
+            raise StartupError(f"{self.folder / 'config.json'} has a value of the wrong kind: {error}") from None
+        self.layout = self.architecture.fit(config.layout)
+        if config.enable_expert_parallel and not self.layout.spread_experts:
+            self.notices.append("enable_expert_parallel has no effect: the model has no experts")
+        context = self.architecture.rope.context_length
+        self.max_model_len = config.max_model_len or context
+        if self.max_model_len > context:
+            raise StartupError(f"max_model_len is {self.max_model_len}, but the model's context is {context} tokens")
+
+        generation_file = self._file("generation_config.json")
+        generation = read_json(generation_file) if generation_file else {}
+        if config.generation_config == "vllm":
+            generation = {"eos_token_id": generation.get("eos_token_id")}
+        self._defaults = generation_defaults(generation, model_config, self.architecture.vocab_size)
+        self.notices += generation_notices(generation, self.max_model_len)
+        for name in _TOKENIZER_FILES + (() if self._file("tokenizer.json") else _OLDER_TOKENIZER_FILES):
+            self._file(name)
+        for name in _PROCESSOR_FILES if self.vision else ():
+            self._file(name)
+
+        speculation = config.speculative_config
+        self.drafter = None
+        if speculation.model:
+            self.drafter = ModelFiles(speculation.model, speculation.revision, config.download_dir)
+        if speculation.acceptance != "exact":
+            self.notices.append(f"with {speculation.acceptance} acceptance, {_BROKEN_PROMISES[speculation.acceptance]}")
+
+    def tensor_name(self, stored: str) -> str:
+        return _RENAMED.sub("model.", stored).replace("model.visual.", "visual.")
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return read_vocabulary(self.folder, self.architecture.vocab_size)
+
+    @property
+    def token_bytes(self) -> list[bytes]:
+        return self.vocabulary.token_bytes
+
+    @cached_property
+    def defaults(self) -> GenerationDefaults:
+        """A chat fine-tune often names the end of its turns only in its tokenizer, and keeps its base's configs."""
+        return replace(self._defaults, eos_token_ids=self._defaults.eos_token_ids | self.vocabulary.eos_token_ids)
+
+
+def _override(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Replacing the rope settings must not lose a theta that is stored among them."""
+    theta = (stored.get("rope_parameters") or {}).get("rope_theta")
+    replaces_rope = theta and overrides.keys() & {"rope_scaling", "rope_parameters"}
+    return stored | ({"rope_theta": theta} if replaces_rope else {}) | overrides

@@ -1,0 +1,85 @@
+"""Rotary position embeddings: each scaling method as frequencies, a magnitude and a context length."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    magnitude: float
+    context_length: int
+    axes: tuple[int, ...] = ()  # for each frequency, if a position is a time, a row and a column
+
+    def table(self, positions: int) -> np.ndarray:
+        """[positions, rotary_dim]: cosines, then sines. The angles are float32, as they were in training."""
+        angles = np.outer(np.arange(positions, dtype=np.float32), np.array(self.frequencies, dtype=np.float32))
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * np.float32(self.magnitude)
+
+
+def read_rope(config: dict[str, Any], head_dim: int, partial: bool) -> Rope:
+    settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kind = settings.get("rope_type") or settings.get("type") or "default"
+    kind = "default" if kind == "mrope" and "mrope_section" in config else kind
+    if kind not in ("default", "linear", "llama3", "yarn"):
+        raise StartupError(f"the rope type {kind!r} is not supported; these are: default, linear, llama3, yarn")
+    share = settings.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+    width = int(head_dim * share)
+    if (share != 1 and not partial) or width % 2 or not 0 < width <= head_dim:
+        raise StartupError(f"a partial_rotary_factor of {share} is not supported for this model")
+    if any(isinstance(value, dict) for value in settings.values()):
+        raise StartupError("rope settings that differ by layer are not supported")
+
+    theta = settings.get("rope_theta") or config.get("rope_theta") or 10000.0
+    context = config["max_position_embeddings"]
+    original = "original_max_position_embeddings"
+    trained = config.get(original) or settings.get(original) or context
+    frequencies = float(theta) ** -(np.arange(0, width, 2) / width)
+    sections = (settings.get("mrope_section") or config["mrope_section"]) if "mrope_section" in config else ()
+    axes = tuple(at % 3 for at, size in enumerate(sections) for _ in range(size))
+    if axes and len(axes) != len(frequencies):
+        raise StartupError(f"config.json's mrope_section must add up to {len(frequencies)}")
+    if kind == "default":
+        return Rope(tuple(frequencies), 1.0, context, axes)
+
+    # Each method slows some share of every frequency by `factor`.
+    try:
+        factor = settings["factor"] or context / trained
+        if kind == "linear":
+            slowed, magnitude = np.ones_like(frequencies), 1.0
+        elif kind == "llama3":
+            turns = trained * frequencies / (2 * math.pi)
+            low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+            slowed, magnitude = np.clip((high - turns) / (high - low or 1e-9), 0, 1), 1.0
+        else:
+            slowed, magnitude = _yarn_ramp(settings, width, theta, trained), _yarn_magnitude(settings, factor)
+    except KeyError as error:
+        raise StartupError(f"config.json's {kind} rope settings lack {error}") from None
+    if kind != "llama3":  # whose configs always state the extended length
+        context = max(context, int(trained * factor))
+    return Rope(tuple(frequencies * (1 - slowed + slowed / factor)), magnitude, context, axes)
+
+
+def _yarn_ramp(settings: dict[str, Any], width: int, theta: float, trained: int) -> np.ndarray:
+    def pair_that_turns(times: float) -> float:
+        return width / 2 * math.log(trained / (2 * math.pi * times), theta)
+
+    first, last = pair_that_turns(settings.get("beta_fast") or 32), pair_that_turns(settings.get("beta_slow") or 1)
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, width - 1)
+    return np.clip((np.arange(width // 2) - first) / (last - first or 1e-3), 0, 1)
+
+
+def _yarn_magnitude(settings: dict[str, Any], factor: float) -> float:
+    if settings.get("attention_factor") is not None:
+        return settings["attention_factor"]
+    growth = 0.1 * math.log(max(factor, 1))
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return (1 + growth * settings["mscale"]) / (1 + growth * settings["mscale_all_dim"])
+    return 1 + growth

@@ -1,0 +1,1 @@
+"""The types that every part of an engine shares. No torch here."""

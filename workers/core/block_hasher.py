@@ -1,0 +1,47 @@
+"""The names of cached blocks. An ingress works them out too, to find the replica that has a prompt's prefix."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from .request import Request
+
+_START = bytes(32)  # the hash before a first block
+
+
+@dataclass(frozen=True)
+class Prefixes:
+    block_size: int
+    pinned: frozenset[bytes] = frozenset()  # every namespace shares these, unless it has an adapter
+
+    @classmethod
+    def pinning(cls, prompts: Iterable[Sequence[int]], block_size: int) -> "Prefixes":
+        pinned = set()
+        for prompt in prompts:
+            digest = _START
+            for end in range(block_size, len(prompt) + 1, block_size):
+                pinned.add(digest := _block_hash(digest, prompt[end - block_size : end]))
+        return cls(block_size, frozenset(pinned))
+
+    def extend(self, hashes: list[bytes], tokens: Sequence[int], request: Request, blocks: int) -> None:
+        """Adds to `hashes` until it has one for each of the first `blocks`."""
+        for index in range(len(hashes), blocks):
+            start, end = index * self.block_size, (index + 1) * self.block_size
+            # All placeholders are one token, so an image's digest enters at the block where it begins.
+            images = b"".join(image.digest for image in request.images if start <= image.places[0] < end)
+            previous, own = hashes[-1] if hashes else _START, tokens[start:end]
+            if previous is _START or previous in self.pinned:  # the namespace enters where the pinned text ends
+                shared = not request.adapter and _block_hash(previous + images, own) in self.pinned
+                previous += b"" if shared else b":" + request.namespace
+            hashes.append(_block_hash(previous + images, own))
+
+
+def short_name(digest: bytes) -> int:
+    """Enough for routing, where a collision costs only time."""
+    return int.from_bytes(digest[:7])
+
+
+def _block_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Stands for the block's tokens and all before them. A collision would show one user another's context."""
+    return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()

@@ -1,0 +1,68 @@
+"""What an engine has done since it started. It is kept on the rank, so that every ingress reports the same."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from .draft_tree import MAX_NODES, Source
+from .outputs import RequestMetrics, StepTimes
+
+BOUNDS = tuple(round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6))
+"""Of every histogram, in seconds."""
+
+
+@dataclass(slots=True)
+class Histogram:
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
+    sum: float = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(BOUNDS, seconds)] += 1
+        self.sum += seconds
+
+
+@dataclass(slots=True)
+class Tally:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generation_tokens: int = 0
+    trees: int = 0
+    drafted: list[int] = field(default_factory=lambda: [0] * len(Source))
+    accepted: list[list[int]] = field(default_factory=lambda: [[0] * MAX_NODES for _ in Source])  # then by depth
+    draft_budget: int = 0  # rows of drafts in the last step
+    endings: dict[str, int] = field(default_factory=dict)
+    handoffs: dict[str, int] = field(default_factory=dict)  # by outcome
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+    queue_time: Histogram = field(default_factory=Histogram)
+    time_to_first_token: Histogram = field(default_factory=Histogram)
+    inter_token_latency: Histogram = field(default_factory=Histogram)
+    time_per_output_token: Histogram = field(default_factory=Histogram)
+    whole_time: Histogram = field(default_factory=Histogram)
+
+    def count_start(self, prompt_tokens: int, cached_tokens: int, seconds: float) -> None:
+        self.prompt_tokens += prompt_tokens
+        self.cached_tokens += cached_tokens
+        self.time_to_first_token.add(seconds)
+
+    def count_drafts(self, sources: list[Source], committed_nodes: Sequence[int]) -> None:
+        self.trees += 1
+        for source in sources:
+            self.drafted[source] += 1
+        for depth, node in enumerate(committed_nodes):
+            self.accepted[sources[node]][depth] += 1
+
+    def count_end(self, reason: str, metrics: RequestMetrics, tokens: int) -> None:
+        self.endings[reason] = self.endings.get(reason, 0) + 1
+        if reason in ("stop", "length"):
+            self.queue_time.add(metrics.queue_ms / 1000)
+            self.whole_time.add((metrics.ttft_ms + metrics.decode_ms) / 1000)
+            if tokens > 1:
+                self.time_per_output_token.add(metrics.decode_ms / 1000 / (tokens - 1))
+
+    def count_step(self, times: StepTimes, draft_rows: int) -> None:
+        self.draft_budget = draft_rows
+        for phase in times.__slots__:
+            self.phase_seconds[phase] = self.phase_seconds.get(phase, 0.0) + getattr(times, phase) / 1000
+
+    def count_handoff(self, outcome: str) -> None:
+        self.handoffs[outcome] = self.handoffs.get(outcome, 0) + 1

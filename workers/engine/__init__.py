@@ -1,0 +1,1 @@
+"""The step, and how an engine is built."""

@@ -1,0 +1,107 @@
+"""What the two sides tell each other. A hand-off goes by its request's id.
+
+    prefill                          decode
+       | -- Reserve ----------------> |   only from the prefill entrance
+       | <------------------ Order -- |   once it holds the blocks
+       | == Parcel, Landed =========> |   for each piece of KV, from rank to rank
+       | -- First ------------------> |   which commits it, and streams it at once
+       | == Parcel, Landed =========> |
+       | -- Baton ------------------> |   once the drafter is done too
+
+Either may send `Cancel` at any time. The decode side then computes what it still lacks, if it still has the request.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ..core.draft_tree import DraftTree
+from ..core.outputs import RequestUpdate
+from ..core.request import Request
+
+Entrance = Literal["prefill", "decode"]
+Heads = tuple[tuple[int, int], ...]
+"""For each of a rank's pools, the start and the end of the KV heads that it holds."""
+
+
+@dataclass(frozen=True)
+class Partner:
+    """One TP group, as the other side needs to know it."""
+
+    identity: str  # KV passes only between groups that have the same
+    addresses: tuple[str, ...]  # by TP rank
+    heads: tuple[Heads, ...]
+    longest_prompt: int
+
+    def can_share(self, other: "Partner", prompt_tokens: int) -> bool:
+        return self.identity == other.identity and prompt_tokens <= min(self.longest_prompt, other.longest_prompt)
+
+
+@dataclass(frozen=True)
+class Route:
+    """What the ingress has chosen for a request."""
+
+    partner: Partner
+    entrance: Entrance
+    min_tokens: int  # with fewer uncached ones, the decode side computes them itself
+    timeout: float  # seconds with no progress
+
+
+@dataclass(frozen=True)
+class Reserve:
+    id: str
+
+
+@dataclass(frozen=True)
+class Order:
+    request: Request
+    route: Route  # back to the decode side
+    cached_blocks: int
+
+    @property
+    def id(self) -> str:
+        return self.request.id
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """What one rank has for one other of a piece: by pool, the first head and the bytes of [planes, blocks, heads]."""
+
+    id: str
+    first_block: int
+    pools: dict[int, tuple[int, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Landed:
+    """One of a piece's parcels is with its rank."""
+
+    id: str
+    first_block: int
+    blocks: int
+    parcels: int
+
+
+@dataclass(frozen=True)
+class First:
+    update: RequestUpdate
+
+    @property
+    def id(self) -> str:
+        return self.update.id
+
+
+@dataclass(frozen=True)
+class Baton:
+    id: str
+    drafted: int  # tokens that the drafter's KV is valid for
+    drafts: DraftTree
+
+
+@dataclass(frozen=True)
+class Cancel:
+    id: str
+
+
+Message = Reserve | Order | Landed | First | Baton | Cancel

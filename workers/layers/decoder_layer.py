@@ -1,0 +1,79 @@
+"""One decoder layer, on one rank of any layout, written against the ops interface."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ...kernels.interface import HeadNorms, KVCache, KVShape, RowLayout
+from ...parallel.layout import scaled, shard_heads
+from ..checkpoint.model_config import Architecture
+from .mlp import DenseMLP, ExpertMLP
+from .weight_loader import Parameters, Slice
+
+
+@dataclass(frozen=True, slots=True)
+class PassInputs:
+    layout: RowLayout
+    cache: KVCache
+    group_rows: int  # the largest batch among the DP ranks that share experts
+    adapters: Tensor | None = None  # each row's slot, or -1
+    rotations: tuple[Tensor, RowLayout] | None = None  # if they do not follow from the layout's positions
+
+
+class Norm:
+    def __init__(self, name: str, size: int, eps: float, parameters: Parameters) -> None:
+        self._ops, self._weight, self._eps = parameters.ops, parameters.vector(f"{name}.weight", size), eps
+
+    def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
+        """Adds `update` to `residual` in place first, so that each add joins a norm."""
+        return self._ops.add_rms_norm(residual, update, self._weight, self._eps)
+
+
+class DecoderLayer:
+    """All of a layer but the norm of its input, which draft heads leave out or do in ways of their own."""
+
+    def __init__(
+        self, model: Architecture, index: int, prefix: str, cos_sin: Tensor, parameters: Parameters, inputs: int = 0
+    ) -> None:
+        """`index` is its place in `model` and in the KV cache. `inputs` is the width that attention reads."""
+        self._ops, self._tp, self._cos_sin = parameters.ops, parameters.mesh.tp, cos_sin
+        self._index, self._window = index, model.windows[index]
+        attention, hidden = f"{prefix}.self_attn", model.hidden_size
+        query_heads, kv_heads = shard_heads(model.query_heads, model.kv_heads, self._tp.rank, self._tp.size)
+        queries = Slice(model.query_heads * model.head_dim, scaled(query_heads, model.head_dim))
+        keys = Slice(model.kv_heads * model.head_dim, scaled(kv_heads, model.head_dim))
+        qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+
+        self._qkv = parameters.split_outputs(attention, qkv, inputs or hidden, model.qkv_bias)
+        self._head_norms = None
+        if model.head_norms:
+            query, key = (parameters.vector(f"{attention}.{of}_norm.weight", model.head_dim) for of in "qk")
+            self._head_norms = HeadNorms(query, key, model.norm_eps)
+        self._output = parameters.split_inputs(f"{attention}.o_proj", hidden, queries, model.output_bias)
+        self._mlp_norm = Norm(f"{prefix}.post_attention_layernorm", hidden, model.norm_eps, parameters)
+        self._mlp = (
+            ExpertMLP(prefix, hidden, model.mixture, parameters)
+            if model.mixture and index in model.mixture.layers
+            else DenseMLP(f"{prefix}.mlp", hidden, model.intermediate_size, model.mlp_bias, parameters)
+        )
+
+    def forward(self, x: Tensor, residual: Tensor, inputs: PassInputs) -> Tensor:
+        """Adds attention over `x` to `residual`, and returns the MLP's update for the next norm to add."""
+        ops, tp, layout, cache = self._ops, self._tp, inputs.layout, inputs.cache
+        adapters, (cos_sin, places) = inputs.adapters, inputs.rotations or (self._cos_sin, layout)
+        x = ops.rotate_and_store(self._qkv(x, adapters), cos_sin, self._head_norms, places, cache, self._index)
+        x = ops.attend(x, layout, cache, self._index, self._window)
+        x = self._mlp_norm(residual, tp.all_reduce(self._output(x, adapters)))
+        return tp.all_reduce(self._mlp.forward(x, inputs.group_rows, adapters))
+
+
+def plain_layer(
+    model: Architecture, index: int, prefix: str, cos_sin: Tensor, parameters: Parameters
+) -> tuple[Norm, DecoderLayer]:
+    norm = Norm(f"{prefix}.input_layernorm", model.hidden_size, model.norm_eps, parameters)
+    return norm, DecoderLayer(model, index, prefix, cos_sin, parameters)
+
+
+def kv_shape(model: Architecture, parameters: Parameters, block_size: int) -> KVShape:
+    _, heads = shard_heads(model.query_heads, model.kv_heads, parameters.mesh.tp.rank, parameters.mesh.tp.size)
+    return KVShape(len(model.windows), len(heads), model.head_dim, block_size, parameters.dtype, heads.start)

@@ -1,0 +1,68 @@
+"""The embedding and the output head, each split over a TP group by token id."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...kernels.interface import Matrix, Quantized, Weight
+from ...kernels.quantizing import widen
+from ...parallel.group import Group
+from ..checkpoint.model_config import Architecture
+from .weight_loader import Parameters
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class TokenTable:
+    """The shards are equal, with rows of zeros after the last token, so that their logits join into one row."""
+
+    def __init__(self, shard: Weight, tokens: int, parameters: Parameters, is_head: bool) -> None:
+        """Only a head is read whole in every step, so a table that is just looked up in stays wide."""
+        self._ops, self._tp, self._tokens = parameters.ops, parameters.mesh.tp, tokens
+        own = _own_tokens(tokens, self._tp)
+        self._first = own.start
+        shard = parameters.precision.convert(shard) if is_head else widen(shard, parameters.dtype)
+        if isinstance(shard, Quantized):
+            shard = replace(shard, values=_padded(shard.values, len(own)), scales=_padded(shard.scales, len(own)))
+        else:
+            shard = _padded(shard, len(own))
+        self._matrix: Matrix = self._ops.prepare_matrix(shard)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._tp.all_reduce(self._ops.embed(tokens, self._matrix, self._first))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self._tp.all_gather(self._ops.linear(hidden, self._matrix), 1)
+        return logits if logits.shape[1] == self._tokens else logits[:, : self._tokens].contiguous()
+
+
+def _padded(table: Tensor, rows: int) -> Tensor:
+    return table if len(table) == rows else torch.cat([table, table.new_zeros(rows - len(table), table.shape[1])])
+
+
+def _own_tokens(tokens: int, tp: Group) -> range:
+    """Padding included."""
+    width = -(-tokens // tp.size)
+    return range(tp.rank * width, (tp.rank + 1) * width)
+
+
+def _take_shard(name: str, tokens: int, hidden: int, parameters: Parameters) -> Weight:
+    own = _own_tokens(tokens, parameters.mesh.tp)
+    return parameters.stored(name, (tokens, hidden), range(tokens)[own.start : own.stop])
+
+
+def load_token_table(name: str, tokens: int, hidden: int, parameters: Parameters, is_head: bool) -> TokenTable:
+    return TokenTable(_take_shard(name, tokens, hidden, parameters), tokens, parameters, is_head)
+
+
+def embedding_and_head(model: Architecture, parameters: Parameters) -> tuple[TokenTable, TokenTable]:
+    """A tied checkpoint may store either or both. If both and they differ, each is used, as in transformers."""
+    names = [_EMBEDDING, _HEAD]
+    if model.tied_embeddings:
+        names = [name for name in names if name in parameters.weights] or [_EMBEDDING]
+    shards = [_take_shard(name, model.vocab_size, model.hidden_size, parameters) for name in names]
+    head = TokenTable(shards[-1], model.vocab_size, parameters, is_head=True)
+    if len(shards) == 1 or (model.tied_embeddings and torch.equal(*(widen(one, parameters.dtype) for one in shards))):
+        return head, head
+    return TokenTable(shards[0], model.vocab_size, parameters, is_head=False), head

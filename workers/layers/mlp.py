@@ -1,0 +1,80 @@
+"""A layer's MLP, dense or a mixture of experts. Each returns this rank's share of a sum over its TP group."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...kernels.interface import Quantized, Routing, Weight
+from ...kernels.quantizing import widen
+from ...parallel.layout import shard
+from ..checkpoint.families import Mixture
+from ..core.errors import StartupError
+from .weight_loader import Parameters, Slice
+
+_NO_EXPERT = -1
+
+
+class DenseMLP:
+    def __init__(self, prefix: str, hidden: int, inner_size: int, bias: bool, parameters: Parameters) -> None:
+        self._ops, inner = parameters.ops, parameters.tp_slice(inner_size)
+        self._gate_up = parameters.split_outputs(prefix, {"gate_proj": inner, "up_proj": inner}, hidden, bias)
+        self._down = parameters.split_inputs(f"{prefix}.down_proj", hidden, inner, bias)
+
+    def forward(self, x: Tensor, group_rows: int, adapters: Tensor | None) -> Tensor:
+        return self._down(self._ops.silu_mul(self._gate_up(x, adapters)), adapters)
+
+
+class ExpertMLP:
+    """A rank holds either a slice of every expert, as of a dense MLP, or some of the replica's experts whole."""
+
+    def __init__(self, layer: str, hidden: int, mixture: Mixture, parameters: Parameters) -> None:
+        self._ops, mesh, prefix = parameters.ops, parameters.mesh, f"{layer}.{mixture.module}"
+        self._partners = mesh.dp if mesh.layout.passes_are_collective else None
+        self._routing = Routing.of(mixture)
+        self._router = parameters.router(f"{prefix}.gate", mixture.experts, hidden)
+        self._bias = self._shared = None
+        if mixture.sigmoid:
+            self._bias = parameters.vector(f"{prefix}.gate.e_score_correction_bias", mixture.experts)
+        if mixture.shared_size:
+            self._shared = DenseMLP(f"{prefix}.shared_experts", hidden, mixture.shared_size, False, parameters)
+
+        self._held, inner = range(mixture.experts), parameters.tp_slice(mixture.expert_size)
+        if mesh.layout.spread_experts:
+            self._held = shard(mixture.experts, mesh.world.rank, mesh.world.size)
+            inner = Slice(inner.total, range(inner.total))
+        gate, up, down = mixture.projections
+        forms = set()
+
+        def load(index: int) -> tuple[Weight, Weight]:
+            expert = f"{prefix}.experts.{self._held[index]}"
+            gate_up = parameters.rows(expert, {gate: inner, up: inner}, hidden)
+            pair = gate_up, parameters.columns(f"{expert}.{down}", hidden, inner)
+            if not all(isinstance(one, Quantized) for one in pair):  # a stack is in 8 bits whole, or not at all
+                pair = widen(pair[0], parameters.dtype), widen(pair[1], parameters.dtype)
+            forms.add(tuple(one.group for one in pair if isinstance(one, Quantized)))
+            if len(forms) > 1:
+                raise StartupError(f"{expert} is quantized unlike the experts before it; set quantization to int8")
+            return pair
+
+        self._experts = self._ops.prepare_experts(len(self._held), load)
+        elsewhere = [index for index in range(mixture.experts) if index not in self._held]
+        parameters.weights.leave(*(f"{prefix}.experts.{index}." for index in elsewhere))
+
+    def forward(self, x: Tensor, group_rows: int, adapters: Tensor | None) -> Tensor:
+        """`group_rows` is the largest batch among the DP ranks that share these experts."""
+        ids, weights = self._ops.route(x, self._router, self._bias, self._routing)
+        if partners := self._partners:
+            choices = _padded(torch.cat([ids, weights.view(torch.int32)], 1), group_rows, _NO_EXPERT)
+            ids, bits = (half.contiguous() for half in partners.all_gather(choices, 0).chunk(2, 1))
+            everyone = partners.all_gather(_padded(x, group_rows, 0), 0)
+            out = partners.reduce_scatter(self._mix(everyone, ids, bits.view(torch.float32)))[: len(x)]
+        else:
+            out = self._mix(x, ids, weights)
+        return out if self._shared is None else out.add_(self._shared.forward(x, group_rows, adapters))
+
+    def _mix(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return self._ops.mix_experts(x, ids, weights, self._experts, self._held.start)
+
+
+def _padded(x: Tensor, rows: int, value: int) -> Tensor:
+    return x if len(x) == rows else functional.pad(x, (0, 0, 0, rows - len(x)), value=value)

@@ -1,0 +1,36 @@
+"""Keeps in each of a rank's slots the adapter that the scheduler last gave it."""
+
+import logging
+from pathlib import Path
+
+from ..checkpoint.peft_format import read_adapter
+from ..core.errors import AdapterError
+from ..core.scheduler_output import AdapterSeat
+from ..models.decoder import Decoder
+
+logger = logging.getLogger(__name__)
+
+
+class AdapterSlots:
+    def __init__(self, decoder: Decoder, count: int, max_rank: int) -> None:
+        self._decoder, self._max_rank, self._held = decoder, max_rank, [b""] * count
+        for linear in decoder.linears:
+            linear.make_slots(count, max_rank, decoder.parameters.dtype)
+
+    def fill(self, seat: AdapterSeat) -> str:
+        """All TP ranks call this together. If any cannot read the adapter, all return why."""
+        if self._held[seat.slot] == seat.digest:
+            return ""
+        problem = ""
+        try:
+            factors, digest = read_adapter(Path(seat.path), self._decoder.architecture, self._max_rank)
+            if digest != seat.digest:
+                raise AdapterError("its files have changed since it was loaded; load it again")
+            for linear in self._decoder.linears:
+                linear.fill_slot(seat.slot, factors)
+        except AdapterError as error:
+            logger.error("cannot use the adapter in %r: %s", seat.path, error)
+            problem = f"the adapter cannot be used: {error}"
+        problem = max(self._decoder.parameters.mesh.tp.share(problem, "an adapter's loading"))
+        self._held[seat.slot] = b"" if problem else seat.digest
+        return problem

@@ -1,0 +1,1 @@
+"""A rank's process: its actor, its loop and its connections."""

@@ -1,0 +1,120 @@
+"""The messages between an ingress and a rank: length-prefixed MessagePack on one TCP connection.
+
+A Ray call for each step would take a millisecond or more from the cores and the GIL that the step needs.
+"""
+
+import struct
+from dataclasses import dataclass
+
+import msgspec
+
+from ..core.block_hasher import Prefixes
+from ..core.config import Role
+from ..core.input_processor import RequestRules
+from ..core.metrics import Tally
+from ..core.outputs import EngineStats, RequestUpdate
+from ..core.request import Request
+from ..kv_transfer.messages import Partner, Route
+from .repeats import Repeats
+
+HEADER = struct.Struct("<I")
+SECRET_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Travels through Ray, so only members of the cluster learn the secret that opens a connection."""
+
+    host: str
+    port: int
+    secret: bytes
+    rules: RequestRules
+    fingerprint: str
+    vocabulary: str
+    prefixes: Prefixes
+    partner: Partner | None  # if it takes part in hand-offs
+
+
+@dataclass(frozen=True)
+class RankSite:
+    node_id: str
+    host: str
+    pid: int
+    gpu: int | None
+    machine: str  # ranks with the same one have the same temporary folder
+
+
+@dataclass(frozen=True)
+class ReplicaCard:
+    id: str
+    role: Role
+    sites: list[RankSite]  # by rank
+    endpoints: list[Endpoint]  # by DP rank
+
+
+class Submit(msgspec.Struct, tag=True):
+    requests: list[Request]
+    sent_at: float  # wall-clock time; the rank reads only between steps, and that wait is part of the queueing
+    routes: dict[str, Route]  # of those whose prompts a prefill replica is to compute
+    repeated: dict[str, list[str]] = msgspec.field(default_factory=dict)  # by request: what `Repeats` has left out
+
+
+class Prefill(msgspec.Struct, tag=True):
+    request: Request
+    route: Route
+    repeated: list[str] = msgspec.field(default_factory=list)
+
+
+class Recall(msgspec.Struct, tag=True):
+    """Their prefill replica has been lost."""
+
+    ids: list[str]
+
+
+class Abort(msgspec.Struct, tag=True):
+    ids: list[str]
+
+
+class Profile(msgspec.Struct, tag=True):
+    steps: int  # with none, it only calls the last one off
+
+
+class Report(msgspec.Struct):
+    updates: list[RequestUpdate]
+    stats: EngineStats
+    others: int  # requests from other ingresses
+    draining: bool
+    cached: dict[int, bool]  # blocks that have joined or left the prefix cache
+    tally: Tally | None
+    traces: list[bytes]
+
+
+Command = Submit | Prefill | Recall | Abort | Profile
+decode_command = msgspec.msgpack.Decoder(Command).decode
+decode_report = msgspec.msgpack.Decoder(Report).decode
+
+
+def pack(command: Command, repeats: Repeats) -> Command:
+    match command:
+        case Submit(requests, sent_at, routes):
+            packed = [repeats.leave_out(request) for request in requests]
+            repeated = {request.id: paths for request, paths in packed}
+            return Submit([request for request, _ in packed], sent_at, routes, repeated)
+        case Prefill(request, route):
+            request, paths = repeats.leave_out(request)
+            return Prefill(request, route, paths)
+    return command
+
+
+def unpack(command: Command, repeats: Repeats) -> Command:
+    match command:
+        case Submit(requests, sent_at, routes, repeated):
+            return Submit([repeats.put_back(one, repeated.get(one.id, [])) for one in requests], sent_at, routes)
+        case Prefill(request, route, paths):
+            return Prefill(repeats.put_back(request, paths), route)
+    return command
+
+
+def frame(message: Command | Report) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return HEADER.pack(len(body)) + body

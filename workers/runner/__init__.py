@@ -1,0 +1,1 @@
+"""Runs one scheduler output on one device."""

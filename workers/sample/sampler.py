@@ -1,0 +1,90 @@
+"""The one sampler: process the logits, draw a token at every row of every tree, then walk down to accept drafts."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.interface import NO_TOKEN, Ops
+from ...parallel.group import Group
+from ..batch.async_output import Report, bits, floats
+from ..batch.sampling_metadata import SampledRows
+from ..core.scheduler_output import Accepted, Candidate, StepResult
+from .acceptance import Acceptance, DraftLogits
+from .logprobs import logprob_table, read_logprobs
+from .masks import apply_masks
+from .penalties import add_biases, bar_early_tokens, penalize, suppress
+
+Processor = Callable[[Tensor, SampledRows], None]
+"""Changes the float32 scores of the trees that ask for it, in place. A row's result depends on its own path alone."""
+
+_PROCESSORS: tuple[Processor, ...] = (add_biases, suppress, bar_early_tokens, penalize, apply_masks)
+
+
+class Sampler:
+    def __init__(self, ops: Ops, rule: Acceptance, tp: Group) -> None:
+        self._ops, self._rule, self._tp = ops, rule, tp
+
+    def sample(self, logits: Tensor, rows: SampledRows, drafted: DraftLogits | None, report: Report) -> Tensor:
+        """Returns each row's token, and then the paths as `Ops.accept` gives them."""
+        ops, scores = self._ops, self._scores(logits, rows)
+        tokens = ops.sample(scores, rows.table, rows.seats, rows.positions)
+        # The first rank's word holds, whatever another computed. Only it has the penalties and the masks.
+        outcome = self._tp.broadcast(torch.stack(self._rule.accept(ops, scores, rows, tokens, drafted)))
+        report.add(outcome, partial(_read_paths, rows))
+        if tops := {tree: one.logprobs for tree, one in rows.settings.items() if one.logprobs is not None}:
+            wanted = rows.of_trees(tops)
+            report.add(logprob_table(ops, logits[wanted], outcome[0][wanted]), partial(_read_logprobs, rows, tops))
+        for count in {one.candidates for one in rows.settings.values()} - {0}:
+            trees = [tree for tree, one in rows.settings.items() if one.candidates == count]
+            wanted = rows.of_trees(trees)
+            report.add(self._candidates(logits[wanted], scores[wanted], count), partial(_read_candidates, trees))
+        return outcome
+
+    def _scores(self, logits: Tensor, rows: SampledRows) -> Tensor:
+        beams = [tree for tree, one in rows.settings.items() if one.candidates]
+        if not (beams or rows.guided or any(one.penalties for one in rows.settings.values())):
+            return logits
+        scores = logits.to(torch.float32, copy=True)
+        if beams:  # their penalties apply to logprobs, as in transformers
+            wanted = rows.of_trees(beams)
+            scores[wanted] -= self._ops.log_normalizers(logits[wanted])[:, None]
+        for process in _PROCESSORS:
+            process(scores, rows)
+        return scores
+
+    def _candidates(self, logits: Tensor, scores: Tensor, count: int) -> Tensor:
+        top = scores.topk(count)
+        logprobs = logits.gather(1, top.indices).float() - self._ops.log_normalizers(logits)[:, None]
+        return torch.stack([top.indices.int(), bits(top.values), bits(logprobs)], 1)
+
+
+def _read_paths(rows: SampledRows, outcome: np.ndarray, result: StepResult) -> None:
+    tokens, paths = outcome.tolist()
+    for start, end in pairwise(rows.tree_starts.tolist()):
+        if end - start == 1:
+            one = Accepted([tokens[start]])
+        else:
+            path = [row for row in paths[start:end] if row >= 0]
+            one = Accepted([tokens[start + row] for row in path], [row - 1 for row in path[1:]])
+        if one.tokens[-1] == NO_TOKEN:
+            one.tokens, one.failed = one.tokens[:-1], True
+        result.accepted.append(one)
+
+
+def _read_logprobs(rows: SampledRows, tops: dict[int, int], table: np.ndarray, result: StepResult) -> None:
+    for tree, top in tops.items():
+        accepted = result.accepted[tree]
+        path = [0, *(node + 1 for node in accepted.nodes)][: len(accepted.tokens)]
+        accepted.logprobs = [read_logprobs(table[row], top) for row in path]
+        table = table[rows.tree_starts[tree + 1] - rows.tree_starts[tree] :]
+
+
+def _read_candidates(trees: list[int], table: np.ndarray, result: StepResult) -> None:
+    for tree, (tokens, scores, logprobs) in zip(trees, table, strict=True):
+        found = map(Candidate, tokens.tolist(), floats(scores), floats(logprobs))
+        result.accepted[tree].candidates = [one for one in found if math.isfinite(one.score)]

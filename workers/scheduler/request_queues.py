@@ -1,0 +1,189 @@
+"""Which sequences have a seat and blocks, and which wait for them."""
+
+import bisect
+import hashlib
+from operator import attrgetter
+
+from ..core.mrope import final_shift
+from ..core.outputs import PromptScores
+from ..core.request import Request
+from ..core.scheduler_output import Admission, StepLimits
+from .kv_cache_manager import Allocator
+from .lora_slots import AdapterSeats
+from .sequence import Sequence
+
+_by_rank = attrgetter("rank")
+
+
+class Roster:
+    def __init__(self, allocator: Allocator, limits: StepLimits) -> None:
+        self.running: list[Sequence] = []  # both in order of rank
+        self.waiting: list[Sequence] = []
+        self.preemptions = 0
+        self._allocator, self._step_tokens = allocator, limits.rows
+        self._free_seats = list(reversed(range(limits.seats)))
+        self._adapters = AdapterSeats(limits.adapters)
+        self._admissions: dict[Sequence, Admission] = {}
+
+    @property
+    def may_preempt(self) -> bool:
+        if self.waiting and self.running and self.waiting[0].request.priority < self.running[-1].request.priority:
+            return True
+        return self._allocator.pool.available < len(self.running)
+
+    @property
+    def backlog_tokens(self) -> int:
+        prefilling = [pending for one in self.running if (pending := one.pending) > 1 and not one.parked]
+        return sum(prefilling) + sum([len(one.tokens) for one in self.waiting if one.awaits_from is None])
+
+    def enqueue(self, sequence: Sequence) -> None:
+        bisect.insort(self.waiting, sequence, key=_by_rank)
+
+    def remove(self, sequence: Sequence) -> None:
+        """From wherever it is, if it is anywhere."""
+        if sequence.seat >= 0:
+            self.running.remove(sequence)
+            self._allocator.release(sequence)
+            self._admissions.pop(sequence, None)
+            self._free_seats.append(sequence.seat)
+            sequence.seat, sequence.parked, sequence.stalled, sequence.awaits_from = -1, False, False, None
+        elif self.waiting[(at := bisect.bisect_left(self.waiting, sequence.rank, key=_by_rank)) : at + 1] == [sequence]:
+            del self.waiting[at]
+
+    def preempt(self, sequence: Sequence) -> None:
+        assert not sequence.launched, "a sequence in flight cannot be preempted"
+        has_work = sequence.pending > 0  # a beam that only waits for the others has none
+        self.remove(sequence)
+        if has_work:
+            self.enqueue(sequence)
+        sequence.metrics.preemptions += 1
+        self.preemptions += 1
+
+    def make_room(self) -> None:
+        """Every running sequence gets room for one more token, at the cost of those that rank last."""
+        for sequence in self.running:  # which shrinks from its end
+            while sequence.seat >= 0 and not sequence.parked and not self._allocator.reserve(sequence, 1):
+                self.preempt(self.running[-1])
+
+    def admit(self) -> None:
+        """Admit only what this step has tokens for: a later one may find more of its prefix cached."""
+        at, slots_are_awaited = 0, False
+        while at < len(self.waiting):
+            sequence, relative = self.waiting[at], self._relative_of(self.waiting[at])
+            if relative and (relative.parked or relative.stalled):  # the others need not wait with it
+                at += 1
+            elif (
+                (adapter := sequence.request.adapter)
+                and not relative
+                and (slots_are_awaited or not self._adapters.can_take(adapter, self.running))
+            ):
+                at, slots_are_awaited = at + 1, True  # only the base model's requests pass, so a slot will come free
+            elif self._free_seats and self._should_wait(sequence, relative):
+                return
+            elif self._free_seats and self._take_blocks(sequence, relative):
+                del self.waiting[at]
+            elif self.running and self.running[-1].request.priority > sequence.request.priority:
+                self.preempt(self.running[-1])
+            elif idle_beam := self.last_idle_beam():
+                self.preempt(idle_beam)
+            else:
+                return
+
+    def last_idle_beam(self) -> Sequence | None:
+        """One that only waits for the others of its search, and may hold the very seat or blocks that they need."""
+        idle = (one for one in reversed(self.running) if one.request.beams and not (one.pending or one.launched))
+        return next(idle, None)
+
+    def park(self, sequence: Sequence) -> None:
+        sequence.parked = True
+
+    def unpark(self, sequence: Sequence) -> None:
+        """It goes on from the tokens and the KV that it has by now."""
+        if sequence.parked:
+            self._describe(sequence, None)
+        sequence.parked, sequence.awaits_from = False, None
+
+    def branch(self, parents: list[Sequence], children: list[tuple[Sequence, Sequence]]) -> None:
+        """Each child, given with its parent, has one token more. The parents leave."""
+        for child, parent in children:
+            if parent.seat >= 0:
+                self._allocator.fork(child, parent, parent.computed)
+        for parent in parents:
+            self.remove(parent)
+        for child, _ in children:
+            if child.computed and self._free_seats and self._allocator.pool.available:
+                self._seat(child, self._allocator.unshare(child))
+            else:
+                self._allocator.release(child)
+                self.enqueue(child)
+
+    def shares_its_prefill(self, sequence: Sequence) -> bool:
+        """If so it stops before the prompt's last token, which every sample computes for itself."""
+        return bool(self.waiting) and self._relative_of(self.waiting[0]) is sequence
+
+    def take_admissions(self) -> list[Admission]:
+        admissions, self._admissions = list(self._admissions.values()), {}
+        return admissions
+
+    def _relative_of(self, sequence: Sequence) -> Sequence | None:
+        """A running sample of the same prompt, whose KV for it this one can take."""
+        if not sequence.request.family or sequence.has_reply:
+            return None
+        for other in self.running:
+            if other.request.family == sequence.request.family and not other.request.reply:
+                return other if self._allocator.can_fork(other, len(sequence.tokens) - 1) else None
+        return None
+
+    def _should_wait(self, sequence: Sequence, relative: Sequence | None) -> bool:
+        if self.running and self.running[0].internal and not sequence.internal:
+            return True
+        if relative and relative.computed < len(sequence.tokens) - 1:
+            return True
+        if relative and (admission := self._admissions.get(relative)) and admission.copy:
+            return True
+        active = (one for one in self.running if not (one.parked or one.stalled))
+        ahead = (one for one in active if one.rank < sequence.rank or one.pending == 1)
+        return sum(one.pending for one in ahead) >= self._step_tokens
+
+    def _take_blocks(self, sequence: Sequence, relative: Sequence | None) -> bool:
+        """A spare block for each running sequence keeps a newcomer from being pushed out again at once."""
+        allocator, spare, copy = self._allocator, len(self.running), None
+        if relative is None:
+            if not allocator.admit(sequence, spare):
+                return False
+        elif allocator.pool.available <= spare:
+            return False
+        else:
+            allocator.fork(sequence, relative, len(sequence.tokens) - 1)
+            copy, sequence.scored = allocator.unshare(sequence), relative.scored
+            sequence.scores = relative.scores and PromptScores(list(relative.scores.logprobs))
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = relative.cached_tokens if relative else sequence.computed
+        missing = 0 if relative else len(sequence.request.prompt) - sequence.computed
+        sequence.parked = sequence.awaits_from is not None and missing >= max(1, sequence.awaits_from)
+        sequence.awaits_from = sequence.awaits_from if sequence.parked else None
+        self._seat(sequence, copy)
+        return True
+
+    def _seat(self, sequence: Sequence, copy: tuple[int, int] | None) -> None:
+        sequence.seat = self._free_seats.pop()
+        bisect.insort(self.running, sequence, key=_by_rank)
+        self._describe(sequence, copy)
+
+    def _describe(self, sequence: Sequence, copy: tuple[int, int] | None) -> None:
+        """To the device, with the next step."""
+        request, sequence.sent_blocks = sequence.request, len(sequence.blocks)
+        memory = _memory_of(request)
+        adapter = self._adapters.take(request.adapter, self.running) if request.adapter else None
+        self._admissions[sequence] = Admission(
+            sequence.seat, request.sampling, [*sequence.tokens], sequence.computed, [*sequence.blocks], memory, copy,
+            final_shift(request.images), adapter,
+        )  # fmt: skip
+
+
+def _memory_of(request: Request) -> int:
+    """Whose entries in token recycling's table the request reads and writes. With 0 it has none."""
+    if request.max_drafts == 0:
+        return 0
+    owner = request.namespace if request.remembers_replies else request.id.encode()
+    return int.from_bytes(hashlib.blake2b(owner, digest_size=7).digest()) | 1

@@ -1,0 +1,73 @@
+"""Prices drafts for one step."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import NamedTuple
+
+from ...scheduler.scheduler import Chunk
+from .costs import StepCosts
+
+Node = tuple[float, int]
+"""A survival, and the index of the chunk that the node is for."""
+
+
+class Outcome(NamedTuple):
+    """What a step is expected to give and to take, where a plain one has 1 of each."""
+
+    tokens: float
+    time: float
+
+    @property
+    def speedup(self) -> float:
+        return self.tokens / self.time
+
+    def gain(self, pace: float) -> float:
+        """The time that its tokens would take at this speed-up, less its own."""
+        return self.tokens / pace - self.time
+
+
+class StepPrices:
+    """Prefill rows make drafts dearer, but are not time that drafts could save."""
+
+    def __init__(self, costs: StepCosts, chunks: list[Chunk], spare_rows: int) -> None:
+        self._costs, self._rows, self._spare_rows = costs, sum(chunk.count for chunk in chunks), spare_rows
+        self._keys = [costs.keys_seen(len(chunk.sequence.tokens)) for chunk in chunks]
+        sampling = [keys for keys, chunk in zip(self._keys, chunks, strict=True) if chunk.samples]
+        self._plain_tokens = len(sampling)
+        self._without_drafts = costs.seconds(self._rows, 0)
+        self.plain_seconds = costs.seconds(len(sampling), sum(sampling))
+
+    def floors(self, count: int) -> list[float]:
+        """The least survival at which the batch's n-th draft could pay, even with the help of cheap rows after it."""
+        keys, token_seconds = min(self._keys), self.plain_seconds / self._plain_tokens
+        added = [self._added_seconds(nodes, nodes * keys) for nodes in range(count + 1)]
+        floors, end = [], count
+        for node in reversed(range(count)):
+            # The cheapest run of rows from here ends with this one or where the next one's does.
+            alone, together = added[node + 1] - added[node], (added[end] - added[node]) / (end - node)
+            if alone < together:
+                end = node + 1
+            floors.append(min(alone, together) / token_seconds)
+        return list(accumulate(reversed(floors), max, initial=0.01))[1:]
+
+    def ranked(self, survivals: Iterable[list[float]]) -> list[Node]:
+        """The nodes of all chunks, best first, as far as the step has rows for them."""
+        nodes = [(survival, index) for index, own in enumerate(survivals) for survival in own]
+        nodes.sort(key=lambda node: -node[0])
+        return nodes[: self._spare_rows]
+
+    def outcomes(self, nodes: list[Node]) -> list[Outcome]:
+        """With each prefix of `nodes`."""
+        outcomes, tokens, keys = [Outcome(1.0, 1.0)], 1.0, 0
+        for count, (survival, index) in enumerate(nodes, 1):
+            tokens, keys = tokens + survival / self._plain_tokens, keys + self._keys[index]
+            outcomes.append(Outcome(tokens, 1 + self._added_seconds(count, keys) / self.plain_seconds))
+        return outcomes
+
+    def _added_seconds(self, nodes: int, keys: int) -> float:
+        return self._costs.seconds(self._rows + nodes, keys) - self._without_drafts
+
+
+def rows_by_chunk(nodes: list[Node]) -> Counter[int]:
+    return Counter(index for _, index in nodes)

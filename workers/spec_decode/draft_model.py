@@ -1,0 +1,45 @@
+"""A smaller model with the same tokenizer."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..core.errors import StartupError
+from ..layers.decoder_layer import PassInputs
+from ..layers.weight_loader import Parameters
+from ..models.decoder import Decoder
+from .drafter import Drafter
+
+_UNSHARED_TOKENS = 0.02  # of the vocabulary, since a fine-tune may add a few
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    decoder: Decoder
+    vocab_size: int  # the target's: rows beyond it are padding, and must never be drafted
+
+    def forward(self, embedded: Tensor, before: Tensor, inputs: PassInputs) -> Tensor:
+        return self.decoder.forward(embedded, inputs).final
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.decoder.head.logits(states)[:, : self.vocab_size].contiguous()
+
+
+def load_draft_model(checkpoint: Checkpoint, target: Decoder, parameters: Parameters) -> Drafter:
+    decoder = Decoder(checkpoint.architecture, parameters, min(checkpoint.max_model_len, target.max_length))
+    module = DraftModel(decoder, target.architecture.vocab_size)
+    return Drafter([module], decoder.embedding, decoder.kv_shape, decoder.max_length)
+
+
+def check_tokenizer(drafter: Checkpoint, target: Checkpoint) -> None:
+    """A model with no tokenizer is taken at its vocabulary's size."""
+    ours, theirs = drafter.token_bytes, target.token_bytes
+    if any(ours) and any(theirs):
+        clashes = any(one and other and one != other for one, other in zip(ours, theirs, strict=False))
+        shared = sum(bool(one and other) for one, other in zip(ours, theirs, strict=False))
+        fits = not clashes and shared >= (1 - _UNSHARED_TOKENS) * max(sum(map(bool, one)) for one in (ours, theirs))
+    else:
+        fits = len(ours) == len(theirs)
+    if not fits:
+        raise StartupError("it has another tokenizer than the model; pick a drafter of the model's own family")

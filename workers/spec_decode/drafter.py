@@ -1,0 +1,44 @@
+"""The interface of a model drafter. Like a proposer, it can change only the speed of a reply.
+
+A head pairs the state at position i with token i + 1. We keep that pair at position i + 1, not i: then its KV depends
+on no later token, and a cached block is valid whatever follows it. Rotary embeddings see only distances, so nothing
+else changes, except that the first position has no KV.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from ...kernels.interface import KVShape
+from ..layers.decoder_layer import PassInputs
+from ..layers.embedding import TokenTable
+from ..models.decoder import States
+
+
+class Module(Protocol):
+    def forward(self, embedded: Tensor, before: Tensor, inputs: PassInputs) -> Tensor:
+        """Each row's state, from its token and, for a head, the state at the position `before`. Both may be changed."""
+
+    def logits(self, states: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Features:
+    """What a head reads from the target."""
+
+    width: int
+    taps: tuple[int, ...] = ()  # layers whose input it wants
+    join: Callable[[States], Tensor] = lambda states: states.final
+
+
+@dataclass(frozen=True)
+class Drafter:
+    modules: Sequence[Module]  # level i of a tree comes from module i, and deeper ones from the last
+    embedding: TokenTable
+    kv_shape: Callable[[int], KVShape]  # for a block size
+    max_length: int
+    features: Features | None = None  # a draft model reads only tokens
+    token_ids: Tensor | None = None  # of a reduced vocabulary
+    name: str = "a model drafter"

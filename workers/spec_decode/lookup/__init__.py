@@ -1,0 +1,1 @@
+"""Drafts from text that is already known. No torch here."""

@@ -1,0 +1,68 @@
+"""Token recycling: drafts from a table of the target's own latest favourites after each token.
+
+Every scored row teaches the table, rejected drafts included, and reading a level is one gather. So it can fill the
+rows that a GPU verifies for nothing.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...kernels.interface import Ops, SamplingTable
+from ..batch.request_states import Seats
+from ..core.draft_tree import MAX_WIDTH
+from ..core.scheduler_output import Admission
+from ..layers.kv_cache import Pool
+from .tree.builder import Growth, Scored
+from .tree.draft_batch import DraftRows
+
+_TAUGHT_ROWS = 64  # of a step. A larger one has no rows to spare, and should not pay for a pass over all its logits.
+# An entry is one word, so that writes which race cannot give one owner's token to another.
+_CHANCE_BITS, _TOKEN_BITS, _OWNER_BITS = 8, 24, 31
+_WHOLE_CHANCE = (1 << _CHANCE_BITS) - 1
+
+
+@dataclass(frozen=True)
+class Recycling:
+    vocab_size: int
+    max_length: int
+    features = None
+    name = "token recycling"
+
+
+class Recycler:
+    """Each memory has its rows at an offset of its own, and sees only the entries that it wrote."""
+
+    def __init__(self, settings: Recycling, ops: Ops, seats: Seats) -> None:
+        self._ops = ops
+        self._size = settings.vocab_size
+        self._successors = torch.zeros(self._size + 1, MAX_WIDTH, dtype=torch.int64, device=ops.device)
+        self._owners = torch.zeros_like(seats.lengths, dtype=torch.int64)  # 0 writes to the spare last row
+        floats, ints = torch.zeros_like(seats.sampling.temperature), torch.zeros_like(seats.sampling.top_k)
+        self._greedy = SamplingTable(floats, ints, floats + 1, floats, ints.long())
+        self.pools: list[Pool] = []
+
+    def admit(self, admission: Admission) -> None:
+        self._owners[admission.seat].fill_(admission.memory % (1 << _OWNER_BITS))
+
+    def draft(self, rows: DraftRows, growth: Growth) -> list[Tensor]:
+        owners, count = self._owners[rows.seats][:, None], rows.form.choices
+        for depth in range(rows.form.depth):
+            parents = growth.frontier.tokens if depth else rows.tokens[rows.last_rows][:, None]
+            entries = self._successors[:, :count][(parents + owners) % self._size]
+            entries = (entries * (entries >> (_TOKEN_BITS + _CHANCE_BITS) == owners[..., None])).view(-1, count)
+            tokens = (entries >> _CHANCE_BITS) & ((1 << _TOKEN_BITS) - 1)
+            growth.add(tokens.int(), (entries & _WHOLE_CHANCE) / _WHOLE_CHANCE)
+        return []
+
+    def observe(self, scored: Scored) -> None:
+        if scored.rows is None or scored.logits is None:
+            return
+        logits, seats, parents = (
+            one[:_TAUGHT_ROWS] for one in (scored.logits, scored.rows.seats, scored.rows.trees.tokens)
+        )
+        tokens, chances = self._ops.top_drafts(logits, self._greedy, seats, seats, None, MAX_WIDTH)
+        owners = self._owners[seats]
+        entries = (owners[:, None] << _TOKEN_BITS | tokens) << _CHANCE_BITS | (chances * _WHOLE_CHANCE).ceil().long()
+        self._successors[torch.where(owners > 0, (parents + owners) % self._size, self._size)] = entries

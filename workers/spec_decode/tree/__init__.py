@@ -1,0 +1,1 @@
+"""Grows a step's draft trees on the device."""

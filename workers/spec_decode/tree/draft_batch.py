@@ -1,0 +1,173 @@
+"""Lays out the drafter's passes for a step. As in the target's batch, the device works out where the rows stand.
+
+Every level has rows for every tree. A tree that is already as deep as it may get reads in the scratch seat.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....kernels.interface import Candidates, RowLayout
+from ....parallel.sync import Passes
+from ...batch.buckets import BUCKETS, bucket
+from ...batch.packed_inputs import Columns, spread
+from ...batch.request_states import Seats
+from ...core.draft_tree import MAX_NODES, ROOT
+from ...core.scheduler_output import StepPlan
+
+_FEWEST_ROWS = 8  # of a padded first pass. They cost no more than one, and spare graphs.
+
+
+class TreeForm(NamedTuple):
+    trees: int = 0
+    depth: int = 0
+    width: int = 1
+    choices: int = 1
+    guesses: int = 0  # columns of the candidates that are the host's
+
+
+def tree_form(plan: StepPlan) -> TreeForm:
+    if not plan.works:
+        return TreeForm()
+    first, depth = plan.works[0][1], max(work.depth for _, work in plan.works)
+    guesses = max(len(segment.draft.guesses) for segment, _ in plan.works)
+    return TreeForm(len(plan.works), depth, first.width, first.choices, guesses)
+
+
+class DraftShape(NamedTuple):
+    """All that the host fixes of the drafter's passes."""
+
+    form: TreeForm
+    rows: int  # of the first pass
+    widest: int
+    context: int
+    group_rows: tuple[int, ...]  # of each pass
+    partners: tuple[TreeForm, ...] = ()  # if it is padded: so that all have a new shape whenever one has
+
+
+def draft_shape(plan: StepPlan, passes: Passes, pad_context: int) -> DraftShape:
+    own, group_rows = tree_form(plan), tuple(one.group_tokens for one in passes.drafts)
+    if pad_context and max(group_rows) <= BUCKETS[-1]:
+        forms = [TreeForm(*flags.trees) for flags in passes.partners]
+        count, rows = bucket(max(form.trees for form in forms)), bucket(max(_FEWEST_ROWS, group_rows[0]))
+        own, *forms = (one._replace(trees=count, guesses=one.guesses and MAX_NODES) for one in (own, *forms))
+        deeper = [count * max(form.width for form in forms)] * (len(group_rows) - 1)
+        return DraftShape(own, rows, rows, pad_context, (rows, *deeper), tuple(forms))
+    if not plan.works:
+        return DraftShape(TreeForm(1), 1, 1, 1, group_rows)
+    context = max(segment.start + segment.known for segment, _ in plan.works) + own.depth * own.width
+    return DraftShape(own, plan.draft_rows[0], max(work.tokens for _, work in plan.works), context, group_rows)
+
+
+def pack_rows(plan: StepPlan, shape: DraftShape, seats: Seats) -> Columns:
+    """The first pass has one more segment than there are trees, for its padding."""
+    form = shape.form
+    segments, trust = np.zeros((6, form.trees + 1), np.int32), np.zeros(form.trees, np.float32)
+    owners, sizes, ends, _, _, nodes = segments
+    owners[:] = seats.scratch
+    columns = form.guesses + form.choices * (1 + (form.depth - 1) * form.width) if form.depth else 0
+    candidates = np.zeros((3, form.trees, columns), np.int32)
+    candidates[1] = ROOT
+    for tree, (segment, work) in enumerate(plan.works):
+        segments[:, tree], trust[tree] = (
+            (segment.seat, work.tokens, work.end, work.first_key, work.depth, work.nodes),
+            work.trust,
+        )
+        if work.depth and (guesses := segment.draft.guesses):
+            candidates[:2, tree, : len(guesses)] = guesses.tokens, guesses.parents
+            candidates[2, tree, : len(guesses)] = np.array(guesses.chances(), np.float32).view(np.int32)
+    sizes[-1] = ends[-1] = shape.rows - sizes.sum()
+    starts, runs, offsets = spread(sizes)
+    offsets[starts[-2] :] = 0
+    return Columns(
+        seats.device,
+        np.int32,
+        segments=segments,
+        starts=starts,
+        rows=np.stack([runs, offsets]),
+        last_rows=np.maximum(starts[1:-1] - 1, 0),
+        node_starts=np.cumsum(nodes) - nodes,
+        trust=trust.view(np.int32),
+        candidates=candidates,
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Level:
+    layout: RowLayout  # below the first level, its ancestors are left for the frontier to fill in
+    seats: Tensor  # of each row that has logits
+    positions: Tensor  # of the tokens that those draw
+
+
+class DraftRows:
+    """Takes only the shape from the host, so it can be captured."""
+
+    def __init__(self, views: dict[str, Tensor], shape: DraftShape, seats: Seats) -> None:
+        self.shape, self.form, self._tables, count = shape, shape.form, seats, shape.form.trees
+        owners, sizes, ends, first_keys, depths, nodes = views["segments"]
+        ends = torch.where(depths > 0, seats.lengths[owners] + 1, ends)
+        runs, offsets = views["rows"]
+        starts = ends - sizes
+        self._row_seats, self._indices = owners[runs], starts[runs] + offsets
+        self._segments = views["starts"], starts, ends, owners, first_keys
+
+        self.tokens, self.last_rows = seats.tokens[self._row_seats, self._indices], views["last_rows"]
+        self.seats, self._ends, self._first_keys = owners[:count], ends[:count], first_keys[:count]
+        self.counts, self.starts = nodes[:count], views["node_starts"][:count]
+        tokens, parents, chances = views["candidates"]
+        self.candidates = Candidates(tokens, parents, chances.view(torch.float32))
+        self._growing = depths[:count] > self._count_to(self.form.depth)[:, None]
+        self.trust = views["trust"].view(torch.float32) * self._growing  # at each level
+
+    def first_level(self) -> Level:
+        slots = self._tables.slots(self._row_seats, self._indices)
+        return Level(self._layout(self._indices, slots, self.shape.widest, *self._segments), self.seats, self._ends)
+
+    def slots_before(self) -> Tensor:
+        """Of the position before each row of the first pass."""
+        return self._tables.slots(self._row_seats, (self._indices - 1).clamp(min=0))
+
+    def deeper_levels(self) -> list[Level]:
+        """Worked out together, as [levels, trees, width]."""
+        (count, depth, width, *_), growing = self.form, self._growing[1:]
+        if depth < 2:
+            return []
+        seats, ends = torch.where(growing, self.seats, self._tables.scratch), torch.where(growing, self._ends, 1)
+        levels, places = self._count_to(depth - 1)[:, None], self._count_to(width)
+        kv_starts, first_keys, row_starts = ends + levels * width, self._first_keys * growing, self._count_to(count + 1)
+        row_seats, positions = ((one[..., None] + 0 * places).flatten(1) for one in (seats, ends + levels))
+        slots, drawn = self._tables.slots(row_seats, (kv_starts[..., None] + places).flatten(1)), positions + 1
+        row_starts *= width
+        return [
+            Level(
+                self._layout(
+                    positions[at], slots[at], width, row_starts, kv_starts[at], ends[at], seats[at], first_keys[at]
+                ),
+                row_seats[at],
+                drawn[at],
+            )
+            for at in range(depth - 1)
+        ]
+
+    def _layout(
+        self, positions: Tensor, slots: Tensor, widest: int, row_starts: Tensor, kv_starts: Tensor, ends: Tensor,
+        seats: Tensor, first_keys: Tensor,
+    ) -> RowLayout:  # fmt: skip
+        ancestors, tables = torch.zeros_like(slots, dtype=torch.int64), self._tables.blocks
+        return RowLayout(
+            positions, slots, ancestors, row_starts, kv_starts, ends, seats, tables, widest, self.shape.context,
+            first_keys,
+        )  # fmt: skip
+
+    def _count_to(self, end: int) -> Tensor:
+        return torch.arange(end, dtype=torch.int32, device=self._tables.device)
+
+
+def idle_rows(seats: Seats) -> DraftRows:
+    """One row of padding, for a pass that only other ranks need."""
+    shape = DraftShape(TreeForm(1), 1, 1, 1, ())
+    columns = pack_rows(StepPlan([], []), shape, seats)
+    return DraftRows(columns.views(columns.data), shape, seats)

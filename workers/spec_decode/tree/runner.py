@@ -1,0 +1,72 @@
+"""Grows a step's trees on one device, with no wait for it between their levels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....kernels.interface import Ops
+from ....parallel.group import Group
+from ....parallel.sync import Passes
+from ...batch.async_output import Reader
+from ...batch.graphs import Graphs, Outputs, Recorder
+from ...batch.packed_inputs import upload
+from ...batch.request_states import Seats
+from ...core.scheduler_output import StepPlan
+from ...sample.acceptance import DraftLogits
+from .builder import Growth, Source
+from .draft_batch import DraftRows, draft_shape, pack_rows
+from .pruning import prune
+from .report import TreeReport
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    plan: StepPlan  # as it stands after pruning
+    nodes: Tensor  # of its grown trees, as `fill_trees` gives them
+    record: Tensor
+    read: Reader  # of that record
+    logits: Tensor | None  # [levels, trees, the drafter's vocabulary], if the acceptance rule needs them
+
+
+class DraftRunner:
+    def __init__(self, source: Source, ops: Ops, tp: Group, seats: Seats, recorder: Recorder | None) -> None:
+        self.source, self._ops, self._tp, self._seats = source, ops, tp, seats
+        self._graphs, self._pad_context = Graphs(recorder), seats.max_length if recorder else 0
+
+    def propose(self, plan: StepPlan, passes: Passes) -> Proposal | None:
+        shape = draft_shape(plan, passes, self._pad_context)
+        columns = pack_rows(plan, shape, self._seats)
+
+        def grow(inputs: Tensor) -> Outputs:
+            rows = DraftRows(columns.views(inputs), shape, self._seats)
+            logits = self.source.draft(rows, growth := Growth(self._ops, rows))
+            return (*growth.finish(), *logits) if shape.form.depth else ()
+
+        if not (outputs := self._graphs.run(shape if shape.partners else None, grow, columns.data)):
+            return None
+        nodes, record, *logits = outputs
+        count = sum(work.nodes for _, work in plan.works)
+        nodes = self._tp.broadcast(nodes[:, :count].contiguous()) if count else nodes[:, :0]
+        record = torch.cat([nodes[4].int(), record])
+        pruned, kept = plan, dict[int, list[int]]()
+        if any(plan.segments[index].draft.grows for index in plan.guides):
+            # Rejection sampling keeps the distribution only if it sees every draft that was drawn.
+            pruned, nodes, kept = prune(plan, nodes, self._tp, keep_all=bool(logits))
+        read = TreeReport(plan, shape.form, count, kept).read
+        return Proposal(pruned, nodes, record, read, torch.stack(logits) if logits else None)
+
+
+def chain_logits(plan: StepPlan, logits: Tensor, token_ids: Tensor | None, vocab_size: int) -> DraftLogits:
+    """For each node of trees that are chains, the logits that it was drawn from."""
+    places, row, tree = [], 0, 0
+    for segment in plan.segments:
+        if work := segment.draft.model:
+            places += [(row + 1 + level, level, tree) for level in range(work.depth)]
+            tree += 1
+        row += segment.samples + segment.draft.rows
+    nodes, levels, trees = upload(np.array(places), logits.device).unbind(1)
+    whole = logits.new_full((len(places), vocab_size), -torch.inf)
+    whole[:, slice(logits.shape[2]) if token_ids is None else token_ids.long()] = logits[levels, trees]
+    return DraftLogits(nodes, whole)
