@@ -6,7 +6,7 @@ from ..kernels.checks.shape import ExpertShape, KernelShape
 from ..kernels.interface import Ops, Routing
 from ..kernels.ops import ops_for
 from ..parallel.topology import usable_cores
-from ..workers.checkpoint.model_config import read_architecture
+from ..workers.checkpoint.model_config import read_model_config
 from ..workers.core.config import EngineConfig, Quantization
 from .shapes import ModelShape
 
@@ -16,7 +16,7 @@ def back_end(device: torch.device, deterministic: bool = False) -> Ops:
 
 
 def kernel_shape(shape: ModelShape, quantization: Quantization = "none") -> KernelShape:
-    model, experts = read_architecture(shape.config), None
+    model, experts = read_model_config(shape.config), None
     if mixture := model.mixture:
         routing = Routing.of(mixture)
         experts = ExpertShape(mixture.experts, mixture.experts, mixture.expert_size, routing)

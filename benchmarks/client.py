@@ -17,7 +17,7 @@ class ServerError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Chunk:
+class StreamChunk:
     text: str
     has_token: bool  # false for a chunk that only opens or closes the stream
     usage: dict[str, Any] | None
@@ -31,7 +31,7 @@ class Client(Protocol):
 
     async def __aexit__(self, *_: object) -> None: ...
 
-    def stream(self, body: dict[str, Any]) -> AsyncIterator[Chunk]: ...
+    def stream(self, body: dict[str, Any]) -> AsyncIterator[StreamChunk]: ...
 
 
 class ChatClient:
@@ -63,7 +63,7 @@ class ChatClient:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def stream(self, body: dict[str, Any]) -> AsyncIterator[Chunk]:
+    async def stream(self, body: dict[str, Any]) -> AsyncIterator[StreamChunk]:
         body = {"model": self.model, "stream": True, "stream_options": {"include_usage": True}} | body
         body = {name: value for name, value in body.items() if value is not None}
         finished = False
@@ -80,7 +80,7 @@ class ChatClient:
                     delta = choice.get("delta") or {}
                     finished |= bool(choice.get("finish_reason"))
                     has_token = any(delta.get(key) for key in ("content", "reasoning", "reasoning_content"))
-                    yield Chunk(delta.get("content") or "", has_token, event.get("usage"), event.get("metrics"))
+                    yield StreamChunk(delta.get("content") or "", has_token, event.get("usage"), event.get("metrics"))
         if not finished:
             raise ServerError("the stream ended before its reply did")
 

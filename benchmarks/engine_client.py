@@ -9,7 +9,7 @@ from ..workers.core.errors import InvalidRequest
 from ..workers.core.outputs import RequestUpdate
 from ..workers.core.request import Request
 from ..workers.engine.engine import Engine
-from .client import Chunk, ServerError
+from .client import ServerError, StreamChunk
 
 
 class EngineClient:
@@ -27,7 +27,7 @@ class EngineClient:
         while self._engine.has_work:  # its other ranks fall asleep
             self._engine.step()
 
-    async def stream(self, body: dict[str, Any]) -> AsyncIterator[Chunk]:
+    async def stream(self, body: dict[str, Any]) -> AsyncIterator[StreamChunk]:
         try:
             request, tokens = self._request_for(body), 0
         except InvalidRequest as error:
@@ -43,6 +43,6 @@ class EngineClient:
             if update.finish and update.finish.message:
                 raise ServerError(update.finish.message)
             usage = {"prompt_tokens": len(request.prompt), "completion_tokens": tokens}
-            yield Chunk("", True, usage, asdict(update.finish.metrics) if update.finish else None)
+            yield StreamChunk("", True, usage, asdict(update.finish.metrics) if update.finish else None)
             if update.finish:
                 return

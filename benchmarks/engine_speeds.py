@@ -9,12 +9,12 @@ import torch
 from ..kernels.checks.findings import one_line
 from ..parallel.topology import spare_host_memory
 from ..workers.core.config import EngineConfig, SpeculativeConfig
-from ..workers.core.draft_tree import ROOT, DraftTree, Source
+from ..workers.core.draft_tree import ROOT, DraftSource, DraftTree
 from ..workers.core.errors import StartupError
 from ..workers.core.request import Request
 from ..workers.engine.engine import Engine
 from ..workers.engine.startup import pick_device
-from ..workers.spec_decode.proposer import Proposer
+from ..workers.spec_decode.proposer import HostProposer
 from . import measures
 from .measures import Measure
 from .shapes import ModelShape
@@ -31,10 +31,10 @@ class _WrongChain:
     def __init__(self, vocab_size: int) -> None:
         self._tree = DraftTree()
         for node, token in enumerate(random.Random(0).sample(range(vocab_size), _VERIFIED_ROWS - 1)):
-            self._tree.add(token, ROOT + node, 1.0, Source.OWN_TEXT)
+            self._tree.add(token, ROOT + node, 1.0, DraftSource.OWN_TEXT)
 
-    def propose(self, request: Request, tokens: list[int], floors: Sequence[float], max_depth: int) -> DraftTree:
-        return self._tree.best(min(len(floors), max_depth))
+    def propose(self, request: Request, tokens: list[int], min_probs: Sequence[float], max_depth: int) -> DraftTree:
+        return self._tree.best(min(len(min_probs), max_depth))
 
     def observe(self, request: Request, tokens: list[int]) -> None:
         pass
@@ -46,7 +46,7 @@ def measure_engine(shape: ModelShape, settings: EngineConfig) -> Iterator[Measur
         raise StartupError("a built-in shape runs on one rank; for several, name a model with --load-format dummy")
     _require_room(shape, settings)
     with shape.folders() as (model, head):
-        bench = _Bench(shape, replace(settings, model=model, load_format="dummy"), head)
+        bench = _EngineBench(shape, replace(settings, model=model, load_format="dummy"), head)
         for name, engine_measures in (
             ("the default engine", bench.default),
             ("the EAGLE-3 engine", bench.eagle3),
@@ -75,7 +75,7 @@ def _require_room(shape: ModelShape, settings: EngineConfig) -> None:
         )
 
 
-class _Bench:
+class _EngineBench:
     def __init__(self, shape: ModelShape, settings: EngineConfig, head: str) -> None:
         self._shape, self._head = shape, head
         self._config = replace(
@@ -110,7 +110,7 @@ class _Bench:
             yield Measure(name, pace.step_seconds / default.step_seconds, "x", self._details(pace))
 
     def _start(
-        self, speculation: SpeculativeConfig, proposer: Proposer | None = None, deterministic: bool = True
+        self, speculation: SpeculativeConfig, proposer: HostProposer | None = None, deterministic: bool = True
     ) -> Engine:
         config = replace(self._config, speculative_config=speculation, deterministic=deterministic)
         return start_sound(config, proposer=proposer)

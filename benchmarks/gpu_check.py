@@ -33,7 +33,7 @@ _NO_TESTS_RAN = 5  # pytest's exit code
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PartOutcome:
     name: str
     status: str  # passed, skipped, failed or timed out
     seconds: float
@@ -51,15 +51,20 @@ class _Children:
         self._running: set[int] = set()
         self._stopped = False
 
-    def run(self, name: str, arguments: list[str], deadline: float) -> Outcome:
+    def run(self, name: str, arguments: list[str], deadline: float) -> PartOutcome:
         start = time.monotonic()
         if start >= deadline or self._stopped:
-            return Outcome(name, "timed out", 0.0, "no time was left to start it")
+            return PartOutcome(name, "timed out", 0.0, "no time was left to start it")
         with TemporaryFile("w+", errors="replace") as log:
             child = subprocess.Popen(
-                [sys.executable, "-u", *arguments], cwd=_CHECKOUT, stdin=subprocess.DEVNULL, stdout=log, stderr=log,
-                env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, start_new_session=True,
-            )  # fmt: skip
+                [sys.executable, "-u", *arguments],
+                cwd=_CHECKOUT,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+                start_new_session=True,
+            )
             self._running.add(child.pid)
             try:
                 status = {0: "passed", _NO_TESTS_RAN: "skipped"}.get(child.wait(deadline - start), "failed")
@@ -71,7 +76,7 @@ class _Children:
                     child.wait()
                 self._running.discard(child.pid)
             log.seek(0)
-            return Outcome(name, status, round(time.monotonic() - start, 1), log.read()[-_KEPT_OUTPUT:])
+            return PartOutcome(name, status, round(time.monotonic() - start, 1), log.read()[-_KEPT_OUTPUT:])
 
     def stop(self) -> None:
         self._stopped = True
@@ -80,7 +85,7 @@ class _Children:
                 os.killpg(pid, signal.SIGKILL)
 
 
-def _run_tests(files: list[str], deadline: float) -> list[Outcome]:
+def _run_tests(files: list[str], deadline: float) -> list[PartOutcome]:
     """The files run side by side, since most of their time goes into compiling on one core."""
     children, options = _Children(), ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     with ThreadPoolExecutor(max(1, min(_MOST_TEST_PROCESSES, (os.cpu_count() or 1) // 2))) as pool:
@@ -90,7 +95,7 @@ def _run_tests(files: list[str], deadline: float) -> list[Outcome]:
             children.stop()  # Ctrl-C reaches only this thread
 
 
-def _run_benchmark(part: str, shape: str, device: str, deadline: float) -> tuple[Outcome, list[Measure]]:
+def _run_benchmark(part: str, shape: str, device: str, deadline: float) -> tuple[PartOutcome, list[Measure]]:
     with TemporaryDirectory(prefix="outrider-gpu-check-") as folder:
         saved = Path(folder, "measures.jsonl")
         saved.touch()
@@ -100,7 +105,7 @@ def _run_benchmark(part: str, shape: str, device: str, deadline: float) -> tuple
         whole_lines = saved.read_text().split("\n")[:-1]
     measures = [Measure(**json.loads(line)) for line in whole_lines]
     if outcome.ok and any(measure.error for measure in measures):
-        outcome = Outcome(part, "failed", outcome.seconds, outcome.output)
+        outcome = PartOutcome(part, "failed", outcome.seconds, outcome.output)
     return outcome, measures
 
 
@@ -134,7 +139,7 @@ def main(words: list[str] | None = None) -> int:
     device, shape = ("cpu", TINY_SHAPE.name) if arguments.cpu else ("cuda", REFERENCE_SHAPE.name)
     sheet = Sheet(describe(torch.device(device)), arguments.shape or shape)
     shares = {part: share for part, share in _SHARES_OF_TIME.items() if part in arguments.parts}
-    outcomes, measures = list[Outcome](), list[Measure]()
+    outcomes, measures = list[PartOutcome](), list[Measure]()
     for part, share in shares.items():
         print(f"{part} on {sheet.machine['device']} ...", flush=True)
         deadline += arguments.seconds * share / sum(shares.values())

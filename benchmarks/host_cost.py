@@ -23,9 +23,14 @@ def measure_host_cost(load: ModelShape, device: Device) -> Iterator[Measure]:
     max_tokens = reply_length(load.steps, load.context * _REQUESTS // (_BATCHED_TOKENS - _REQUESTS) + 1)
     with _STUB.folders() as (model, _):
         common = EngineConfig(
-            model=model, load_format="dummy", device=device, async_scheduling=True, max_num_seqs=_REQUESTS,
-            max_num_batched_tokens=_BATCHED_TOKENS, kv_cache_tokens=_REQUESTS * _LONGEST,
-        )  # fmt: skip
+            model=model,
+            load_format="dummy",
+            device=device,
+            async_scheduling=True,
+            max_num_seqs=_REQUESTS,
+            max_num_batched_tokens=_BATCHED_TOKENS,
+            kv_cache_tokens=_REQUESTS * _LONGEST,
+        )
         for name, speculation in (
             (HOST_COST_PLAIN, SpeculativeConfig(method="none")),
             (HOST_COST_DEFAULT, SpeculativeConfig()),

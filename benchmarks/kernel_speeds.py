@@ -40,7 +40,9 @@ def measure_kernels(shape: ModelShape, device: torch.device) -> Iterator[Measure
         variants[1:] = [(", deterministic", True, "none"), (", fp8", False, "fp8"), *variants[1:]]
     library: dict[tuple[str, int], float] = {}
     for suffix, deterministic, quantization in variants:
-        bench = _Bench(Specimens(back_end(device, deterministic), kernel_shape(shape, quantization)), shape, library)
+        bench = _KernelBench(
+            Specimens(back_end(device, deterministic), kernel_shape(shape, quantization)), shape, library
+        )
         groups = [bench.attention()] if quantization == "none" else []
         for group in (*groups, bench.products(), bench.experts(), *([] if suffix else [bench.small_operations()])):
             for name, case in group:
@@ -68,7 +70,7 @@ def _nbytes(weight: Weight) -> int:
     return weight.values.nbytes + weight.scales.nbytes if isinstance(weight, Quantized) else weight.nbytes
 
 
-class _Bench:
+class _KernelBench:
     """One variant's cases. Each makes its own data, which goes when it has been timed."""
 
     def __init__(self, given: Specimens, load: ModelShape, library: dict[tuple[str, int], float]) -> None:
@@ -118,13 +120,13 @@ class _Bench:
     def _kv_bytes(self, tokens: int) -> int:
         return 2 * tokens * self._shape.kv_heads * self._shape.head_dim * self._shape.dtype.itemsize
 
-    def _filled_cache(self, seats: int, length: int, layers: int) -> tuple[KVCache, Tensor]:
+    def _filled_cache(self, req_indices: int, length: int, layers: int) -> tuple[KVCache, Tensor]:
         given = self._given
-        tables, rotations = given.block_tables(seats, length), given.rotations(length)
+        tables, rotations = given.block_tables(req_indices, length), given.rotations(length)
         cache = self._ops.allocate_kv(self._shape.kv_shape(layers), tables.numel())
         qkv = given.activations(length, self._shape.qkv_width)
-        for seat in range(seats):
-            layout = given.layout([Stretch(seat, 0, length)], tables)
+        for req_index in range(req_indices):
+            layout = given.layout([Stretch(req_index, 0, length)], tables)
             for layer in range(layers):
                 self._ops.rotate_and_store(qkv.clone(), rotations, None, layout, cache, layer)
         return cache, tables
@@ -147,7 +149,7 @@ class _Bench:
         nbytes = self._kv_bytes(streams * context)
         layers = self._copies(nbytes)
         cache, tables = self._filled_cache(streams, context + len(tree), layers)
-        layout = self._given.layout([Stretch(seat, context - 1, 1, tree) for seat in range(streams)], tables)
+        layout = self._given.layout([Stretch(req_index, context - 1, 1, tree) for req_index in range(streams)], tables)
         queries = self._given.activations(len(layout.positions), self._shape.query_width)
         return _Timed(self._seconds(lambda layer: self._ops.attend(queries, layout, cache, layer, 0), layers), nbytes)
 
@@ -198,19 +200,23 @@ class _Bench:
         cache, tables = self._filled_cache(rows, 2, layers=1)
         qkv, layout = (
             given.activations(rows, self._shape.qkv_width),
-            given.layout([Stretch(seat, 1, 1) for seat in range(rows)], tables),
+            given.layout([Stretch(req_index, 1, 1) for req_index in range(rows)], tables),
         )
         arguments = (qkv, given.rotations(2), given.head_norms(), layout, cache, 0)
         return _Timed(self._seconds(lambda _: self._ops.rotate_and_store(*arguments)), 2 * qkv.nbytes)
 
     def _sample(self, rows: int, temperature: float, top_p: float) -> _Timed:
         logits = self._given.activations(rows, self._shape.vocab_size, scale=3)
-        table, seats = self._given.sampling_table([(temperature, 0, top_p, 0)] * rows), self._given.ints(range(rows))
-        return _Timed(self._seconds(lambda _: self._ops.sample(logits, table, seats, seats)), logits.nbytes)
+        table, req_indices = (
+            self._given.sampling_table([(temperature, 0, top_p, 0)] * rows),
+            self._given.ints(range(rows)),
+        )
+        return _Timed(self._seconds(lambda _: self._ops.sample(logits, table, req_indices, req_indices)), logits.nbytes)
 
     def _top_drafts(self, rows: int) -> _Timed:
         logits = self._given.activations(rows, self._load.draft_vocab_size, scale=3)
-        table, seats = self._given.sampling_table([(0, 0, 1, 0)] * rows), self._given.ints(range(rows))
+        table, req_indices = self._given.sampling_table([(0, 0, 1, 0)] * rows), self._given.ints(range(rows))
         return _Timed(
-            self._seconds(lambda _: self._ops.top_drafts(logits, table, seats, seats, None, 3)), logits.nbytes
+            self._seconds(lambda _: self._ops.top_drafts(logits, table, req_indices, req_indices, None, 3)),
+            logits.nbytes,
         )

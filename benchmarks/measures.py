@@ -29,7 +29,7 @@ class Measure:
 
 
 @dataclass(frozen=True)
-class Target:
+class Goal:
     at_least: float | None = None
     at_most: float | None = None
 
@@ -41,15 +41,15 @@ class Target:
 
 
 TARGETS = {
-    ONE_STREAM: Target(at_least=160),
-    VERIFY: Target(at_most=1.1),
-    EAGLE3_ROUND: Target(at_most=1.35),
-    MANY_STREAMS: Target(at_least=7000),
-    PREFILL_ATTENTION: Target(at_least=0.8),
-    DETERMINISTIC_ONE_STREAM: Target(at_least=0.85),
-    DETERMINISTIC_MANY_STREAMS: Target(at_least=0.85),
-    HOST_COST_PLAIN: Target(at_most=4),
-    HOST_COST_DEFAULT: Target(at_most=4),
+    ONE_STREAM: Goal(at_least=160),
+    VERIFY: Goal(at_most=1.1),
+    EAGLE3_ROUND: Goal(at_most=1.35),
+    MANY_STREAMS: Goal(at_least=7000),
+    PREFILL_ATTENTION: Goal(at_least=0.8),
+    DETERMINISTIC_ONE_STREAM: Goal(at_least=0.85),
+    DETERMINISTIC_MANY_STREAMS: Goal(at_least=0.85),
+    HOST_COST_PLAIN: Goal(at_most=4),
+    HOST_COST_DEFAULT: Goal(at_most=4),
 }
 TARGETS_ARE_FOR = "llama-3.1-8b in bfloat16 on an H100"
 

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.quantizing import EIGHT_BIT_TYPES, quantize, widen
+from ..kernels.quantizing import EIGHT_BIT_TYPES, dequantize, quantize
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def _rounded_model(name: str, quantization: str, group: int) -> Any:
         for key, weight in model.named_parameters(remove_duplicate=False):
             if weight.ndim > 1 and not key.endswith(("embed_tokens.weight", ".gate.weight")):
                 rows = weight.view(-1, weight.shape[-1])
-                rows.copy_(widen(quantize(rows, stored, torch.float32, group), torch.float32))
+                rows.copy_(dequantize(quantize(rows, stored, torch.float32, group), torch.float32))
     return model
 
 

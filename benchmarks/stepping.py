@@ -17,7 +17,7 @@ from ..workers.core.outputs import Finish
 from ..workers.core.params import SamplingParams
 from ..workers.engine.engine import Engine
 from ..workers.engine.startup import pick_device, start_engine
-from ..workers.spec_decode.proposer import Proposer
+from ..workers.spec_decode.proposer import HostProposer
 
 _WARM_STEPS = 4
 _WINDOW_STEPS = 32  # long enough to hold what the controller does only now and then
@@ -30,12 +30,12 @@ class Pace:
     drafts_per_step: float  # of one request
 
 
-def start(config: EngineConfig, ops: Ops | None = None, proposer: Proposer | None = None) -> Engine:
+def start(config: EngineConfig, ops: Ops | None = None, proposer: HostProposer | None = None) -> Engine:
     release_memory()
     return start_engine(config, Checkpoint(config), lone_mesh(pick_device(config)), ops, proposer)
 
 
-def start_sound(config: EngineConfig, ops: Ops | None = None, proposer: Proposer | None = None) -> Engine:
+def start_sound(config: EngineConfig, ops: Ops | None = None, proposer: HostProposer | None = None) -> Engine:
     """After a failed check of its graphs an engine runs eagerly, and that speed would mislead."""
     engine = start(config, ops, proposer)
     if pick_device(config).type == "cuda" and (failed := [one for one in engine.findings if not one.ok]):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..kernels.interface import HeadNorms, KVCache, Matrix, RowLayout, SamplingTable, Trees
+from ..kernels.interface import AttentionMetadata, KVCache, Matrix, QKNorm, SamplingTable, Trees
 from ..kernels.reference import ReferenceOps
 
 _MOST_ELEMENTS = 1 << 24  # of a result
@@ -32,24 +32,29 @@ class StubOps(ReferenceOps):
         return gate_up
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, norms: HeadNorms | None, layout: RowLayout, cache: KVCache, layer: int
+        self, qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
     ) -> Tensor:
         return qkv
 
-    def attend(self, queries: Tensor, layout: RowLayout, cache: KVCache, layer: int, window: int) -> Tensor:
+    def attend(self, queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int) -> Tensor:
         return queries
 
-    def sample(self, logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, table: SamplingTable, req_indices: Tensor, positions: Tensor) -> Tensor:
         return positions % logits.shape[1]
 
     def log_normalizers(self, logits: Tensor) -> Tensor:
         return self._zeros[: len(logits)]
 
     def top_drafts(
-        self, logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor, token_ids: Tensor | None,
+        self,
+        logits: Tensor,
+        table: SamplingTable,
+        req_indices: Tensor,
+        positions: Tensor,
+        token_ids: Tensor | None,
         count: int,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        return seats.new_zeros(len(seats), count), self._result(len(seats), count)
+    ) -> tuple[Tensor, Tensor]:
+        return req_indices.new_zeros(len(req_indices), count), self._result(len(req_indices), count)
 
     def accept(self, trees: Trees, sampled: Tensor) -> Tensor:
         return (trees.parents < 0).int() - 1  # each walk ends at its root

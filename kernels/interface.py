@@ -19,7 +19,7 @@ DRAFT_SHARPNESS = 1.5
 DRAFT_TAIL = 1e-4
 """Beside the best draft's chance, a share this small need not be counted."""
 
-HIGHEST_CHANCE = 0.99
+HIGHEST_PROB = 0.99
 """No drafter is believed beyond this."""
 
 LOW_RANK_MULTIPLE = 16
@@ -76,7 +76,7 @@ class Experts:
 
 
 @dataclass(frozen=True, slots=True)
-class LowRanks:
+class LoRAStack:
     """A LoRA adapter in each slot, for weights that share an input: the parts. Factors are 0 beyond their rank."""
 
     down: Tensor  # [slots, parts, most ranks, inputs] in the model's dtype
@@ -125,7 +125,7 @@ class KVCache:
 
 
 @dataclass(frozen=True, slots=True)
-class HeadNorms:
+class QKNorm:
     """RMS norms over each query and key head, applied before the rotation."""
 
     query: Tensor
@@ -134,7 +134,7 @@ class HeadNorms:
 
 
 @dataclass(frozen=True, slots=True)
-class RowLayout:
+class AttentionMetadata:
     """Where the rows of a flat batch sit in their sequences. Tensors are int32 unless marked.
 
     A segment is one sequence's rows: known tokens, then draft nodes, each after its parent. Either kind may be absent.
@@ -154,7 +154,7 @@ class RowLayout:
     row_starts: Tensor  # [segments + 1]
     kv_starts: Tensor  # [segments] KV index of the first row
     tree_starts: Tensor  # [segments] KV index of draft node 0, which is the number of known tokens
-    seats: Tensor  # [segments] the sequence's row in `block_tables`
+    req_indices: Tensor  # [segments] the sequence's row in `block_tables`
     block_tables: Tensor  # [seats, blocks]; entries outside a segment's window or length are stale
     max_segment_rows: int
     max_kv_length: int
@@ -192,7 +192,7 @@ class Candidates:
 
     tokens: Tensor  # int32
     parents: Tensor  # int32: the parent's column, or -1 for the root
-    chances: Tensor  # float32 in [0, 1]: of being accepted if the parent is
+    probs: Tensor  # float32 in [0, 1]: of being accepted if the parent is
 
 
 @dataclass(frozen=True, slots=True)
@@ -233,7 +233,7 @@ class Ops(Protocol):
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor: ...
 
-    def add_low_rank(self, out: Tensor, x: Tensor, stack: LowRanks, slots: Tensor) -> None:
+    def add_low_rank(self, out: Tensor, x: Tensor, stack: LoRAStack, slots: Tensor) -> None:
         """Add scale * x @ down.T @ up to each part of `out`, from each row's int32 slot. The slot -1 adds nothing."""
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -256,7 +256,7 @@ class Ops(Protocol):
         """
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, norms: HeadNorms | None, layout: RowLayout, cache: KVCache, layer: int
+        self, qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
     ) -> Tensor:
         """Rotate queries and keys, write keys and values to their slots, and return the queries.
 
@@ -264,10 +264,10 @@ class Ops(Protocol):
         i + rotary_dim / 2, and those from rotary_dim on are not rotated. `qkv` may be overwritten.
         """
 
-    def attend(self, queries: Tensor, layout: RowLayout, cache: KVCache, layer: int, window: int) -> Tensor:
+    def attend(self, queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int) -> Tensor:
         """Grouped-query attention, scaled by head_dim ** -0.5, over the last `window` positions (0: over all)."""
 
-    def sample(self, logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, table: SamplingTable, req_indices: Tensor, positions: Tensor) -> Tensor:
         """For each row, the argmax of filtered logits / temperature plus Gumbel noise, or NO_TOKEN, as int32.
 
         The filters run in the order top-k, top-p, min-p, and keep ties. The lowest id wins a tied argmax.
@@ -277,9 +277,14 @@ class Ops(Protocol):
         """Each row's logsumexp, as float32."""
 
     def top_drafts(
-        self, logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor, token_ids: Tensor | None,
+        self,
+        logits: Tensor,
+        table: SamplingTable,
+        req_indices: Tensor,
+        positions: Tensor,
+        token_ids: Tensor | None,
         count: int,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    ) -> tuple[Tensor, Tensor]:
         """Each row's `count` <= 16 best tokens, best first: int32 tokens and float32 chances, both [rows, count].
 
         Column j stands for the token `token_ids[j]` (int32), or for j. Its score is logit + temperature * noise, with
@@ -290,9 +295,16 @@ class Ops(Protocol):
         """
 
     def grow_trees(
-        self, candidates: Candidates, frontier: Frontier, tokens: Tensor, chances: Tensor, trust: Tensor,
-        first_column: int, first_node: int, width: int,
-    ) -> Frontier:  # fmt: skip
+        self,
+        candidates: Candidates,
+        frontier: Frontier,
+        tokens: Tensor,
+        probs: Tensor,
+        trust: Tensor,
+        first_column: int,
+        first_node: int,
+        width: int,
+    ) -> Frontier:
         """Add the frontier's children, which `top_drafts` gave, to the candidates in place. Return the next frontier.
 
         Child c of place f goes to column first_column + f * count + c, with the chance b = min(trust * chance,

@@ -32,7 +32,7 @@ def quantize(
     return Quantized(values, scales, group, dtype)
 
 
-def widen(weight: Weight, dtype: torch.dtype) -> Tensor:
+def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     if isinstance(weight, Tensor):
         return weight.to(dtype)
     wide = torch.empty(weight.shape, dtype=dtype)

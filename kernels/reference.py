@@ -12,14 +12,14 @@ from .interface import (
     DRAFT_SHARPNESS,
     NO_TOKEN,
     SCORE_SUM_EPS,
+    AttentionMetadata,
     Experts,
-    HeadNorms,
     KVCache,
     KVShape,
-    LowRanks,
+    LoRAStack,
     Matrix,
+    QKNorm,
     Routing,
-    RowLayout,
     SamplingTable,
     Scales,
     Trees,
@@ -57,7 +57,7 @@ class ReferenceOps:
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         return functional.linear(x, _widened(weight.data, weight.scales, slice(None)), bias)
 
-    def add_low_rank(self, out: Tensor, x: Tensor, stack: LowRanks, slots: Tensor) -> None:
+    def add_low_rank(self, out: Tensor, x: Tensor, stack: LoRAStack, slots: Tensor) -> None:
         for slot in slots[slots >= 0].unique().tolist():
             for part, (first, end) in enumerate(pairwise(stack.bounds.tolist())):
                 rank, rows = stack.ranks[slot, part], slots == slot
@@ -96,7 +96,7 @@ class ReferenceOps:
         return sum(terms.unbind(1), torch.zeros_like(x))
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, norms: HeadNorms | None, layout: RowLayout, cache: KVCache, layer: int
+        self, qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
     ) -> Tensor:
         heads = qkv.view(len(qkv), -1, cache.shape.head_dim)
         kv_heads = cache.shape.heads
@@ -108,12 +108,12 @@ class ReferenceOps:
         cache.data[layer, 1, layout.slots] = values.to(cache.shape.dtype)
         return _rotate(queries, angles).flatten(1)
 
-    def attend(self, queries: Tensor, layout: RowLayout, cache: KVCache, layer: int, window: int) -> Tensor:
+    def attend(self, queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int) -> Tensor:
         shape = cache.shape
         grouped = queries.view(len(queries), shape.heads, -1, shape.head_dim)
         out = torch.empty_like(grouped)
         for segment, (first, end) in enumerate(pairwise(layout.row_starts.tolist())):
-            table = layout.block_tables[layout.seats[segment]]
+            table = layout.block_tables[layout.req_indices[segment]]
             tree_start = int(layout.tree_starts[segment])
             first_key = 0 if layout.first_keys is None else int(layout.first_keys[segment])
             for row in range(first, end):
@@ -127,17 +127,17 @@ class ReferenceOps:
                 out[row] = torch.einsum("hgk,khd->hgd", scores.softmax(-1), values)
         return out.flatten(1)
 
-    def sample(self, logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor) -> Tensor:
-        tokens = torch.full_like(seats, NO_TOKEN)
+    def sample(self, logits: Tensor, table: SamplingTable, req_indices: Tensor, positions: Tensor) -> Tensor:
+        tokens = torch.full_like(req_indices, NO_TOKEN)
         every_id = torch.arange(logits.shape[1], device=self.device)
-        for row, seat in enumerate(seats.tolist()):
+        for row, req_index in enumerate(req_indices.tolist()):
             scores = logits[row].float()
             if not scores.max().isfinite():
                 continue
-            if table.temperature[seat] > 0:
-                scores = (scores - scores.max()) / table.temperature[seat]
-                scores = scores.masked_fill(_filtered_out(scores, table, seat), -torch.inf)
-                scores += gumbel_noise(int(table.noise_keys[seat]), int(positions[row]), every_id)
+            if table.temperature[req_index] > 0:
+                scores = (scores - scores.max()) / table.temperature[req_index]
+                scores = scores.masked_fill(_filtered_out(scores, table, req_index), -torch.inf)
+                scores += gumbel_noise(int(table.noise_keys[req_index]), int(positions[row]), every_id)
             tokens[row] = scores.argmax()
         return tokens
 
@@ -145,23 +145,33 @@ class ReferenceOps:
         return logits.float().logsumexp(-1)
 
     def top_drafts(
-        self, logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor, token_ids: Tensor | None,
+        self,
+        logits: Tensor,
+        table: SamplingTable,
+        req_indices: Tensor,
+        positions: Tensor,
+        token_ids: Tensor | None,
         count: int,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        tokens, chances = seats.new_zeros(len(seats), count), seats.new_zeros(len(seats), count, dtype=torch.float32)
+    ) -> tuple[Tensor, Tensor]:
+        tokens, probs = (
+            req_indices.new_zeros(len(req_indices), count),
+            req_indices.new_zeros(len(req_indices), count, dtype=torch.float32),
+        )
         ids = torch.arange(logits.shape[1], device=self.device) if token_ids is None else token_ids.long()
-        for row, seat in enumerate(seats.tolist()):
-            scores, temperature = logits[row].float(), table.temperature[seat]
+        for row, req_index in enumerate(req_indices.tolist()):
+            scores, temperature = logits[row].float(), table.temperature[req_index]
             if not scores.max().isfinite():
                 continue
             scores = scores - scores.max()
             if temperature > 0:
-                scores = scores.masked_fill(_filtered_out(scores / temperature, table, seat), -torch.inf).double()
-                scores += temperature * gumbel_noise(int(table.noise_keys[seat]), int(positions[row]), ids).double()
+                scores = scores.masked_fill(_filtered_out(scores / temperature, table, req_index), -torch.inf).double()
+                scores += (
+                    temperature * gumbel_noise(int(table.noise_keys[req_index]), int(positions[row]), ids).double()
+                )
             best = _best(scores[None], min(count, int(scores.isfinite().sum())))[0]
             tokens[row, : len(best)] = ids[best]
-            chances[row, : len(best)] = (DRAFT_SHARPNESS * scores).softmax(0)[best]
-        return tokens, chances
+            probs[row, : len(best)] = (DRAFT_SHARPNESS * scores).softmax(0)[best]
+        return tokens, probs
 
     grow_trees = staticmethod(reference_candidates.grow_trees)
     fill_trees = staticmethod(reference_candidates.fill_trees)
@@ -206,9 +216,9 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ x >> 16
 
 
-def _filtered_out(scores: Tensor, table: SamplingTable, seat: int) -> Tensor:
+def _filtered_out(scores: Tensor, table: SamplingTable, req_index: int) -> Tensor:
     """`scores` has its maximum at 0."""
-    top_k, top_p, min_p = int(table.top_k[seat]), float(table.top_p[seat]), float(table.min_p[seat])
+    top_k, top_p, min_p = int(table.top_k[req_index]), float(table.top_p[req_index]), float(table.min_p[req_index])
     ranked = scores.sort(descending=True).values
     if 0 < top_k < len(ranked):
         ranked = ranked[ranked >= ranked[top_k - 1]]

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from .collectives import BackendCollectives, Collectives, Exchange
-from .heartbeat import Pulse
+from .heartbeat import Heartbeat
 
 _LENGTH = struct.Struct("<I")
 _FIRST_ROUND_BYTES = 1024  # most messages fit, and then need no second round
@@ -23,9 +23,11 @@ class Links:
 
 
 class Group:
-    def __init__(self, name: str, pulse: Pulse, rank: int = 0, size: int = 1, links: Links | None = None) -> None:
+    def __init__(
+        self, name: str, heartbeat: Heartbeat, rank: int = 0, size: int = 1, links: Links | None = None
+    ) -> None:
         self.rank, self.size = rank, size
-        self._name, self._pulse, self._links = name, pulse, links
+        self._name, self._heartbeat, self._links = name, heartbeat, links
 
     @property
     def capturable(self) -> bool:
@@ -62,7 +64,7 @@ class Group:
             self._links.tensors.abort()
 
     def _enter(self, collective: str) -> Links | None:
-        self._pulse.beat(f"{self._name} {collective}" if self._links else None)
+        self._heartbeat.beat(f"{self._name} {collective}" if self._links else None)
         return self._links
 
 

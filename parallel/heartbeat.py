@@ -8,7 +8,7 @@ class RankLost(RuntimeError):
     """Another rank of the group has gone, so this one cannot go on."""
 
 
-class Pulse:
+class Heartbeat:
     """Every layer has a collective, even in a group of one, so a step beats many times however long it is."""
 
     def __init__(self) -> None:

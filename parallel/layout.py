@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelConfig:
     """Ranks are numbered with the tensor-parallel rank running fastest, so that a TP group stays on one node."""
 
     tp: int = 1
     dp: int = 1
-    spread_experts: bool = False
+    expert_parallel: bool = False
 
     @property
     def ranks(self) -> int:
@@ -18,7 +18,7 @@ class Layout:
     @property
     def passes_are_collective(self) -> bool:
         """Whether one DP rank's forward pass needs the others."""
-        return self.spread_experts and self.dp > 1
+        return self.expert_parallel and self.dp > 1
 
     def tp_rank(self, rank: int) -> int:
         return rank % self.tp

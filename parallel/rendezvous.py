@@ -18,12 +18,12 @@ from torch import distributed
 
 from .collectives import BackendCollectives, Exchange, OrderedBackendCollectives, OrderedCollectives
 from .group import Group, Links, share_bytes
-from .heartbeat import Pulse
-from .layout import Layout
+from .heartbeat import Heartbeat
+from .layout import ParallelConfig
 from .mesh import Mesh
 from .ports import listen_on
 from .shared_memory import open_shared_memory
-from .wakeup import wire_doorbells
+from .wakeup import connect_wakeups
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Rendezvous:
             )
 
 
-def join(address: str, layout: Layout, member: Member, pulse: Pulse) -> Mesh:
+def join(address: str, layout: ParallelConfig, member: Member, heartbeat: Heartbeat) -> Mesh:
     """All ranks call this together."""
     if in_file := os.path.isabs(address):
         store: Any = distributed.FileStore(address)
@@ -76,31 +76,31 @@ def join(address: str, layout: Layout, member: Member, pulse: Pulse) -> Mesh:
     store.set_timeout(_JOIN_TIMEOUT)
 
     everyone = _gloo(distributed.PrefixStore("world", store), member.host, member.rank, layout.ranks)
-    world = Group("world", pulse, member.rank, layout.ranks, Links(everyone.exchange, everyone))
+    world = Group("world", heartbeat, member.rank, layout.ranks, Links(everyone.exchange, everyone))
     nodes = world.share(member.node, "nodes")
 
     def group(name: str, ranks: range) -> Group:
         if len(ranks) == 1:
-            return Group(name, pulse)
+            return Group(name, heartbeat)
         own_store, rank = distributed.PrefixStore(f"{name}{ranks.start}", store), ranks.index(member.rank)
         links = _link(own_store, member, rank, len(ranks), one_node=len({nodes[other] for other in ranks}) == 1)
-        return Group(name, pulse, rank, len(ranks), links)
+        return Group(name, heartbeat, rank, len(ranks), links)
 
     first = member.rank - layout.tp_rank(member.rank)
     tp = group("TP", range(first, first + layout.tp))
     dp = group("DP", range(layout.tp_rank(member.rank), layout.ranks, layout.tp))
-    doorbell = wire_doorbells(world, member.host, ringers=range(0, layout.ranks, layout.tp))
+    wakeup = connect_wakeups(world, member.host, ringers=range(0, layout.ranks, layout.tp))
     # Every rank has passed the doorbells' all-gather, so gloo is done with the store. NCCL goes on polling it.
     if in_file and not member.uses_nccl:
         Path(address).unlink(missing_ok=True)
-    return Mesh(layout, member.device, world, tp, dp, doorbell, pulse, nodes.count(member.node))
+    return Mesh(layout, member.device, world, tp, dp, wakeup, heartbeat, nodes.count(member.node))
 
 
 def lone_nccl_group(device: torch.device, ordered: bool = False) -> Group:
     """A group of one whose tensors do go through NCCL, so that one GPU is enough to check the collectives."""
     _keep_nccl_on_loopback()
     tensors = _nccl(distributed.HashStore(), device, 0, 1, ordered)
-    return Group("TP", Pulse(), links=Links(lambda own: own[None], tensors, capturable=True))
+    return Group("TP", Heartbeat(), links=Links(lambda own: own[None], tensors, capturable=True))
 
 
 def _keep_nccl_on_loopback() -> None:

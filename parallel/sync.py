@@ -33,35 +33,35 @@ class StepFlags(NamedTuple):
         return 0 if not self.has_work or self.disable_speculation or self.skip_propose else len(self.draft_tokens)
 
 
-class Pass(NamedTuple):
+class ForwardPass(NamedTuple):
     tokens: int  # this rank's own; with none, it runs a dummy batch for the sake of the others
     group_tokens: int  # the most that any rank in the pass has, to which their exchanges are padded
 
 
-class Passes(NamedTuple):
+class ForwardPlan(NamedTuple):
     """What this rank runs in a step, in order."""
 
-    drafts: tuple[Pass, ...] = ()
-    target: Pass | None = None
+    drafts: tuple[ForwardPass, ...] = ()
+    target: ForwardPass | None = None
     need_hidden_states: bool = False
     partners: tuple[StepFlags, ...] = ()
 
 
-def derive_passes(own: StepFlags, partners: list[StepFlags]) -> Passes:
+def plan_forward(own: StepFlags, partners: list[StepFlags]) -> ForwardPlan:
     """`partners` are the DP ranks whose passes need each other, this one included."""
     working = [flags for flags in partners if flags.has_work]
     if not working:
-        return Passes()
+        return ForwardPlan()
 
     def draft_tokens(flags: StepFlags, depth: int) -> int:
         return flags.draft_tokens[depth] if depth < flags.draft_depth else 0
 
     drafts = tuple(
-        Pass(draft_tokens(own, depth), max(draft_tokens(flags, depth) for flags in working))
+        ForwardPass(draft_tokens(own, depth), max(draft_tokens(flags, depth) for flags in working))
         for depth in range(max(flags.draft_depth for flags in working))
     )
-    target = Pass(own.tokens, max(flags.tokens for flags in working))
-    return Passes(drafts, target, any(flags.need_hidden_states for flags in working), tuple(partners))
+    target = ForwardPass(own.tokens, max(flags.tokens for flags in working))
+    return ForwardPlan(drafts, target, any(flags.need_hidden_states for flags in working), tuple(partners))
 
 
 class StepSync:
@@ -72,23 +72,23 @@ class StepSync:
     def wake(self, has_work: bool, wait: bool = False) -> bool:
         """Returns whether the group is awake. If so, this rank must begin a step, whether or not it has work."""
         if self.asleep and has_work:
-            self._mesh.doorbell.ring(self._epoch)
-        self.asleep = self.asleep and not has_work and not self._mesh.doorbell.has_rung(self._epoch, wait)
+            self._mesh.wakeup.ring(self._epoch)
+        self.asleep = self.asleep and not has_work and not self._mesh.wakeup.has_rung(self._epoch, wait)
         return not self.asleep
 
-    def lead(self, flags: StepFlags, plan: Callable[[], Any]) -> Passes:
+    def lead(self, flags: StepFlags, plan: Callable[[], Any]) -> ForwardPlan:
         """Begin a step on TP rank 0."""
         if self._mesh.tp.size > 1:
             self._mesh.tp.share((tuple(flags), plan()), "the plan")
         return self._agree(flags)
 
-    def follow(self) -> tuple[Any, Passes]:
+    def follow(self) -> tuple[Any, ForwardPlan]:
         """Begin a step on another TP rank. Returns the plan too."""
         flags, plan = self._mesh.tp.share(None, "the plan")[0]
         return plan, self._agree(StepFlags(*flags))
 
-    def _agree(self, own: StepFlags) -> Passes:
+    def _agree(self, own: StepFlags) -> ForwardPlan:
         everyone = [StepFlags(*flags) for flags in self._mesh.dp.share(tuple(own), "the step flags")]
         if not any(flags.has_work for flags in everyone):
             self.asleep, self._epoch = True, self._epoch + 1
-        return derive_passes(own, everyone if self._mesh.layout.passes_are_collective else [own])
+        return plan_forward(own, everyone if self._mesh.layout.passes_are_collective else [own])

@@ -18,7 +18,7 @@ _IDLE_S = 600  # after which an address loses its thread
 
 
 @dataclass(frozen=True)
-class _Letter:
+class _QueuedMessage:
     message: Any
     done: Callable[[bool], None] | None
     topic: str | None
@@ -29,7 +29,7 @@ class _Letter:
             self.done(delivered)
 
 
-class Post:
+class Transport:
     """Each address has a queue and a thread of its own, so that a receiver which hangs delays no other.
 
     `deliver` is the transport. It returns once the receiver has taken a message, and raises if it cannot.
@@ -39,7 +39,7 @@ class Post:
         self.address = address
         self.receive: Callable[[Any], None] = lambda message: None  # the transport calls it, on any thread
         self._deliver = deliver
-        self._queues: dict[str, deque[_Letter]] = {}
+        self._queues: dict[str, deque[_QueuedMessage]] = {}
         self._changed = threading.Condition()
 
     def send(
@@ -55,7 +55,7 @@ class Post:
 
         `done` hears once, on any thread, whether the receiver has taken the message. A full queue refuses it.
         """
-        letter = _Letter(message, done, topic, num_bytes)
+        letter = _QueuedMessage(message, done, topic, num_bytes)
         with self._changed:
             if address not in self._queues:
                 self._queues[address] = deque()
@@ -88,14 +88,14 @@ class Post:
                 letter.report(True)
             del letter  # or its arrays would be held while the thread waits
 
-    def _next_letter(self, address: str) -> _Letter | None:
+    def _next_letter(self, address: str) -> _QueuedMessage | None:
         with self._changed:
             if self._changed.wait_for(lambda: self._queues[address], _IDLE_S):
                 return self._queues[address].popleft()
             del self._queues[address]
             return None
 
-    def _give_up(self, address: str, failed: _Letter) -> None:
+    def _give_up(self, address: str, failed: _QueuedMessage) -> None:
         """The letters behind it would each wait as long."""
         with self._changed:
             behind = self._queues[address]
@@ -104,7 +104,7 @@ class Post:
             letter.report(False)
 
 
-def _has_room(queue: deque[_Letter], letter: _Letter) -> bool:
+def _has_room(queue: deque[_QueuedMessage], letter: _QueuedMessage) -> bool:
     if len(queue) >= MAX_QUEUED_MESSAGES:
         return False
     return not letter.num_bytes or letter.num_bytes + sum(queued.num_bytes for queued in queue) <= MAX_QUEUED_BYTES
@@ -115,8 +115,8 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._messages: deque[Any] = deque()
-        self.bell, self._ringer = socket.socketpair()
-        for end in (self.bell, self._ringer):
+        self.wakeup_socket, self._ringer = socket.socketpair()
+        for end in (self.wakeup_socket, self._ringer):
             end.setblocking(False)
 
     def put(self, message: Any) -> None:
@@ -129,5 +129,5 @@ class Mailbox:
 
     def take(self) -> list[Any]:
         with contextlib.suppress(BlockingIOError):
-            self.bell.recv(1 << 16)
+            self.wakeup_socket.recv(1 << 16)
         return [self._messages.popleft() for _ in range(len(self._messages))]

@@ -16,7 +16,7 @@ _SECRET_BYTES = 32
 _GREETING_S = 30
 
 
-class Doorbell:
+class Wakeup:
     def __init__(self, outgoing: Sequence[socket.socket] = (), incoming: Sequence[socket.socket] = ()) -> None:
         self.incoming = incoming
         self._outgoing = outgoing
@@ -46,7 +46,7 @@ def _read_epoch(sock: socket.socket) -> int:
         raise RankLost("a rank ended while the group slept") from None
 
 
-def wire_doorbells(world: Group, host: str, ringers: range) -> Doorbell:
+def connect_wakeups(world: Group, host: str, ringers: range) -> Wakeup:
     """All ranks call this together. No port stays open afterwards."""
     secret = secrets.token_bytes(_SECRET_BYTES)
     with listen_on(host) as listener:
@@ -59,7 +59,7 @@ def wire_doorbells(world: Group, host: str, ringers: range) -> Doorbell:
                 incoming.append(sock)
             else:
                 sock.close()
-    return Doorbell(outgoing, incoming)
+    return Wakeup(outgoing, incoming)
 
 
 def _connect(host: str, port: int, secret: bytes) -> socket.socket:

@@ -6,7 +6,7 @@ import peft
 import torch
 import transformers
 
-from outrider.workers.checkpoint.model_config import read_architecture
+from outrider.workers.checkpoint.model_config import read_model_config
 from outrider.workers.checkpoint.peft_format import describe_adapter
 
 EVERY_PROJECTION = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
@@ -31,8 +31,8 @@ def save_with_peft(model, folder, seed=0, spread=0.1, **options):
 
 
 def describe(model, folder, max_rank=32):
-    architecture = read_architecture(json.loads((model / "config.json").read_text()))
-    return describe_adapter(folder.name, folder, architecture, max_rank)
+    model_config = read_model_config(json.loads((model / "config.json").read_text()))
+    return describe_adapter(folder.name, folder, model_config, max_rank)
 
 
 def save_adapter(model, folder, **options):

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 import torch
 
-from outrider.parallel.heartbeat import Pulse, RankLost
+from outrider.parallel.heartbeat import Heartbeat, RankLost
 from outrider.parallel.rendezvous import Member, Rendezvous, join
 from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.engine.startup import start_engine
@@ -36,7 +36,7 @@ def meshes_for(layout, nodes=None, device="cpu", **options):
     """`nodes` has a letter for each rank."""
     address, nodes = Rendezvous("127.0.0.1", one_machine=True).address, nodes or "a" * layout.ranks
     members = [Member(rank, "127.0.0.1", node, torch.device(device), **options) for rank, node in enumerate(nodes)]
-    return together(lambda member: join(address, layout, member, Pulse()), members)
+    return together(lambda member: join(address, layout, member, Heartbeat()), members)
 
 
 class Replica:

@@ -20,7 +20,7 @@ import psutil
 import uvicorn
 
 from outrider.parallel.mesh import lone_mesh
-from outrider.parallel.transport import Post
+from outrider.parallel.transport import Transport
 from outrider.serve_app.api.app import create_app
 from outrider.serve_app.api.openai.served_model import ServedModel
 from outrider.serve_app.deploy.pinning import pinned
@@ -31,7 +31,7 @@ from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.engine.startup import pick_device, start_engine
 from outrider.workers.rank.follower import start_follower
 from outrider.workers.rank.loop import RankLoop
-from outrider.workers.rank.protocol import RankSite, ReplicaCard
+from outrider.workers.rank.protocol import RankInfo, ReplicaInfo
 from tests.ranks import in_thread, meshes_for, together
 
 OUTRIDER = [sys.executable, "-m", "outrider"]
@@ -136,34 +136,34 @@ def real_server(log, model, *flags, key=None, admin_key=None, env=None, prefix=(
         process.wait(60)
 
 
-class PostOffice:
+class FakeNetwork:
     """The transport between the ranks' posts. `tamper` may delay a message, or return False to lose it."""
 
     def __init__(self):
-        self.posts, self.carried, self.tamper = {}, [], lambda message: None
+        self.transports, self.carried, self.tamper = {}, [], lambda message: None
 
     def open(self):
         sender = secrets.token_hex(4)
 
         def deliver(address, message):
-            if sender in self.posts and self.tamper(message) is not False:
+            if sender in self.transports and self.tamper(message) is not False:
                 self.carried.append(message)
-                self.posts[address].receive(message)
+                self.transports[address].receive(message)
 
-        self.posts[sender] = Post(sender, deliver)
-        return self.posts[sender]
+        self.transports[sender] = Transport(sender, deliver)
+        return self.transports[sender]
 
 
 class BareReplica:
     """A TP group on threads. A request whose prompt is `poison` kills it, just after its next token."""
 
     def __init__(self, server, config, poison=None):
-        self._posts, checkpoint = [server.post.open() for _ in range(config.layout.tp)], Checkpoint(config)
+        self._transports, checkpoint = [server.transport.open() for _ in range(config.layout.tp)], Checkpoint(config)
         meshes = meshes_for(config.layout) if config.layout.tp > 1 else [lone_mesh(pick_device(config))]
 
         def start(mesh):
             return (start_follower if mesh.tp.rank else start_engine)(
-                config, checkpoint, mesh, post=self._posts[mesh.tp.rank]
+                config, checkpoint, mesh, transport=self._transports[mesh.tp.rank]
             )
 
         self.engine, *followers = together(start, meshes)
@@ -172,8 +172,8 @@ class BareReplica:
         self._server, self._poison, self.role = server, poison, config.role
         self.loop, self.alive = RankLoop(self.engine, meshes[0], "127.0.0.1"), True
         self.endpoint = self.loop.endpoint
-        sites = [RankSite("node", "127.0.0.1", 1, None, "machine")] * len(meshes)
-        self.card = ReplicaCard(secrets.token_hex(4), config.role, sites, [self.endpoint])
+        sites = [RankInfo("node", "127.0.0.1", 1, None, "machine")] * len(meshes)
+        self.card = ReplicaInfo(secrets.token_hex(4), config.role, sites, [self.endpoint])
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -183,7 +183,7 @@ class BareReplica:
 
     def _run(self):
         def poisoned():
-            return any(one.request.prompt == self._poison for one in self.engine._scheduler.roster.running)
+            return any(one.request.prompt == self._poison for one in self.engine._scheduler.queues.running)
 
         while self.alive and not poisoned():
             self.loop.turn(idle_timeout=0.05)
@@ -191,11 +191,11 @@ class BareReplica:
         self.alive = False
         for key in list(self.loop._selector.get_map().values()):  # as the end of its process would
             key.fileobj.close()
-        for post in self._posts:
-            self._server.post.posts.pop(post.address, None)
+        for transport in self._transports:
+            self._server.transport.transports.pop(transport.address, None)
 
 
-class BareFleet:
+class BareDiscovery:
     def __init__(self, server, role, least):
         self._server, self._role, self.least, self.wakes = server, role, least, 0
 
@@ -211,9 +211,9 @@ def bare_server(model, poison=None, **options):
     """Its `step_delay` slows the ranks down, so that a test can act while a request runs."""
     config = pinned(read_options({"model": str(model), "served_model_name": "tiny", **options}))
     server = Server(*config.api_key[:1])
-    server.replicas, server.step_delay, server.post = [], 0, PostOffice()
-    server.fleet = BareFleet(server, config.decode_engine.role, config.size.least)
-    prefills = config.prefill_engine and BareFleet(server, "prefill", config.prefill_size.least)
+    server.replicas, server.step_delay, server.transport = [], 0, FakeNetwork()
+    server.fleet = BareDiscovery(server, config.decode_engine.role, config.size.least)
+    prefills = config.prefill_engine and BareDiscovery(server, "prefill", config.prefill_size.least)
     http = uvicorn.Server(uvicorn.Config(None, port=server.port, log_level="warning"))
 
     def start_replica(engine=config.decode_engine, **changes):

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from outrider.parallel.mesh import lone_mesh
 from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.core.config import EngineConfig, SpeculativeConfig
-from outrider.workers.core.draft_tree import ROOT, DraftTree, Source
+from outrider.workers.core.draft_tree import ROOT, DraftSource, DraftTree
 from outrider.workers.engine.startup import pick_device, start_engine
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -103,9 +103,9 @@ def run_requests(engine, requests, preempt_every=0):
         for update in engine.step():
             update.merge_into(replies)
         if preempt_every and engine.stats().steps % preempt_every == 0 and engine.stats().preemptions < 12:
-            roster = engine._scheduler.roster
-            for sequence in roster.running[-1:]:
-                roster.preempt(sequence)
+            queues = engine._scheduler.queues
+            for sequence in queues.running[-1:]:
+                queues.preempt(sequence)
     assert engine.stats().kv_blocks_used == 0
     return [replies[request.id] for request in requests]
 
@@ -134,18 +134,18 @@ class Oracle:
         for job, reply in zip(jobs, replies, strict=True):
             self.replies[tuple(job[0])] = reply.tokens
 
-    def propose(self, request, tokens, floors, max_depth):
+    def propose(self, request, tokens, min_probs, max_depth):
         tree, parent = DraftTree(), ROOT
         coming = self.replies.get(request.prompt, [])[len(tokens) - len(request.prompt) :]
         for depth, token in enumerate(coming[:max_depth]):
             if self._rng.random() < 0.5:
-                wrong = tree.add(self.decoy or (token + 1) % 200, parent, 1.0, Source.OWN_TEXT)
+                wrong = tree.add(self.decoy or (token + 1) % 200, parent, 1.0, DraftSource.OWN_TEXT)
                 if depth + 1 < max_depth:
-                    tree.add(token, wrong, 1.0, Source.OWN_TEXT)
+                    tree.add(token, wrong, 1.0, DraftSource.OWN_TEXT)
             if self._rng.random() < 0.1:
                 break
-            parent = tree.add(token, parent, 1.0, Source.OWN_TEXT)
-        return tree.best(len(floors))
+            parent = tree.add(token, parent, 1.0, DraftSource.OWN_TEXT)
+        return tree.best(len(min_probs))
 
     def observe(self, request, tokens):
         pass

@@ -7,7 +7,7 @@ DEPTH = 3
 
 
 @dataclass(frozen=True)
-class Acceptance:
+class HeadAcceptance:
     reached: list[int]  # entry d counts the steps that accepted at least d drafts of a chain
 
     @property

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .sample import Sample
+from .sample import TrainingSample
 
 
 @dataclass(frozen=True)
-class Batch:
+class TrainingBatch:
     tapped: Tensor  # [rows, taps, hidden]
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
@@ -26,14 +26,14 @@ class Batch:
     finals: Tensor  # [scored rows, hidden] the state that the target drew it from
 
 
-def batch_of(samples: Sequence[Sample], device: torch.device, as_served: bool = False) -> Batch:
+def batch_of(samples: Sequence[TrainingSample], device: torch.device, as_served: bool = False) -> TrainingBatch:
     """`as_served` scores only what a server would draft: a reply from its second token on."""
     firsts = [one.prompt_length - 1 if as_served else max(0, one.first_own - 2) for one in samples]
     counts = [len(one.tokens) - 2 for one in samples]
     positions = torch.cat([torch.arange(count) for count in counts])
     places = positions - torch.tensor(firsts).repeat_interleave(torch.tensor(counts))
     texts = list(zip(samples, firsts, strict=True))
-    return Batch(
+    return TrainingBatch(
         tapped=torch.cat([one.states[:-1, :-1] for one in samples]).to(device),
         tokens=torch.cat([one.tokens[1:-1] for one in samples]).to(device),
         positions=positions.to(device),
@@ -46,7 +46,7 @@ def batch_of(samples: Sequence[Sample], device: torch.device, as_served: bool = 
     )
 
 
-def grouped(samples: Iterable[Sample], tokens: int) -> Iterator[list[Sample]]:
+def grouped(samples: Iterable[TrainingSample], tokens: int) -> Iterator[list[TrainingSample]]:
     """Each group but the last has at least so many tokens to score, or eight times as many in all."""
     group, scored, rows = [], 0, 0
     for sample in samples:

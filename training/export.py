@@ -62,7 +62,7 @@ def _folded(head: Head, output_rows: Tensor) -> list[tuple[str, Tensor]]:
 
 
 def _config(shape: HeadShape, draft_tokens: int, target: Checkpoint) -> dict[str, Any]:
-    model = target.architecture
+    model = target.model_config
     greedy = {"proposal_type": "greedy", "speculative_tokens": DEPTH, "verifier_accept_k": 1, "accept_tolerance": 0.0}
     return {
         "architectures": ["Eagle3DraftModel"],

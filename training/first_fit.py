@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from .batch import Batch
+from .batch import TrainingBatch
 from .head import Head
 
 _DAMPING = 0.1  # of the mean variance: directions with less are not magnified in full
@@ -16,7 +16,7 @@ _RIDGE = 0.05
 _SELF_ATTENTION_SCORE = 8.0  # that a row gives itself, where unlike rows get about 0
 _PREDICTION_SIZE = 0.7  # a least-squares prediction is smaller than what it predicts
 
-Batches = Callable[[int], Iterable[Batch]]  # of about so many tokens in all
+Batches = Callable[[int], Iterable[TrainingBatch]]  # of about so many tokens in all
 
 
 @torch.no_grad()
@@ -46,7 +46,7 @@ def fit_linear_head(head: Head, batches: Batches, autocast: torch.autocast) -> N
     torch.nn.init.eye_(head.readout.weight)
 
 
-def _whiten(head: Head, batches: Iterable[Batch]) -> None:
+def _whiten(head: Head, batches: Iterable[TrainingBatch]) -> None:
     moments, rows = torch.zeros((), device=head.fc.weight.device), 0
     for batch in batches:
         parts = [*(part[batch.scored] for part in head.inputs(batch)), batch.finals.float()]  # not yet whitened

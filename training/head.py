@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .batch import Batch
+from .batch import TrainingBatch
 from .recipe import HeadShape
 
 
@@ -34,13 +34,13 @@ class Head(nn.Module):
         for name in ("embedding_whitening", "final_whitening", "final_colouring"):
             self.register_buffer(name, torch.eye(hidden))
 
-    def inputs(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def inputs(self, batch: TrainingBatch) -> tuple[Tensor, Tensor]:
         """Each row's joined taps and its embedding, normalised and whitened."""
         taps = self._normalised(batch.tapped).unbind(1)
         joined = torch.cat([tap @ whitening for tap, whitening in zip(taps, self.tap_whitening, strict=True)], 1)
         return joined, self._normalised(self._embedding[batch.tokens]) @ self.embedding_whitening
 
-    def forward(self, batch: Batch, depth: int) -> Iterator[Tensor]:
+    def forward(self, batch: TrainingBatch, depth: int) -> Iterator[Tensor]:
         """For each level d from 0, each scored row's whitened prediction of the target's state.
 
         At level d a row reads what the row before it gave at level d - 1, so its draft has its root d rows back. That
@@ -86,7 +86,7 @@ def _rotated(x: Tensor, turns: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-def _attend(queries: Tensor, known: Tensor, drafted: list[Tensor], batch: Batch) -> Tensor:
+def _attend(queries: Tensor, known: Tensor, drafted: list[Tensor], batch: TrainingBatch) -> Tensor:
     """A row sees the known rows up to its draft's root, and one row of each level on the way from there to itself."""
     level, results = len(drafted), []
     of_texts = (rows.split(batch.scored_counts) for rows in (queries, *drafted))

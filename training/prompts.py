@@ -13,20 +13,20 @@ _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "
 
 
 @dataclass(frozen=True)
-class Prompt:
+class TrainingPrompt:
     place: str
     content: str | list[dict[str, Any]]  # a text, or a conversation that ends with the user's turn
 
 
 @dataclass(frozen=True)
 class Prompts:
-    items: list[Prompt]  # distinct and shuffled
+    items: list[TrainingPrompt]  # distinct and shuffled
     digest: str
 
 
 def read_prompts(records: Iterable[tuple[str, dict[str, Any]]], name: str) -> Prompts:
     """Sorting by hash shuffles them, and keeping the low hashes samples them, whatever the order of the lines."""
-    kept: dict[int, tuple[Prompt, int]] = {}
+    kept: dict[int, tuple[TrainingPrompt, int]] = {}
     ceiling, characters = 1 << 256, 0
     for place, record in records:
         content = _content(place, record)
@@ -34,7 +34,7 @@ def read_prompts(records: Iterable[tuple[str, dict[str, Any]]], name: str) -> Pr
         key = int.from_bytes(hashlib.sha256(text.encode()).digest())
         if key < ceiling and key not in kept:
             size = len(text) + len(place)
-            kept[key], characters = (Prompt(place, content), size), characters + size
+            kept[key], characters = (TrainingPrompt(place, content), size), characters + size
         while characters > MAX_CHARACTERS:
             ceiling = ceiling * 3 // 4
             kept = {key: entry for key, entry in kept.items() if key < ceiling}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..serve_app.text.tokenizer import Tokenizer
 from ..workers.core.errors import InvalidRequest, StartupError
 from .openings import opening
-from .prompts import Prompt, Prompts
+from .prompts import Prompts, TrainingPrompt
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Questions:
         tokens = self._tokenizer.encode_chat([{"role": "user", "content": text}], continue_final_message=True)
         return Question(tokens, text)
 
-    def _encode(self, prompt: Prompt) -> list[int] | None:
+    def _encode(self, prompt: TrainingPrompt) -> list[int] | None:
         if prompt.place in self._skipped:
             return None
         try:

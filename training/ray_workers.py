@@ -7,8 +7,8 @@ Ray is imported late, since a private one must have its loopback settings first.
 from dataclasses import replace
 from functools import partial
 
-from ..parallel.heartbeat import Pulse
-from ..parallel.layout import Layout
+from ..parallel.heartbeat import Heartbeat
+from ..parallel.layout import ParallelConfig
 from ..parallel.rendezvous import Member, Rendezvous, join
 from ..parallel.topology import usable_cores
 from ..serve_app.deploy.cluster import ray_at
@@ -60,14 +60,14 @@ def _work(config: TrainingConfig, shared_prompts: list) -> None:
     from ray.train import get_context
     from ray.train.collective import broadcast_from_rank_zero
 
-    from ..workers.rank.actor import own_site
+    from ..workers.rank.actor import own_rank_info
 
-    context, site = get_context(), own_site()
+    context, site = get_context(), own_rank_info()
     rank, one_machine = context.get_world_rank(), context.get_local_world_size() == config.num_workers
     rendezvous = None if rank else Rendezvous(site.host, one_machine)
     address = broadcast_from_rank_zero(rendezvous.address if rendezvous else "")
     member = Member(rank, site.host, site.node_id, pick_device(config.engine, site.gpu))
-    mesh = join(address, Layout(1, config.num_workers), member, Pulse())
+    mesh = join(address, ParallelConfig(1, config.num_workers), member, Heartbeat())
     with showing_progress():
         Worker(config, ray.get(shared_prompts[0]), mesh).run()
 

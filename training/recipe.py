@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..workers.checkpoint.model_config import Architecture
+from ..workers.checkpoint.model_config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Recipe:
     dtype: torch.dtype  # of the products
 
 
-def recipe_for(model: Architecture, device: torch.device) -> Recipe:
+def recipe_for(model: ModelConfig, device: torch.device) -> Recipe:
     """A CPU has time for little text, so it takes small steps, and a small head that also drafts cheaply."""
     hidden, layers, gpu = model.hidden_size, len(model.windows), device.type == "cuda"
     head_dim = model.head_dim if hidden % model.head_dim == 0 else math.gcd(hidden, 64)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.interface import HeadNorms, KVCache, Matrix, Ops, RowLayout
+from ..kernels.interface import AttentionMetadata, KVCache, Matrix, Ops, QKNorm
 
 
 class RecordingOps:
@@ -19,7 +19,7 @@ class RecordingOps:
         self._states = torch.empty(slots, len(taps) + 1, hidden, dtype=torch.bfloat16, device=ops.device)
         self._tokens = torch.full((slots,), -1, dtype=torch.int32, device=ops.device)
         self._tapped: dict[int, Tensor] = {}
-        self._layout: RowLayout | None = None
+        self._layout: AttentionMetadata | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
@@ -33,7 +33,7 @@ class RecordingOps:
         return self._normed
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, norms: HeadNorms | None, layout: RowLayout, cache: KVCache, layer: int
+        self, qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
     ) -> Tensor:
         self._layout = layout
         if layer in self._taps:  # the last norm was this layer's first
@@ -52,7 +52,7 @@ class RecordingOps:
         layout, size = self._layout, self._block_size
         assert layout is not None
         wanted, positions = torch.tensor(tokens, device=self.device), torch.arange(len(tokens), device=self.device)
-        seats = layout.seats[layout.kv_starts + layout.row_starts.diff() == len(tokens)]
-        slots = layout.block_tables[seats][:, positions // size].long() * size + positions % size
+        req_indices = layout.req_indices[layout.kv_starts + layout.row_starts.diff() == len(tokens)]
+        slots = layout.block_tables[req_indices][:, positions // size].long() * size + positions % size
         matching = slots[(self._tokens[slots] == wanted).all(1)]
         return self._states[matching[0]].cpu() if len(matching) else None

@@ -17,7 +17,7 @@ from ..workers.checkpoint.files import read_json
 from ..workers.checkpoint.fingerprint import model_facts, weights_digest
 from ..workers.core.errors import StartupError
 from ..workers.engine.startup import pick_device
-from .acceptance import Acceptance
+from .acceptance import HeadAcceptance
 from .config import TrainingConfig
 from .export import require_free
 from .progress import showing_progress
@@ -30,12 +30,12 @@ _SAMPLED_PIECES, _PIECE_BYTES = 256, 4096
 
 
 @dataclass(frozen=True)
-class Result:
-    acceptance: Acceptance
+class TrainingResult:
+    acceptance: HeadAcceptance
     speedup: Speedup
 
 
-def train_head(config: TrainingConfig, prompts: Prompts | None, ray_address: str | None = None) -> Result:
+def train_head(config: TrainingConfig, prompts: Prompts | None, ray_address: str | None = None) -> TrainingResult:
     on_ray, folder = config.num_workers > 1 or ray_address is not None, WorkFolder(config.work_dir)
     if on_ray and config.engine.tensor_parallel_size > 1:
         raise StartupError("each Ray worker has one device; use --tensor-parallel-size with one worker and no Ray")
@@ -60,7 +60,7 @@ def train_head(config: TrainingConfig, prompts: Prompts | None, ray_address: str
             result = read_json(folder.result)
     except OSError as error:
         raise StartupError(f"{error}; once that is mended, the same command goes on") from None
-    return Result(Acceptance(result["reached"]), Speedup(**result["speedup"]))
+    return TrainingResult(HeadAcceptance(result["reached"]), Speedup(**result["speedup"]))
 
 
 def identity_of(config: TrainingConfig, target: Checkpoint, prompts: Prompts | None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Sample:
+class TrainingSample:
     tokens: Tensor  # [length]
     states: Tensor  # [length - 1, taps + 1, hidden] bfloat16: what enters each tapped layer, then the final state
     prompt_length: int  # of the request that the text ends with a reply to

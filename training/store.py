@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..workers.core.errors import StartupError
-from .sample import Sample
+from .sample import TrainingSample
 from .work_folder import replacing
 
 _SHARD_BYTES = 256 << 20
@@ -27,7 +27,7 @@ class Shard:
             raise StartupError(f"{path} is damaged; remove it to go on without it ({error})") from None
 
     @staticmethod
-    def write(path: Path, samples: Sequence[Sample]) -> "Shard":
+    def write(path: Path, samples: Sequence[TrainingSample]) -> "Shard":
         tensors = {f"states.{index}": one.states for index, one in enumerate(samples)}
         tensors["tokens"] = torch.cat([one.tokens for one in samples])
         tensors["lengths"] = torch.tensor([[len(one.tokens), one.prompt_length, one.first_own] for one in samples])
@@ -38,11 +38,11 @@ class Shard:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def __getitem__(self, index: int) -> Sample:
+    def __getitem__(self, index: int) -> TrainingSample:
         tokens = self.tokens[index]
         with safe_open(self.path, "pt") as file:
             states = file.get_tensor(f"states.{index}")
-        return Sample(tokens, states, self._prompt_lengths[index], self._first_own[index])
+        return TrainingSample(tokens, states, self._prompt_lengths[index], self._first_own[index])
 
     def own_tokens(self) -> Tensor:
         return torch.cat([tokens[first:] for tokens, first in zip(self.tokens, self._first_own, strict=True)])
@@ -62,14 +62,14 @@ class SampleStore:
     def has_held_out(self) -> bool:
         return self._held_out is not None
 
-    def hold_out(self, samples: Sequence[Sample]) -> None:
+    def hold_out(self, samples: Sequence[TrainingSample]) -> None:
         self._held_out = Shard.write(self._held_out_file, samples)
 
-    def held_out(self) -> Iterator[Sample]:
+    def held_out(self) -> Iterator[TrainingSample]:
         assert self._held_out
         return (self._held_out[index] for index in range(len(self._held_out)))
 
-    def add(self, samples: Sequence[Sample]) -> None:
+    def add(self, samples: Sequence[TrainingSample]) -> None:
         number = int(self._shards[-1].path.stem.removeprefix("replies-")) + 1 if self._shards else 0
         room = self.max_bytes - sum(one.states.nbytes for one in samples)
         while self._shards and sum(shard.bytes for shard in self._shards) > room:
@@ -79,17 +79,17 @@ class SampleStore:
     def token_counts(self, vocab_size: int) -> Tensor:
         return torch.bincount(torch.cat([shard.own_tokens() for shard in self._shards]), minlength=vocab_size)
 
-    def shuffled(self, rng: random.Random) -> Iterator[Sample]:
+    def shuffled(self, rng: random.Random) -> Iterator[TrainingSample]:
         """Each sample once."""
         places = [(shard, index) for shard in self._shards for index in range(len(shard))]
         return (shard[index] for shard, index in rng.sample(places, len(places)))
 
 
-class Intake:
+class SampleIntake:
     """Gathers new samples into shards. Those that are held out are stored together, once all of them have ended."""
 
     def __init__(self, store: SampleStore) -> None:
-        self._store, self._unsaved, self._held_out = store, list[Sample](), list[Sample]()
+        self._store, self._unsaved, self._held_out = store, list[TrainingSample](), list[TrainingSample]()
 
     @property
     def kinds(self) -> set[bool]:
@@ -98,7 +98,7 @@ class Intake:
         present = {True: store.has_held_out or self._held_out, False: self._unsaved or len(store)}
         return {kind for kind, any_sample in present.items() if any_sample}
 
-    def take(self, samples: Iterable[tuple[Sample, bool]], held_out_is_whole: bool) -> int:
+    def take(self, samples: Iterable[tuple[TrainingSample, bool]], held_out_is_whole: bool) -> int:
         """Returns the bytes of those that are not held out."""
         taken = 0
         for sample, is_held_out in samples:

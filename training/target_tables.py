@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..kernels.quantizing import widen
+from ..kernels.quantizing import dequantize
 from ..workers.checkpoint.checkpoint import Checkpoint
 from ..workers.checkpoint.weights import open_weights
 
@@ -19,8 +19,8 @@ class TargetTables:
 
 
 def load_tables(checkpoint: Checkpoint, device: torch.device) -> TargetTables:
-    weights, model = open_weights(checkpoint, "auto"), checkpoint.architecture
+    weights, model = open_weights(checkpoint, "auto"), checkpoint.model_config
     shape, dtype = (model.vocab_size, model.hidden_size), getattr(torch, model.dtype)
     stored = [name for name in (_EMBEDDING, _OUTPUT) if name in weights]  # a tied model has either
-    tables = [widen(weights.take_matrix(name, shape, dtype), dtype).to(device, copy=True) for name in stored]
+    tables = [dequantize(weights.take_matrix(name, shape, dtype), dtype).to(device, copy=True) for name in stored]
     return TargetTables(tables[0], tables[-1])

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from ..parallel.group import Group
 from ..workers.core.errors import StartupError
-from .acceptance import DEPTH, Acceptance, count_steps
-from .batch import Batch, batch_of, grouped
+from .acceptance import DEPTH, HeadAcceptance, count_steps
+from .batch import TrainingBatch, batch_of, grouped
 from .first_fit import fit_linear_head
 from .head import Head
 from .recipe import Recipe
@@ -78,7 +78,7 @@ class Trainer:
         return divergence
 
     @torch.no_grad()
-    def evaluate(self) -> Acceptance:
+    def evaluate(self) -> HeadAcceptance:
         vocabulary, replies = self.vocabulary, []
         output = self._output[vocabulary].to(self._recipe.dtype)
         for samples in grouped(self._store.held_out(), self._recipe.batch_tokens):
@@ -88,7 +88,7 @@ class Trainer:
             right = vocabulary[torch.stack(drafts)] == batch.labels
             replies += [count_steps(text.tolist()) for text in right.split(batch.scored_counts, 1)]
         everyone = self._team.share(torch.tensor(replies).sum(0).tolist(), "acceptance")
-        return Acceptance(torch.tensor(everyone).sum(0).tolist())
+        return HeadAcceptance(torch.tensor(everyone).sum(0).tolist())
 
     def save(self, path: Path) -> None:
         state = {"head": self.head.state_dict(), "optimizer": self._optimizer.state_dict()}
@@ -105,7 +105,7 @@ class Trainer:
             advice = "remove it to train anew on the same replies"
             raise StartupError(f"{path} is damaged or from another kind of device; {advice}") from error
 
-    def _loss(self, batch: Batch, depth: int) -> tuple[Tensor, float]:
+    def _loss(self, batch: TrainingBatch, depth: int) -> tuple[Tensor, float]:
         """The softmax covers the common tokens, the batch's own and some others, for a fraction of the whole's cost."""
         common, drafted = self._ranking[: self._recipe.common_tokens], self._ranking[: self._draft_tokens]
         others = drafted[torch.randint(len(drafted), (_RARE_TOKENS,), device=self._device)]
@@ -124,11 +124,11 @@ class Trainer:
     def _logits(self, predicted: Tensor, output: Tensor) -> Tensor:
         return predicted @ self.head.final_colouring @ output.T
 
-    def _endless_batches(self, rng: random.Random) -> Iterator[Batch]:
+    def _endless_batches(self, rng: random.Random) -> Iterator[TrainingBatch]:
         while True:
             for samples in grouped(self._store.shuffled(rng), self._recipe.batch_tokens):
                 yield batch_of(samples, self._device)
 
-    def _fitting_batches(self, tokens: int) -> Iterator[Batch]:
+    def _fitting_batches(self, tokens: int) -> Iterator[TrainingBatch]:
         groups = grouped(self._store.shuffled(random.Random(0)), _FITTING_BATCH_TOKENS)
         return (batch_of(samples, self._device) for samples in islice(groups, -(-tokens // _FITTING_BATCH_TOKENS)))

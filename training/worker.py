@@ -16,7 +16,7 @@ from ..parallel.mesh import Mesh
 from ..parallel.topology import usable_cores
 from ..serve_app.text.tokenizer import Tokenizer
 from ..workers.checkpoint.checkpoint import Checkpoint
-from .acceptance import Acceptance
+from .acceptance import HeadAcceptance
 from .config import MAX_PROMPT_TOKENS, TrainingConfig
 from .export import export_head
 from .prompts import Prompts
@@ -24,7 +24,7 @@ from .questions import Questions
 from .recipe import recipe_for
 from .speedup import measure_speedup
 from .stopwatch import Stopwatch
-from .store import Intake, SampleStore
+from .store import SampleIntake, SampleStore
 from .target_tables import load_tables
 from .trainer import Trainer
 from .work_folder import WorkFolder, write_json
@@ -50,7 +50,7 @@ class Worker:
         engine_threads = max(1, self._threads // config.engine.tensor_parallel_size)
         self._config = replace(config, engine=replace(config.engine, cpu_threads=engine_threads))
         self._target, self._folder = Checkpoint(config.engine), WorkFolder(config.work_dir)
-        rank, workers, model = self._team.rank, self._team.size, self._target.architecture
+        rank, workers, model = self._team.rank, self._team.size, self._target.model_config
 
         self._longest = text_limit(config, self._target)
         tokenizer = Tokenizer(self._target.folder, self._target.max_model_len, config.chat_template)
@@ -104,7 +104,7 @@ class Worker:
         ledger, store = self._ledger, self._store
         while not (len(store) and store.has_held_out) or (self._written < 1 and not self._round_is_full):
             writer = self._writer = self._writer or self._start_writer()
-            intake, watch, tokens = Intake(store), Stopwatch(), writer.tokens_written
+            intake, watch, tokens = SampleIntake(store), Stopwatch(), writer.tokens_written
             for held_out in [] if store.has_held_out else self._questions.held_out():
                 writer.ask(held_out, held_out=True)
             while not self._is_interrupted() and self._must_go_on(writer, intake):
@@ -125,7 +125,7 @@ class Worker:
     def _round_is_full(self) -> bool:
         return self._ledger.round_bytes >= self._store.max_bytes
 
-    def _must_go_on(self, writer: Writer, intake: Intake) -> bool:
+    def _must_go_on(self, writer: Writer, intake: SampleIntake) -> bool:
         """However short the time, training needs a reply, and another that is held out."""
         return (self._written < 1 and not self._round_is_full) or len(intake.kinds | writer.kinds_begun) < 2
 
@@ -137,7 +137,7 @@ class Worker:
         self._ledger.loading_seconds += watch.total
         return writer
 
-    def _save_replies(self, intake: Intake, pace: float) -> None:
+    def _save_replies(self, intake: SampleIntake, pace: float) -> None:
         intake.flush()
         self._folder.write_ledger(self._team.rank, self._ledger)
         self._say(f"writing {self._written:4.0%}: {len(self._store)} replies, {pace:.0f} tokens/s")
@@ -159,7 +159,7 @@ class Worker:
         self._folder.write_ledger(self._team.rank, ledger)
         return self._written
 
-    def _train(self, until: float) -> Acceptance:
+    def _train(self, until: float) -> HeadAcceptance:
         """Up to that share of the training time. The first worker's clock decides for all."""
         trainer, budget = self._trainer, (1 - _WRITING_SHARE) * self._working_seconds
         watch, losses, period = Stopwatch(), list[float](), float(_SAVING_SECONDS)
@@ -181,7 +181,7 @@ class Worker:
                 self._review(progress, losses)
                 losses, period = [], max(_SAVING_SECONDS, reviewing.lap() / _SAVING_SHARE)
 
-    def _review(self, progress: float, losses: list[float]) -> Acceptance:
+    def _review(self, progress: float, losses: list[float]) -> HeadAcceptance:
         self._save_head()
         acceptance, loss = self._trainer.evaluate(), f", loss {fmean(losses):.3f}" if losses else ""
         self._say(f"training {progress:4.0%}: step {self._trainer.steps}{loss}, {acceptance}")
@@ -191,7 +191,7 @@ class Worker:
         if self._team.rank == 0:
             self._trainer.save(self._folder.checkpoint)
 
-    def _finish(self, acceptance: Acceptance) -> None:
+    def _finish(self, acceptance: HeadAcceptance) -> None:
         config, trainer = self._config, self._trainer
         export_head(trainer.head, self._tables.output, trainer.vocabulary, self._target, config.output)
         self._say(f"wrote {config.output}; timing it")

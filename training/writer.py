@@ -21,7 +21,7 @@ from ..workers.runner.torch_threads import one_torch_thread
 from .config import MAX_PROMPT_TOKENS, TrainingConfig
 from .questions import Question, Questions
 from .recorder import RecordingOps
-from .sample import Sample
+from .sample import TrainingSample
 
 _REQUEST = SamplingParams(temperature=0.9, top_k=0, top_p=1, min_p=0.03, min_tokens=4, max_tokens=64)
 _REPLY_TEMPERATURE = 0.7  # greedy replies would repeat themselves, and each other
@@ -44,7 +44,7 @@ class _Text:
 def text_limit(config: TrainingConfig, checkpoint: Checkpoint) -> int:
     """States are read back through the blocks of the KV, so a text stays within a sliding window."""
     longest = min(checkpoint.max_model_len, MAX_PROMPT_TOKENS + config.max_tokens)
-    return min(longest, checkpoint.architecture.kv_window or longest)
+    return min(longest, checkpoint.model_config.kv_window or longest)
 
 
 class Writer:
@@ -52,10 +52,10 @@ class Writer:
         self, config: TrainingConfig, questions: Questions, taps: tuple[int, ...], device: torch.device
     ) -> None:
         self._questions, self._max_tokens = questions, config.max_tokens
-        self._seats = step_limits(config.engine, device).seats
+        self._max_num_seqs = step_limits(config.engine, device).max_num_seqs
         settings = self._settings(config)
         checkpoint = Checkpoint(settings)
-        model, ops = checkpoint.architecture, ops_for(device, settings.cpu_threads or 1)
+        model, ops = checkpoint.model_config, ops_for(device, settings.cpu_threads or 1)
         slots = (settings.kv_cache_tokens or 0) + settings.block_size  # the engine adds a scratch block
         self._recorder = RecordingOps(ops, taps, len(model.windows), model.hidden_size, slots, settings.block_size)
         self._ranks = LocalRanks(settings, checkpoint) if checkpoint.layout.ranks > 1 else None
@@ -66,7 +66,7 @@ class Writer:
 
     @property
     def has_room(self) -> bool:
-        return len(self._open) < self._seats
+        return len(self._open) < self._max_num_seqs
 
     @property
     def kinds_begun(self) -> set[bool]:
@@ -91,11 +91,11 @@ class Writer:
         self._open[request.id] = _Text(question, list(question.tokens), first_own, held_out)
 
     @one_torch_thread()
-    def step(self) -> list[tuple[Sample, bool]]:
+    def step(self) -> list[tuple[TrainingSample, bool]]:
         """The texts that ended, each with whether it is held out."""
         updates = self._engine.step()
         self._recorder.keep_pass()
-        ended: list[tuple[Sample, bool]] = []
+        ended: list[tuple[TrainingSample, bool]] = []
         for update in updates:
             if text := self._open.get(update.id):
                 text.tokens += update.tokens
@@ -104,7 +104,7 @@ class Writer:
                     ended += self._end(self._open.pop(update.id), update.finish)
         return ended
 
-    def cut_short(self) -> list[tuple[Sample, bool]]:
+    def cut_short(self) -> list[tuple[TrainingSample, bool]]:
         """Stops every text, and gives the replies as far as they came."""
         cut = [sample for text in self._open.values() for sample in self._sample(text)]
         for request_id in self._open:
@@ -116,7 +116,7 @@ class Writer:
         if self._ranks:
             self._ranks.close()
 
-    def _end(self, text: _Text, finish: Finish) -> Iterator[tuple[Sample, bool]]:
+    def _end(self, text: _Text, finish: Finish) -> Iterator[tuple[TrainingSample, bool]]:
         if finish.reason == "error":
             raise StartupError(f"the model could not write a reply: {finish.message}")
         if text.question.opening:
@@ -124,10 +124,13 @@ class Writer:
             self.ask(self._questions.finished(text.question.opening, rest), text.held_out, text.first_own)
         yield from self._sample(text)
 
-    def _sample(self, text: _Text) -> Iterator[tuple[Sample, bool]]:
+    def _sample(self, text: _Text) -> Iterator[tuple[TrainingSample, bool]]:
         """One that was preempted has lost its states."""
         if text.has_reply and (states := self._recorder.states_of(text.tokens[:-1])) is not None:
-            yield Sample(torch.tensor(text.tokens), states, len(text.question.tokens), text.first_own), text.held_out
+            yield (
+                TrainingSample(torch.tensor(text.tokens), states, len(text.question.tokens), text.first_own),
+                text.held_out,
+            )
 
     def _settings(self, config: TrainingConfig) -> EngineConfig:
         longest = text_limit(config, Checkpoint(config.engine))
@@ -138,5 +141,5 @@ class Writer:
             enforce_eager=True,
             async_scheduling=False,
             max_model_len=longest,
-            kv_cache_tokens=config.engine.kv_cache_tokens or max(2 * longest, self._seats * usual),
+            kv_cache_tokens=config.engine.kv_cache_tokens or max(2 * longest, self._max_num_seqs * usual),
         )

@@ -31,7 +31,7 @@ class SoakPlan:
 
 
 @dataclass
-class Outcome:
+class SoakOutcome:
     sent: Counter[str] = field(default_factory=Counter)  # by the client's behaviour
     kills: int = 0
     accepted_tokens: int = 0
@@ -54,9 +54,9 @@ class Soak:
     """`kill` is given the status of a replica, and is called only while all of them are ready."""
 
     def __init__(self, url: str, plan: SoakPlan, kill: Callable[[Json], None]) -> None:
-        self._url, self._plan, self._kill, self.outcome = url, plan, kill, Outcome()
+        self._url, self._plan, self._kill, self.outcome = url, plan, kill, SoakOutcome()
 
-    async def run(self, on_start: Callable[[], None] = lambda: None) -> Outcome:
+    async def run(self, on_start: Callable[[], None] = lambda: None) -> SoakOutcome:
         rng, timeout = random.Random(self._plan.seed), aiohttp.ClientTimeout(_HANG_S)
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         async with aiohttp.ClientSession(self._url, connector=connector, timeout=timeout) as self._http:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..interface import Ops, RowLayout, Trees
+from ..interface import AttentionMetadata, Ops, Trees
 from .comparing import require_close
 from .specimens import TREE, Specimens, Stretch
 
@@ -22,7 +22,7 @@ class _Caches:
         shape, blocks = given.shape.kv_shape(_LAYERS), self._tables.numel()
         self.actual, self.expected = given.ops.allocate_kv(shape, blocks), reference.allocate_kv(shape, blocks)
 
-    def store(self, layer: int, *stretches: Stretch) -> tuple[RowLayout, Tensor, Tensor]:
+    def store(self, layer: int, *stretches: Stretch) -> tuple[AttentionMetadata, Tensor, Tensor]:
         """Returns the back end's queries, and then the reference's."""
         given, layout = self._given, self._given.layout(stretches, self._tables)
         qkv = given.activations(len(layout.positions), given.shape.qkv_width, _SHARPNESS)

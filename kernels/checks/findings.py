@@ -33,13 +33,13 @@ _LONGEST_DETAIL = 300
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     name: str
     ok: bool
     detail: str
 
 
-def check_kernels(ops: Ops, shape: KernelShape) -> list[Finding]:
+def check_kernels(ops: Ops, shape: KernelShape) -> list[CheckResult]:
     """A finding for each operation that the model uses. For a moment it holds two copies of the largest weight."""
     reference, checks = ReferenceOps(ops.device), _CHECKS | (_EXPERT_CHECKS if shape.experts else {})
     return [_finding(name, partial(check, Specimens(ops, shape), reference)) for name, check in checks.items()]
@@ -53,11 +53,11 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}"
 
 
-def _finding(name: str, check: Callable[[], None]) -> Finding:
+def _finding(name: str, check: Callable[[], None]) -> CheckResult:
     try:
         check()
     except Mismatch as mismatch:
-        return Finding(name, False, str(mismatch))
+        return CheckResult(name, False, str(mismatch))
     except Exception as error:
-        return Finding(name, False, one_line(error))
-    return Finding(name, True, "matches the reference")
+        return CheckResult(name, False, one_line(error))
+    return CheckResult(name, True, "matches the reference")

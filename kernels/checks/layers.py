@@ -2,7 +2,7 @@
 
 import torch
 
-from ..interface import LowRanks, Ops
+from ..interface import LoRAStack, Ops
 from .comparing import require_close, require_equal
 from .specimens import DISTINCT_ROWS, Specimens
 
@@ -38,7 +38,7 @@ def add_low_rank(given: Specimens, reference: Ops) -> None:
     inside = torch.arange(32, device=given.device)[:, None] < ranks[..., None, None]
     down, up = given.normal(2, 3, 32, inputs) * inside * inputs**-0.5, given.normal(2, 32, outputs) / 8
     bounds = given.ints([0, outputs // 2 + 1, outputs - 3, outputs])
-    stack = LowRanks(down.to(dtype), up.to(dtype), ranks, 1 + given.normal(2, 3) / 8, bounds)
+    stack = LoRAStack(down.to(dtype), up.to(dtype), ranks, 1 + given.normal(2, 3) / 8, bounds)
     for rows in _ROW_COUNTS:
         x, out = given.activations(rows, inputs), given.activations(rows, outputs)
         slots, expected = given.ints((row + 1) % 3 - 1 for row in range(rows)), out.to(torch.float32, copy=True)

@@ -15,16 +15,16 @@ _ROWS_FOR_EACH_SETTING = 4
 _CONTENDERS, _CONTENDER_GAP, _HOPELESS = 24, 0.125, -60
 _NEAR_TIE = 1e-3  # between two logits
 _DRAFTS = 4
-_CHANCE_TOLERANCE = 0.01  # more than the tail that a softmax may leave out
+_PROB_TOLERANCE = 0.01  # more than the tail that a softmax may leave out
 
 
 def sample(given: Specimens, reference: Ops) -> None:
-    logits, table, seats, positions = _sampled_rows(given)
+    logits, table, req_indices, positions = _sampled_rows(given)
     logits[-1, -1] = torch.nan
-    tokens = given.ops.sample(logits, table, seats, positions)
+    tokens = given.ops.sample(logits, table, req_indices, positions)
     # A token is right if the reference picks it too, once it gets the benefit of a near tie.
     favour = _NEAR_TIE * (tokens[:, None] == torch.arange(logits.shape[1], device=given.device))
-    require_equal("the tokens", tokens, reference.sample(logits.float() + favour, table, seats, positions))
+    require_equal("the tokens", tokens, reference.sample(logits.float() + favour, table, req_indices, positions))
 
 
 def log_normalizers(given: Specimens, reference: Ops) -> None:
@@ -35,15 +35,17 @@ def log_normalizers(given: Specimens, reference: Ops) -> None:
 
 
 def top_drafts(given: Specimens, reference: Ops) -> None:
-    logits, table, seats, positions = _sampled_rows(given, rows_for_each_setting=1)
+    logits, table, req_indices, positions = _sampled_rows(given, rows_for_each_setting=1)
     for token_ids in (None, given.shuffled(logits.shape[1])):
-        tokens, chances = given.ops.top_drafts(logits, table, seats, positions, token_ids, _DRAFTS)
-        ranked_tokens, ranked_chances = reference.top_drafts(logits, table, seats, positions, token_ids, 2 * _DRAFTS)
+        tokens, probs = given.ops.top_drafts(logits, table, req_indices, positions, token_ids, _DRAFTS)
+        ranked_tokens, ranked_probs = reference.top_drafts(
+            logits, table, req_indices, positions, token_ids, 2 * _DRAFTS
+        )
         # Near ties may swap places, so a token need only have the chance that its place should have.
-        chances_of_tokens = (ranked_chances[:, None] * (tokens[:, :, None] == ranked_tokens[:, None])).sum(2)
-        expected = ranked_chances[:, :_DRAFTS]
-        for name, actual in (("chances", chances), ("tokens", chances_of_tokens * (expected > 0))):
-            if not torch.allclose(actual, expected, rtol=_CHANCE_TOLERANCE, atol=1e-6):
+        probs_of_tokens = (ranked_probs[:, None] * (tokens[:, :, None] == ranked_tokens[:, None])).sum(2)
+        expected = ranked_probs[:, :_DRAFTS]
+        for name, actual in (("probs", probs), ("tokens", probs_of_tokens * (expected > 0))):
+            if not torch.allclose(actual, expected, rtol=_PROB_TOLERANCE, atol=1e-6):
                 raise Mismatch(f"the drafts' {name} differ")
 
 
@@ -78,8 +80,8 @@ def _sampled_rows(
     steps = (-_CONTENDER_GAP * torch.arange(count, device=given.device)).to(logits.dtype)
     for row in range(rows):
         logits[row, torch.linspace(0, vocab - 1, count).long().to(given.device)] = steps[given.shuffled(count)]
-    seats = given.ints(row % len(_SETTINGS) for row in range(rows))
-    return logits, given.sampling_table(_SETTINGS), seats, given.ints(range(9, 9 + rows))
+    req_indices = given.ints(row % len(_SETTINGS) for row in range(rows))
+    return logits, given.sampling_table(_SETTINGS), req_indices, given.ints(range(9, 9 + rows))
 
 
 def _grown(given: Specimens, ops: Ops) -> tuple[Candidates, Frontier]:
@@ -92,11 +94,11 @@ def _grown(given: Specimens, ops: Ops) -> tuple[Candidates, Frontier]:
     candidates = Candidates(
         tokens=table([5, 6, *spare], [7, 8, *spare]),
         parents=table([-1, 0, *[-1] * 10], [-1] * 12),
-        chances=table([8, 4, *spare], [2, 1, *spare]) / 16,
+        probs=table([8, 4, *spare], [2, 1, *spare]) / 16,
     )
     root = Frontier(table([-1], [-1]), table([0], [0]), table([0], [1]), table([0], [0]).long())
-    trust, tokens, chances = given.ints([2, 1]) / 2, table([4, 5, 9], [1, 2, 3]), table([9, 4, 2], [12, 3, 1]) / 16
-    frontier = ops.grow_trees(candidates, root, tokens, chances, trust, 2, 0, 2)
+    trust, tokens, probs = given.ints([2, 1]) / 2, table([4, 5, 9], [1, 2, 3]), table([9, 4, 2], [12, 3, 1]) / 16
+    frontier = ops.grow_trees(candidates, root, tokens, probs, trust, 2, 0, 2)
     tokens = table([6, 1, 2], [3, 4, 5], [1, 2, 3], [7, 8, 9])
-    chances = table([7, 5, 1], [13, 2, 1], [6, 5, 3], [15, 1, 0]) / 16
-    return candidates, ops.grow_trees(candidates, frontier, tokens, chances, trust, 5, 2, 2)
+    probs = table([7, 5, 1], [13, 2, 1], [6, 5, 3], [15, 1, 0]) / 16
+    return candidates, ops.grow_trees(candidates, frontier, tokens, probs, trust, 5, 2, 2)

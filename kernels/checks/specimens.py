@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..interface import HeadNorms, Ops, Quantized, RowLayout, SamplingTable, Weight
+from ..interface import AttentionMetadata, Ops, QKNorm, Quantized, SamplingTable, Weight
 from ..quantizing import EIGHT_BIT_TYPES, quantize
 from .shape import KernelShape
 
@@ -21,7 +21,7 @@ _DRAWN_NUMBERS = 65_521
 class Stretch:
     """One segment: `known` tokens from `start` on, then draft nodes, whose parents count from the root, 0."""
 
-    seat: int
+    req_index: int
     start: int
     known: int
     parents: tuple[int, ...] = ()
@@ -87,15 +87,15 @@ class Specimens:
         angles = torch.arange(positions)[:, None] * 10_000 ** -(torch.arange(0, width, 2) / width)
         return torch.cat([angles.cos(), angles.sin()], 1).to(self.device)
 
-    def head_norms(self) -> HeadNorms | None:
+    def head_norms(self) -> QKNorm | None:
         query, key = (1.3 + 0.2 * self.normal(self.shape.head_dim) for _ in range(2))
-        return HeadNorms(query, key, 1e-6) if self.shape.head_norms else None
+        return QKNorm(query, key, 1e-6) if self.shape.head_norms else None
 
-    def block_tables(self, seats: int, length: int) -> Tensor:
+    def block_tables(self, req_indices: int, length: int) -> Tensor:
         """They use the blocks from 0 to their number of entries."""
-        return self.shuffled(seats * -(-length // self.shape.block_size)).view(seats, -1)
+        return self.shuffled(req_indices * -(-length // self.shape.block_size)).view(req_indices, -1)
 
-    def layout(self, stretches: Sequence[Stretch], block_tables: Tensor) -> RowLayout:
+    def layout(self, stretches: Sequence[Stretch], block_tables: Tensor) -> AttentionMetadata:
         size, tables = self.shape.block_size, block_tables.tolist()
         positions, slots, ancestors = list[int](), list[int](), list[int]()
         for one in stretches:
@@ -104,16 +104,18 @@ class Specimens:
                 masks.append(masks[parent] | 1 << node)
             positions += [*range(one.start, end), *(end - 1 + mask.bit_count() for mask in masks[1:])]
             ancestors += [0] * one.known + masks[1:]
-            slots += [tables[one.seat][at // size] * size + at % size for at in range(one.start, end + len(masks) - 1)]
+            slots += [
+                tables[one.req_index][at // size] * size + at % size for at in range(one.start, end + len(masks) - 1)
+            ]
         rows = [one.known + len(one.parents) for one in stretches]
-        return RowLayout(
+        return AttentionMetadata(
             positions=self.ints(positions),
             slots=self.ints(slots),
             ancestors=self.ints(ancestors, torch.int64),
             row_starts=self.ints(accumulate(rows, initial=0)),
             kv_starts=self.ints(one.start for one in stretches),
             tree_starts=self.ints(one.start + one.known for one in stretches),
-            seats=self.ints(one.seat for one in stretches),
+            req_indices=self.ints(one.req_index for one in stretches),
             block_tables=block_tables,
             max_segment_rows=max(rows),
             max_kv_length=max(one.start + count for one, count in zip(stretches, rows, strict=True)),

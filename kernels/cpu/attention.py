@@ -39,9 +39,30 @@ def tokens_per_task(row_heads: int, group: int, threads: int) -> int:
 @kernel(FLOATS, FLOATS, STORED, INTS, LONGS, *[INTS] * 6, *[INT] * 11)
 def attend(task: int, arguments: Pointer) -> None:
     """There is a task for each KV head and row. One row in `task_tokens` does the work of those after it."""
-    (out, queries, cache, positions, ancestors, row_starts, kv_starts, tree_starts, seats, block_tables, first_keys,
-     has_first_keys, table_width, rows, segments, task_tokens, group, kv_heads, head_dim, block_size, item_size,
-     window) = arguments[0]  # fmt: skip
+    (
+        out,
+        queries,
+        cache,
+        positions,
+        ancestors,
+        row_starts,
+        kv_starts,
+        tree_starts,
+        req_indices,
+        block_tables,
+        first_keys,
+        has_first_keys,
+        table_width,
+        rows,
+        segments,
+        task_tokens,
+        group,
+        kv_heads,
+        head_dim,
+        block_size,
+        item_size,
+        window,
+    ) = arguments[0]
     head, row = divmod(task, rows)
     segment = _segment_of(row, row_starts, segments)
     if (row - row_starts[segment]) % task_tokens:
@@ -54,7 +75,7 @@ def attend(task: int, arguments: Pointer) -> None:
     earliest = min(positions[row], tree_starts[segment])
     first_key = np.int64(first_keys[segment] if has_first_keys else 0)
     origin = _first_seen(earliest, window, first_key) // block_size * block_size
-    table = advance(block_tables, seats[segment] * table_width + origin // block_size)
+    table = advance(block_tables, req_indices[segment] * table_width + origin // block_size)
     end = kv_starts[segment] + row - row_starts[segment] + tokens
     if end <= tree_starts[segment]:  # padding rows stay at position 0, and may outnumber their table's slots
         end = positions[row + tokens - 1] + 1
@@ -74,9 +95,18 @@ def attend(task: int, arguments: Pointer) -> None:
 
     _score(lanes, value_rows, pages, table, blocks, kv_heads, head_dim, block_size, item_size)
     _mix_values(
-        lanes, totals, pages, value_rows, advance(positions, row), advance(ancestors, row), group,
-        tree_starts[segment] - origin, origin, window, first_key,
-    )  # fmt: skip
+        lanes,
+        totals,
+        pages,
+        value_rows,
+        advance(positions, row),
+        advance(ancestors, row),
+        group,
+        tree_starts[segment] - origin,
+        origin,
+        window,
+        first_key,
+    )
     for lane in range(count):
         target = advance(out, ((row + lane // group) * kv_heads + head) * token_width + lane % group * head_dim)
         for index in range(head_dim):
@@ -86,9 +116,16 @@ def attend(task: int, arguments: Pointer) -> None:
 
 @called
 def _score(
-    lanes: _Lanes, value_rows: Pointer, pages: Pointer, table: Pointer,
-    blocks: int, kv_heads: int, head_dim: int, block_size: int, item_size: int,
-) -> None:  # fmt: skip
+    lanes: _Lanes,
+    value_rows: Pointer,
+    pages: Pointer,
+    table: Pointer,
+    blocks: int,
+    kv_heads: int,
+    head_dim: int,
+    block_size: int,
+    item_size: int,
+) -> None:
     """Score every lane against every slot of the blocks, and note where each slot's value lies."""
     key_stride, values_at, value_stride, page_size = native_page_layout(head_dim, block_size)
     tiles = -(-lanes.total // TILE_ROWS)
@@ -105,17 +142,34 @@ def _score(
                 lane = tile * TILE_ROWS
                 scores = advance(lanes.scores, lane * lanes.stride + block * block_size + column)
                 narrow_tile(
-                    min(TILE_ROWS, lanes.total - lane), scores, lanes.stride, False,
-                    advance(lanes.queries, lane * head_dim), head_dim, advance(pages, page_at + column), key_stride,
-                    head_dim, advance(next_page, share * tile), step,
-                )  # fmt: skip
+                    min(TILE_ROWS, lanes.total - lane),
+                    scores,
+                    lanes.stride,
+                    False,
+                    advance(lanes.queries, lane * head_dim),
+                    head_dim,
+                    advance(pages, page_at + column),
+                    key_stride,
+                    head_dim,
+                    advance(next_page, share * tile),
+                    step,
+                )
 
 
 @called
 def _mix_values(
-    lanes: _Lanes, totals: Pointer, pages: Pointer, value_rows: Pointer, positions: Pointer, ancestors: Pointer,
-    group: int, tree_start: int, origin: int, window: int, first_key: int,
-) -> None:  # fmt: skip
+    lanes: _Lanes,
+    totals: Pointer,
+    pages: Pointer,
+    value_rows: Pointer,
+    positions: Pointer,
+    ancestors: Pointer,
+    group: int,
+    tree_start: int,
+    origin: int,
+    window: int,
+    first_key: int,
+) -> None:
     """The keys that all the tokens see are summed for all at once. Each sums those before and after by itself."""
     tokens, path_rows = lanes.total // group, advance(value_rows, lanes.stride)
     shared_first = 0
@@ -183,11 +237,29 @@ def _add_values(
             weights = advance(lanes.scores, lane * lanes.stride + start)
             for column in range(0, wide_end, WIDE):
                 wide_tile(
-                    height, advance(sums, column), lanes.width, True, weights, lanes.stride, advance(pages, column),
-                    offsets, depth, sums, 0,
-                )  # fmt: skip
+                    height,
+                    advance(sums, column),
+                    lanes.width,
+                    True,
+                    weights,
+                    lanes.stride,
+                    advance(pages, column),
+                    offsets,
+                    depth,
+                    sums,
+                    0,
+                )
             if WIDE > NARROW and wide_end < lanes.width:
                 narrow_tile(
-                    height, advance(sums, wide_end), lanes.width, True, weights, lanes.stride, advance(pages, wide_end),
-                    offsets, depth, sums, 0,
-                )  # fmt: skip
+                    height,
+                    advance(sums, wide_end),
+                    lanes.width,
+                    True,
+                    weights,
+                    lanes.stride,
+                    advance(pages, wide_end),
+                    offsets,
+                    depth,
+                    sums,
+                    0,
+                )

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, float32
 
 from ..interface import (
+    AttentionMetadata,
     Candidates,
     Experts,
     Frontier,
-    HeadNorms,
     KVCache,
     KVShape,
-    LowRanks,
+    LoRAStack,
     Matrix,
+    QKNorm,
     Routing,
-    RowLayout,
     SamplingTable,
     Trees,
     Weight,
@@ -71,26 +71,44 @@ class NumbaOps:
         block_rows, task_panels = matmul.task_shape(inputs)
         tasks = -(-rows // block_rows) * -(-panels // task_panels)
         self._run(
-            matmul.multiply, packed.dtype, tasks, out.data_ptr(), x.data_ptr(), rows, panels, block_rows, task_panels,
+            matmul.multiply,
+            packed.dtype,
+            tasks,
+            out.data_ptr(),
+            x.data_ptr(),
+            rows,
+            panels,
+            block_rows,
+            task_panels,
             *panel_fields(packed, weight.scales, inputs),
-        )  # fmt: skip
+        )
         return out
 
-    def add_low_rank(self, out: Tensor, x: Tensor, stack: LowRanks, slots: Tensor) -> None:
+    def add_low_rank(self, out: Tensor, x: Tensor, stack: LoRAStack, slots: Tensor) -> None:
         self._run(
-            low_rank.add_low_rank, stack.down.dtype, x.shape[0],
+            low_rank.add_low_rank,
+            stack.down.dtype,
+            x.shape[0],
             *_addresses(out, x, slots, stack.down, stack.up, stack.ranks, stack.scales, stack.bounds),
             *stack.down.shape[1:],
-        )  # fmt: skip
+        )
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         rows, width = residual.shape
         out = torch.empty_like(residual)
         addend = 0 if update is None else update.data_ptr()
         self._run(
-            elementwise.add_rms_norm, float32, rows,
-            out.data_ptr(), residual.data_ptr(), addend, addend != 0, weight.data_ptr(), width, eps,
-        )  # fmt: skip
+            elementwise.add_rms_norm,
+            float32,
+            rows,
+            out.data_ptr(),
+            residual.data_ptr(),
+            addend,
+            addend != 0,
+            weight.data_ptr(),
+            width,
+            eps,
+        )
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
@@ -105,10 +123,20 @@ class NumbaOps:
         ids = torch.empty(rows, routing.top_k, dtype=torch.int32)
         weights = torch.empty(rows, routing.top_k, dtype=float32)
         self._run(
-            choosing.choose_experts, float32, rows, *_addresses(ids, weights, logits), stride,
-            *_optional(bias), router.outputs,
-            routing.top_k, routing.sigmoid, routing.normalize, routing.scale, routing.groups, routing.top_groups,
-        )  # fmt: skip
+            choosing.choose_experts,
+            float32,
+            rows,
+            *_addresses(ids, weights, logits),
+            stride,
+            *_optional(bias),
+            router.outputs,
+            routing.top_k,
+            routing.sigmoid,
+            routing.normalize,
+            routing.scale,
+            routing.groups,
+            routing.top_groups,
+        )
         return ids, weights
 
     def mix_experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, first: int) -> Tensor:
@@ -117,9 +145,15 @@ class NumbaOps:
         places, sizes = torch.empty_like(ids), torch.empty(2, dtype=torch.int32)
         blocks = torch.empty(rows * top_k, mixture.BLOCK_FIELDS, dtype=torch.int32)
         self._run(
-            mixture.sort_pairs, float32, 1, *_addresses(places, blocks, sizes, ids),
-            rows * top_k, first, experts.count, min(up_rows, down_rows),
-        )  # fmt: skip
+            mixture.sort_pairs,
+            float32,
+            1,
+            *_addresses(places, blocks, sizes, ids),
+            rows * top_k,
+            first,
+            experts.count,
+            min(up_rows, down_rows),
+        )
         pairs, used_blocks = sizes.tolist()
 
         width = matmul.panel_width(dtype)
@@ -132,47 +166,79 @@ class NumbaOps:
             (mixture.down, wide, activations, experts.down, experts.down_scales, hidden, inner, down_panels),
         ):
             self._run(
-                kernel, dtype, used_blocks * -(-outputs // (width * task_panels)),
-                *_addresses(target, source, blocks), outputs, task_panels, *panel_fields(stack, scales, inputs),
-            )  # fmt: skip
+                kernel,
+                dtype,
+                used_blocks * -(-outputs // (width * task_panels)),
+                *_addresses(target, source, blocks),
+                outputs,
+                task_panels,
+                *panel_fields(stack, scales, inputs),
+            )
         out = torch.empty_like(x)
         self._run(mixture.sum_choices, float32, rows, *_addresses(out, wide, places, weights), top_k, hidden, stride)
         return out
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, norms: HeadNorms | None, layout: RowLayout, cache: KVCache, layer: int
+        self, qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
     ) -> Tensor:
         (rows, width), shape = qkv.shape, cache.shape
         query_heads = width // shape.head_dim - 2 * shape.heads
         out = torch.empty(rows, query_heads * shape.head_dim, dtype=float32)
         norm = (0, 0, False, 0.0) if norms is None else (norms.query.data_ptr(), norms.key.data_ptr(), True, norms.eps)
         self._run(
-            pages.rotate_and_store, shape.dtype, rows,
-            out.data_ptr(), qkv.data_ptr(), cos_sin.data_ptr(), layout.positions.data_ptr(), layout.slots.data_ptr(),
-            *norm, _layer_address(cache, layer), query_heads, shape.heads, shape.head_dim, cos_sin.shape[1],
+            pages.rotate_and_store,
+            shape.dtype,
+            rows,
+            out.data_ptr(),
+            qkv.data_ptr(),
+            cos_sin.data_ptr(),
+            layout.positions.data_ptr(),
+            layout.slots.data_ptr(),
+            *norm,
+            _layer_address(cache, layer),
+            query_heads,
+            shape.heads,
+            shape.head_dim,
+            cos_sin.shape[1],
             shape.block_size,
-        )  # fmt: skip
+        )
         return out
 
-    def attend(self, queries: Tensor, layout: RowLayout, cache: KVCache, layer: int, window: int) -> Tensor:
+    def attend(self, queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int) -> Tensor:
         (rows, width), shape = queries.shape, cache.shape
         out, group = torch.empty_like(queries), width // (shape.heads * shape.head_dim)
         self._run(
-            attention.attend, shape.dtype, rows * shape.heads,
-            out.data_ptr(), queries.data_ptr(), _layer_address(cache, layer),
-            layout.positions.data_ptr(), layout.ancestors.data_ptr(), layout.row_starts.data_ptr(),
-            layout.kv_starts.data_ptr(), layout.tree_starts.data_ptr(), layout.seats.data_ptr(),
-            layout.block_tables.data_ptr(), *_optional(layout.first_keys),
-            layout.block_tables.stride(0), rows, layout.seats.shape[0],
+            attention.attend,
+            shape.dtype,
+            rows * shape.heads,
+            out.data_ptr(),
+            queries.data_ptr(),
+            _layer_address(cache, layer),
+            layout.positions.data_ptr(),
+            layout.ancestors.data_ptr(),
+            layout.row_starts.data_ptr(),
+            layout.kv_starts.data_ptr(),
+            layout.tree_starts.data_ptr(),
+            layout.req_indices.data_ptr(),
+            layout.block_tables.data_ptr(),
+            *_optional(layout.first_keys),
+            layout.block_tables.stride(0),
+            rows,
+            layout.req_indices.shape[0],
             attention.tokens_per_task(rows * shape.heads, group, self._threads),
-            group, shape.heads, shape.head_dim, shape.block_size, shape.dtype.itemsize, window,
-        )  # fmt: skip
+            group,
+            shape.heads,
+            shape.head_dim,
+            shape.block_size,
+            shape.dtype.itemsize,
+            window,
+        )
         return out
 
-    def sample(self, logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor) -> Tensor:
+    def sample(self, logits: Tensor, table: SamplingTable, req_indices: Tensor, positions: Tensor) -> Tensor:
         rows, size = logits.shape
         out = torch.empty(rows, dtype=torch.int32)
-        columns = (seats, positions, table.temperature, table.top_k, table.top_p, table.min_p, table.noise_keys)
+        columns = (req_indices, positions, table.temperature, table.top_k, table.top_p, table.min_p, table.noise_keys)
         self._run(sampling.sample, float32, rows, out.data_ptr(), logits.data_ptr(), size, *_addresses(*columns))
         return out
 
@@ -183,37 +249,61 @@ class NumbaOps:
         return out
 
     def top_drafts(
-        self, logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor, token_ids: Tensor | None,
+        self,
+        logits: Tensor,
+        table: SamplingTable,
+        req_indices: Tensor,
+        positions: Tensor,
+        token_ids: Tensor | None,
         count: int,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    ) -> tuple[Tensor, Tensor]:
         rows, size = logits.shape
-        tokens, chances = torch.empty(rows, count, dtype=torch.int32), torch.empty(rows, count, dtype=float32)
-        columns = (seats, positions, table.temperature, table.top_k, table.top_p, table.min_p, table.noise_keys)
+        tokens, probs = torch.empty(rows, count, dtype=torch.int32), torch.empty(rows, count, dtype=float32)
+        columns = (req_indices, positions, table.temperature, table.top_k, table.top_p, table.min_p, table.noise_keys)
         self._run(
-            drafting.top_drafts, float32, rows,
-            *_addresses(tokens, chances, logits, *columns), *_optional(token_ids), size, count,
-        )  # fmt: skip
-        return tokens, chances
+            drafting.top_drafts,
+            float32,
+            rows,
+            *_addresses(tokens, probs, logits, *columns),
+            *_optional(token_ids),
+            size,
+            count,
+        )
+        return tokens, probs
 
     def grow_trees(
-        self, candidates: Candidates, frontier: Frontier, tokens: Tensor, chances: Tensor, trust: Tensor,
-        first_column: int, first_node: int, width: int,
-    ) -> Frontier:  # fmt: skip
+        self,
+        candidates: Candidates,
+        frontier: Frontier,
+        tokens: Tensor,
+        probs: Tensor,
+        trust: Tensor,
+        first_column: int,
+        first_node: int,
+        width: int,
+    ) -> Frontier:
         (trees, places), count, columns = frontier.columns.shape, tokens.shape[1], candidates.tokens.shape[1]
         if not width <= places * count <= columns - first_column:  # the kernel checks no bounds
             raise ValueError(f"cannot keep {width} of {places * count} children in columns {first_column} to {columns}")
         fields = [torch.empty(trees, width, dtype=dtype) for dtype in (*[torch.int32] * 3, torch.int64)]
         self._run(
-            growing.grow, float32, trees,
-            *_addresses(*fields, candidates.tokens, candidates.parents, candidates.chances),
-            *_addresses(frontier.columns, frontier.ancestors, tokens, chances, trust),
-            columns, places, count, first_column, first_node, width,
-        )  # fmt: skip
+            growing.grow,
+            float32,
+            trees,
+            *_addresses(*fields, candidates.tokens, candidates.parents, candidates.probs),
+            *_addresses(frontier.columns, frontier.ancestors, tokens, probs, trust),
+            columns,
+            places,
+            count,
+            first_column,
+            first_node,
+            width,
+        )
         return Frontier(*fields)
 
     def fill_trees(self, candidates: Candidates, counts: Tensor, starts: Tensor, size: int) -> Tensor:
         out = torch.empty(5, size, dtype=torch.int64)
-        addresses = _addresses(out, candidates.tokens, candidates.parents, candidates.chances, counts, starts)
+        addresses = _addresses(out, candidates.tokens, candidates.parents, candidates.probs, counts, starts)
         self._run(growing.fill, float32, counts.shape[0], *addresses, candidates.tokens.shape[1], size)
         return out
 
@@ -226,9 +316,16 @@ class NumbaOps:
     def compact_kv(self, cache: KVCache, trees: Trees, paths: Tensor) -> None:
         shape = cache.shape
         self._run(
-            pages.compact, shape.dtype, shape.layers, *_addresses(cache.data, trees.starts, trees.slots, paths),
-            trees.starts.shape[0] - 1, cache.data.shape[1], shape.heads, shape.head_dim, shape.block_size,
-        )  # fmt: skip
+            pages.compact,
+            shape.dtype,
+            shape.layers,
+            *_addresses(cache.data, trees.starts, trees.slots, paths),
+            trees.starts.shape[0] - 1,
+            cache.data.shape[1],
+            shape.heads,
+            shape.head_dim,
+            shape.block_size,
+        )
 
 
 def _addresses(*tensors: Tensor) -> list[int]:

@@ -13,8 +13,9 @@ _WORST = np.float32(-1e30)  # stands for NaN: it can still be chosen, and the su
 
 @kernel(INTS, FLOATS, FLOATS, INT, FLOATS, INT, INT, INT, INT, INT, REAL, INT, INT)
 def choose_experts(row: int, arguments: Pointer) -> None:
-    (ids, weights, logits, stride, bias, has_bias, experts,
-     top_k, sigmoid, normalize, scale, groups, top_groups) = arguments[0]  # fmt: skip
+    (ids, weights, logits, stride, bias, has_bias, experts, top_k, sigmoid, normalize, scale, groups, top_groups) = (
+        arguments[0]
+    )
     ids, weights, scores = advance(ids, row * top_k), advance(weights, row * top_k), advance(logits, row * stride)
     _score(scores, experts, sigmoid)
     scratch = np.empty(experts + groups, np.float32)

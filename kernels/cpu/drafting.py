@@ -31,16 +31,30 @@ class _Row(NamedTuple):
 
 @kernel(INTS, FLOATS, FLOATS, INTS, INTS, FLOATS, INTS, FLOATS, FLOATS, LONGS, INTS, INT, INT, INT)
 def top_drafts(task: int, arguments: Pointer) -> None:
-    (tokens, chances, logits, seats, positions, temperatures, top_ks, top_ps, min_ps, noise_keys,
-     token_ids, has_ids, size, count) = arguments[0]  # fmt: skip
-    tokens, chances = advance(tokens, task * count), advance(chances, task * count)
+    (
+        tokens,
+        probs,
+        logits,
+        req_indices,
+        positions,
+        temperatures,
+        top_ks,
+        top_ps,
+        min_ps,
+        noise_keys,
+        token_ids,
+        has_ids,
+        size,
+        count,
+    ) = arguments[0]
+    tokens, probs = advance(tokens, task * count), advance(probs, task * count)
     for place in range(count):
-        tokens[place] = chances[place] = 0
-    logits, seat = advance(logits, task * size), seats[task]
-    top, temperature = peak_of(logits, size), temperatures[seat]
+        tokens[place] = probs[place] = 0
+    logits, req_index = advance(logits, task * size), req_indices[task]
+    top, temperature = peak_of(logits, size), temperatures[req_index]
     if not np.isfinite(top):
         return
-    row = _Row(logits, top, temperature, row_keys(noise_keys[seat], positions[task]), token_ids, has_ids)
+    row = _Row(logits, top, temperature, row_keys(noise_keys[req_index], positions[task]), token_ids, has_ids)
 
     floats, shortlist = np.empty(size, np.float32), np.empty(size, np.int32)
     scores = start_of(floats)
@@ -50,7 +64,9 @@ def top_drafts(task: int, arguments: Pointer) -> None:
     else:
         for column in range(size):
             scores[column] = (logits[column] - top) / temperature
-        _bound_scores(scores, size, lowest_kept(scores, size, top_ks[seat], top_ps[seat], min_ps[seat]), row)
+        _bound_scores(
+            scores, size, lowest_kept(scores, size, top_ks[req_index], top_ps[req_index], min_ps[req_index]), row
+        )
     length = find_from(start_of(shortlist), _lowest_needed(scores, size, tokens, count, row), scores, size)
 
     for index in range(length):
@@ -61,7 +77,7 @@ def top_drafts(task: int, arguments: Pointer) -> None:
         scores[index] = exp((scores[index] - best) * np.float32(DRAFT_SHARPNESS))
     total = sum_of(scores, length)
     for place in range(found):
-        tokens[place], chances[place] = _token(row, shortlist[tokens[place]]), scores[tokens[place]] / total
+        tokens[place], probs[place] = _token(row, shortlist[tokens[place]]), scores[tokens[place]] / total
     floats[0] = shortlist[0] = 0  # Numba frees an array after its last use, which a pointer is not
 
 

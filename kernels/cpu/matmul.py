@@ -52,10 +52,14 @@ def multiply(task: int, arguments: Pointer) -> None:
     block, part = divmod(task, -(-panels // task_panels))
     row, first, width = block * block_rows, part * task_panels, width_of(weights)
     multiply_panels(
-        advance(out, (row * panels + first) * width), panels * width, advance(x, row * inputs),
-        min(block_rows, rows - row), Panels(weights, scales, group, inputs, item_size), first,
+        advance(out, (row * panels + first) * width),
+        panels * width,
+        advance(x, row * inputs),
+        min(block_rows, rows - row),
+        Panels(weights, scales, group, inputs, item_size),
+        first,
         min(task_panels, panels - first),
-    )  # fmt: skip
+    )
 
 
 @pasted
@@ -103,9 +107,19 @@ def _multiply_int8_panel(out: Pointer, out_stride: int, x: Pointer, rows: int, m
             while start < inputs:
                 depth = min(group, inputs - start)
                 int8_tile(
-                    count, whole, target, out_stride, start > 0, advance(x, row * inputs + start), inputs,
-                    advance(panel, start * INT8_WIDE + column), scale, depth, ahead, step,
-                )  # fmt: skip
+                    count,
+                    whole,
+                    target,
+                    out_stride,
+                    start > 0,
+                    advance(x, row * inputs + start),
+                    inputs,
+                    advance(panel, start * INT8_WIDE + column),
+                    scale,
+                    depth,
+                    ahead,
+                    step,
+                )
                 start, scale, ahead = start + depth, advance(scale, INT8_WIDE), advance(ahead, depth * step)
         row += count
 

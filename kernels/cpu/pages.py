@@ -24,8 +24,23 @@ native_page_layout = inlined(page_layout)
 
 @kernel(FLOATS, FLOATS, FLOATS, INTS, INTS, FLOATS, FLOATS, INT, REAL, STORED, INT, INT, INT, INT, INT)
 def rotate_and_store(row: int, arguments: Pointer) -> None:
-    (out, qkv, cos_sin, positions, slots, query_norm, key_norm, has_norms, eps,
-     cache, query_heads, kv_heads, head_dim, rotary_dim, block_size) = arguments[0]  # fmt: skip
+    (
+        out,
+        qkv,
+        cos_sin,
+        positions,
+        slots,
+        query_norm,
+        key_norm,
+        has_norms,
+        eps,
+        cache,
+        query_heads,
+        kv_heads,
+        head_dim,
+        rotary_dim,
+        block_size,
+    ) = arguments[0]
     key_stride, values_at, value_stride, page_size = native_page_layout(head_dim, block_size)
     heads = advance(qkv, row * (query_heads + 2 * kv_heads) * head_dim)
     half = rotary_dim // 2

@@ -14,13 +14,13 @@ from .scalars import advance, exp, largest, start_of
 
 @kernel(INTS, FLOATS, INT, INTS, INTS, FLOATS, INTS, FLOATS, FLOATS, LONGS)
 def sample(row: int, arguments: Pointer) -> None:
-    out, logits, size, seats, positions, temperatures, top_ks, top_ps, min_ps, noise_keys = arguments[0]
-    logits, seat = advance(logits, row * size), seats[row]
+    out, logits, size, req_indices, positions, temperatures, top_ks, top_ps, min_ps, noise_keys = arguments[0]
+    logits, req_index = advance(logits, row * size), req_indices[row]
     top = peak_of(logits, size)
     if not np.isfinite(top):
         out[row] = NO_TOKEN
         return
-    if temperatures[seat] == 0:
+    if temperatures[req_index] == 0:
         token = 0
         while logits[token] != top:
             token += 1
@@ -30,9 +30,9 @@ def sample(row: int, arguments: Pointer) -> None:
     scratch = np.empty(size, np.float32)
     scores = start_of(scratch)
     for token in range(size):
-        scores[token] = (logits[token] - top) / temperatures[seat]
-    cutoff = lowest_kept(scores, size, top_ks[seat], top_ps[seat], min_ps[seat])
-    out[row] = _noisy_argmax(scores, size, cutoff, noise_keys[seat], positions[row])
+        scores[token] = (logits[token] - top) / temperatures[req_index]
+    cutoff = lowest_kept(scores, size, top_ks[req_index], top_ps[req_index], min_ps[req_index])
+    out[row] = _noisy_argmax(scores, size, cutoff, noise_keys[req_index], positions[row])
     scratch[0] = 0  # Numba frees an array after its last use, which a pointer is not
 
 

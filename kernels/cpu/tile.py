@@ -191,9 +191,20 @@ def is_int8(typer: Any, pointer: Any) -> Any:
 
 @intrinsic
 def int8_tile(
-    typer: Any, rows: Any, whole: Any, out: Any, out_stride: Any, add: Any, x: Any, x_stride: Any, panel: Any,
-    scales: Any, depth: Any, ahead: Any, ahead_step: Any,
-) -> Any:  # fmt: skip
+    typer: Any,
+    rows: Any,
+    whole: Any,
+    out: Any,
+    out_stride: Any,
+    add: Any,
+    x: Any,
+    x_stride: Any,
+    panel: Any,
+    scales: Any,
+    depth: Any,
+    ahead: Any,
+    ahead_step: Any,
+) -> Any:
     """out[:rows, :width] = x[:rows, :depth] @ panel[:depth, :width] * scales[:width], plus `out` itself if `add`.
 
     The panel's stride is INT8_WIDE. So is the width if `whole`, and else it is WIDE. It prefetches as the others do.

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import KVCache, RowLayout
+from ..interface import AttentionMetadata, KVCache
 from .attention_arguments import CHANGING_GRID, CHANGING_INPUTS, NO_WINDOW, grid_arguments, input_arguments
 from .attention_plan import MOST_SPLITS, SPLIT_GRAIN, plan_launches
 from .attention_tiles import (
@@ -29,7 +29,9 @@ _NODE_TILE = 32
 _INFINITY = tl.constexpr(float("inf"))
 
 
-def attend(queries: Tensor, layout: RowLayout, cache: KVCache, layer: int, window: int, tuning: Tuning) -> Tensor:
+def attend(
+    queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int, tuning: Tuning
+) -> Tensor:
     shape = cache.shape
     group = queries.shape[1] // (shape.heads * shape.head_dim)
     inputs = input_arguments(queries, layout, cache, layer, window)
@@ -62,7 +64,7 @@ def _attend(
     ancestors: tl.tensor,
     tree_starts: tl.tensor,
     first_keys: tl.tensor,
-    seats: tl.tensor,
+    req_indices: tl.tensor,
     block_tables: tl.tensor,
     table_stride: tl.int32,
     window: tl.int32,
@@ -99,7 +101,7 @@ def _attend(
     position = tl.load(positions + rows)
     oldest = position - window + 1
     tree_start = tl.load(tree_starts + segment)
-    table = block_tables + tl.load(seats + segment).to(tl.int64) * table_stride
+    table = block_tables + tl.load(req_indices + segment).to(tl.int64) * table_stride
     if first_keys is None:
         oldest = tl.maximum(oldest, 0)
         peak, total, output = empty_softmax(LANES, DIM_TILE)

@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..interface import KVCache, KVShape, RowLayout
+from ..interface import AttentionMetadata, KVCache, KVShape
 from .attention_plan import Launch
 
 NO_WINDOW = 2**30
@@ -18,14 +18,16 @@ CHANGING_INPUTS = [
     "ancestors",
     "tree_starts",
     "first_keys",
-    "seats",
+    "req_indices",
     "block_tables",
     "table_stride",
     "window",
 ]
 
 
-def input_arguments(queries: Tensor, layout: RowLayout, cache: KVCache, layer: int, window: int) -> dict[str, Any]:
+def input_arguments(
+    queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int
+) -> dict[str, Any]:
     keys, values = cache.data[layer]
     return {
         "queries": queries,
@@ -35,7 +37,7 @@ def input_arguments(queries: Tensor, layout: RowLayout, cache: KVCache, layer: i
         "ancestors": layout.ancestors,
         "tree_starts": layout.tree_starts,
         "first_keys": layout.first_keys,
-        "seats": layout.seats,
+        "req_indices": layout.req_indices,
         "block_tables": layout.block_tables,
         "table_stride": layout.block_tables.stride(0),
         "window": window or NO_WINDOW,
@@ -44,7 +46,9 @@ def input_arguments(queries: Tensor, layout: RowLayout, cache: KVCache, layer: i
     }
 
 
-def grid_arguments(out: Tensor, layout: RowLayout, shape: KVShape, group: int, launch: Launch) -> dict[str, Any]:
+def grid_arguments(
+    out: Tensor, layout: AttentionMetadata, shape: KVShape, group: int, launch: Launch
+) -> dict[str, Any]:
     """What a launch shares with the one that merges its splits."""
     parts = launch.tiles * shape.heads * launch.tile.lanes * launch.splits if launch.splits > 1 else 0
     return {
@@ -53,7 +57,7 @@ def grid_arguments(out: Tensor, layout: RowLayout, shape: KVShape, group: int, l
         "part_peaks": out.new_empty(parts, dtype=torch.float32),
         "part_totals": out.new_empty(parts, dtype=torch.float32),
         "row_starts": layout.row_starts,
-        "segments": len(layout.seats),
+        "segments": len(layout.req_indices),
         "above": launch.above,
         "up_to": launch.up_to,
         "KV_HEADS": shape.heads,

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 import triton
 
-from ..interface import KVShape, RowLayout
+from ..interface import AttentionMetadata, KVShape
 from .tuning import AttentionTile, Tuning
 
 NARROW_LANES = 16  # the fewest rows that tensor cores multiply
@@ -36,10 +36,10 @@ class Launch:
 
 
 def plan_launches(
-    layout: RowLayout, shape: KVShape, dtype: torch.dtype, group: int, window: int, tuning: Tuning
+    layout: AttentionMetadata, shape: KVShape, dtype: torch.dtype, group: int, window: int, tuning: Tuning
 ) -> list[Launch]:
     """Decodes take narrow tiles, and the rest wide ones. A small batch is not worth two launches."""
-    rows, segments = len(layout.positions), len(layout.seats)
+    rows, segments = len(layout.positions), len(layout.req_indices)
     longest_span = min(layout.max_kv_length, window + layout.max_segment_rows)
     most_splits = min(MOST_SPLITS, triton.cdiv(longest_span, SPLIT_GRAIN))
 
@@ -63,18 +63,20 @@ def plan_launches(
     return [wide]
 
 
-def plan_invariant_launch(layout: RowLayout, shape: KVShape, dtype: torch.dtype, group: int, tuning: Tuning) -> Launch:
+def plan_invariant_launch(
+    layout: AttentionMetadata, shape: KVShape, dtype: torch.dtype, group: int, tuning: Tuning
+) -> Launch:
     """One tile for every batch, since its shape decides the order in which a GPU sums along a row."""
     tile = _fitted(tuning.verify, shape, dtype)
     tiles = _most_tiles(layout, group, tile)
-    busy_tiles = max(len(layout.seats), len(layout.positions) * group // tile.lanes)
+    busy_tiles = max(len(layout.req_indices), len(layout.positions) * group // tile.lanes)
     return Launch(tile, tiles, FIXED_SPLITS if busy_tiles * shape.heads <= tuning.processors else 1)
 
 
-def _most_tiles(layout: RowLayout, group: int, tile: AttentionTile) -> int:
+def _most_tiles(layout: AttentionMetadata, group: int, tile: AttentionTile) -> int:
     """See `locate_tile`."""
     extra = 0 if layout.max_segment_rows * group <= tile.lanes else len(layout.positions) * group // tile.lanes
-    return len(layout.seats) + extra
+    return len(layout.req_indices) + extra
 
 
 def _fitted(tile: AttentionTile, shape: KVShape, dtype: torch.dtype) -> AttentionTile:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..interface import Experts, KVCache, KVShape, Matrix, RowLayout, SamplingTable, Weight
+from ..interface import AttentionMetadata, Experts, KVCache, KVShape, Matrix, SamplingTable, Weight
 from ..stacking import plain_matrix, plain_pages, stack_experts
 from . import (
     attention,
@@ -69,21 +69,26 @@ class TritonOps:
     def mix_experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, first: int) -> Tensor:
         return mixture.mix_experts(x, ids, weights, experts, first, self.tuning, self.deterministic)
 
-    def attend(self, queries: Tensor, layout: RowLayout, cache: KVCache, layer: int, window: int) -> Tensor:
+    def attend(self, queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int) -> Tensor:
         attend = invariant_attention.attend if self.deterministic else attention.attend
         return attend(queries, layout, cache, layer, window, self.tuning)
 
-    def sample(self, logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor) -> Tensor:
-        return sampling.sample(self._steady(logits), table, seats, positions)
+    def sample(self, logits: Tensor, table: SamplingTable, req_indices: Tensor, positions: Tensor) -> Tensor:
+        return sampling.sample(self._steady(logits), table, req_indices, positions)
 
     def log_normalizers(self, logits: Tensor) -> Tensor:
         return normalizers.log_normalizers(self._steady(logits))
 
     def top_drafts(
-        self, logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor, token_ids: Tensor | None,
+        self,
+        logits: Tensor,
+        table: SamplingTable,
+        req_indices: Tensor,
+        positions: Tensor,
+        token_ids: Tensor | None,
         count: int,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        return drafting.top_drafts(self._steady(logits), table, seats, positions, token_ids, count)
+    ) -> tuple[Tensor, Tensor]:
+        return drafting.top_drafts(self._steady(logits), table, req_indices, positions, token_ids, count)
 
     def _steady(self, logits: Tensor) -> Tensor:
         """The alignment of rows decides how threads share one, and so the order of its sums."""

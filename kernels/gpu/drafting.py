@@ -22,20 +22,20 @@ _INFINITY = tl.constexpr(float("inf"))
 
 
 def top_drafts(
-    logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor, token_ids: Tensor | None, count: int
+    logits: Tensor, table: SamplingTable, req_indices: Tensor, positions: Tensor, token_ids: Tensor | None, count: int
 ) -> tuple[Tensor, Tensor]:
     rows, vocab = logits.shape
     chunks = triton.cdiv(vocab, _CHUNK)
     chunk_scores = logits.new_empty(rows, chunks, _MOST_DRAFTS.value, dtype=torch.float32)
     chunk_columns = torch.empty_like(chunk_scores, dtype=torch.int32)
     chunk_sums = logits.new_empty(rows, chunks, dtype=torch.float32)
-    tokens, chances = (logits.new_empty(rows, count, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    tokens, probs = (logits.new_empty(rows, count, dtype=dtype) for dtype in (torch.int32, torch.float32))
 
     _draft_in_chunk[rows, chunks](
         logits,
         logits.stride(0),
-        *kept_range(logits, table, seats),
-        seats,
+        *kept_range(logits, table, req_indices),
+        req_indices,
         positions,
         table.temperature,
         table.min_p,
@@ -56,20 +56,22 @@ def top_drafts(
         token_ids,
         count,
         tokens,
-        chances,
+        probs,
         CHUNKS=chunks,
         CHUNK_TILE=triton.next_power_of_2(chunks),
     )
-    return tokens, chances
+    return tokens, probs
 
 
-@triton.jit(do_not_specialize=["seats", "positions", "temperatures", "min_ps", "noise_keys", "token_ids", "count"])
+@triton.jit(
+    do_not_specialize=["req_indices", "positions", "temperatures", "min_ps", "noise_keys", "token_ids", "count"]
+)
 def _draft_in_chunk(
     logits: tl.tensor,
     row_stride: tl.int32,
     peaks: tl.tensor,
-    floors: tl.tensor,
-    seats: tl.tensor,
+    min_probs: tl.tensor,
+    req_indices: tl.tensor,
     positions: tl.tensor,
     temperatures: tl.tensor,
     min_ps: tl.tensor,
@@ -86,13 +88,13 @@ def _draft_in_chunk(
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
     columns = first + tl.arange(0, CHUNK)
     x = load_logits(logits + row * row_stride, columns, VOCAB)
-    seat, peak = tl.load(seats + row), tl.load(peaks + row)
-    temperature = tl.load(temperatures + seat)
+    req_index, peak = tl.load(req_indices + row), tl.load(peaks + row)
+    temperature = tl.load(temperatures + req_index)
     scores = x - peak
     if temperature > 0:
         tokens = columns if token_ids is None else tl.load(token_ids + columns, columns < VOCAB, other=0)
-        noise = gumbel_noise(tl.load(noise_keys + seat), tl.load(positions + row), tokens)
-        kept = passes(x, peak, tl.load(floors + row), temperature, tl.load(min_ps + seat))
+        noise = gumbel_noise(tl.load(noise_keys + req_index), tl.load(positions + row), tokens)
+        kept = passes(x, peak, tl.load(min_probs + row), temperature, tl.load(min_ps + req_index))
         scores = tl.where(kept, scores + temperature * noise, -_INFINITY)
     scores = tl.where(tl.abs(peak) < _INFINITY, scores, -_INFINITY)
 
@@ -111,7 +113,7 @@ def _merge_drafts(
     token_ids: tl.tensor,
     count: tl.int32,
     tokens: tl.tensor,
-    chances: tl.tensor,
+    probs: tl.tensor,
     CHUNKS: tl.constexpr,
     CHUNK_TILE: tl.constexpr,
 ) -> None:
@@ -135,7 +137,7 @@ def _merge_drafts(
     tl.store(tokens + row * count + places, drafts, places < count)
     # The total holds the best weight, 1. A GPU's division is not exact, and a chance must not pass 1.
     shares = tl.minimum(_weights(best_scores, best) / total, 1.0)
-    tl.store(chances + row * count + places, tl.where(found, shares, 0.0), places < count)
+    tl.store(probs + row * count + places, tl.where(found, shares, 0.0), places < count)
 
 
 @triton.jit

@@ -17,30 +17,30 @@ _INFINITY = tl.constexpr(float("inf"))
 _LOWEST_FINITE = tl.constexpr(torch.finfo(torch.float32).min)
 
 
-def kept_range(logits: Tensor, table: SamplingTable, seats: Tensor) -> tuple[Tensor, Tensor]:
+def kept_range(logits: Tensor, table: SamplingTable, req_indices: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's peak, which is finite only if the row has a distribution, and its floor for `passes`."""
     rows, vocab = logits.shape
     chunks = triton.cdiv(vocab, _CHUNK)
     chunk_peaks = logits.new_empty(rows, chunks, dtype=torch.float32)
-    peaks, floors = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
+    peaks, min_probs = (logits.new_empty(rows, dtype=torch.float32) for _ in range(2))
     _find_chunk_peaks[rows, chunks](logits, logits.stride(0), chunk_peaks, VOCAB=vocab, CHUNK=_CHUNK)
     _find_kept_range[(rows,)](
         logits,
         logits.stride(0),
         chunk_peaks,
-        seats,
+        req_indices,
         table.temperature,
         table.top_k,
         table.top_p,
         peaks,
-        floors,
+        min_probs,
         VOCAB=vocab,
         TILE=min(_SEARCH_TILE, triton.next_power_of_2(vocab)),
         CHUNKS=chunks,
         CHUNK_TILE=triton.next_power_of_2(chunks),
         num_warps=16,
     )
-    return peaks, floors
+    return peaks, min_probs
 
 
 @triton.jit
@@ -63,17 +63,17 @@ def _find_chunk_peaks(
     tl.store(chunk_peaks + row * tl.num_programs(1) + tl.program_id(1), peak)
 
 
-@triton.jit(do_not_specialize=["seats", "temperatures", "top_ks", "top_ps"])
+@triton.jit(do_not_specialize=["req_indices", "temperatures", "top_ks", "top_ps"])
 def _find_kept_range(
     logits: tl.tensor,
     row_stride: tl.int32,
     chunk_peaks: tl.tensor,
-    seats: tl.tensor,
+    req_indices: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     peaks: tl.tensor,
-    floors: tl.tensor,
+    min_probs: tl.tensor,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -84,19 +84,19 @@ def _find_kept_range(
     row_logits = logits + row * row_stride
     chunks = tl.arange(0, CHUNK_TILE)
     peak = tl.max(tl.load(chunk_peaks + row * CHUNKS + chunks, chunks < CHUNKS, other=-_INFINITY))
-    seat = tl.load(seats + row)
-    temperature = tl.load(temperatures + seat)
+    req_index = tl.load(req_indices + row)
+    temperature = tl.load(temperatures + req_index)
     floor = tl.full([], _LOWEST_FINITE, tl.float32)
     if (temperature > 0) & (tl.abs(peak) < _INFINITY):
-        top_k = tl.load(top_ks + seat)
+        top_k = tl.load(top_ks + req_index)
         if (top_k > 0) & (top_k < VOCAB):
             floor = _raise_floor(row_logits, floor, peak, temperature, top_k.to(tl.float32), False, VOCAB, TILE)
-        top_p = tl.load(top_ps + seat)
+        top_p = tl.load(top_ps + req_index)
         if top_p < 1:
             mass, floor, _ = _weigh_from(row_logits, floor, peak, temperature, True, VOCAB, TILE)
             floor = _raise_floor(row_logits, floor, peak, temperature, top_p * mass, True, VOCAB, TILE)
     tl.store(peaks + row, peak)
-    tl.store(floors + row, floor)
+    tl.store(min_probs + row, floor)
 
 
 @triton.jit

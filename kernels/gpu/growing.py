@@ -8,28 +8,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import HIGHEST_CHANCE, Candidates, Frontier
+from ..interface import HIGHEST_PROB, Candidates, Frontier
 from .ranking import find_best
 
 _MOST_COLUMNS = tl.constexpr(1024)
 _MOST_PLACES = tl.constexpr(16)  # of a frontier, and of one node's drafts
 _MOST_NODES = tl.constexpr(64)
 _GUESS_TILE = tl.constexpr(128)
-_HIGHEST_CHANCE = tl.constexpr(HIGHEST_CHANCE)
+_HIGHEST_PROB = tl.constexpr(HIGHEST_PROB)
 _BARRED = tl.constexpr(-float("inf"))
 
-_TABLE = ["tokens", "parents", "chances", "table_width"]
+_TABLE = ["tokens", "parents", "probs", "table_width"]
 
 
 def grow_trees(
-    candidates: Candidates, frontier: Frontier, tokens: Tensor, chances: Tensor, trust: Tensor,
-    first_column: int, first_node: int, width: int,
-) -> Frontier:  # fmt: skip
+    candidates: Candidates,
+    frontier: Frontier,
+    tokens: Tensor,
+    probs: Tensor,
+    trust: Tensor,
+    first_column: int,
+    first_node: int,
+    width: int,
+) -> Frontier:
     (trees, places), count, table = frontier.columns.shape, tokens.shape[1], _table(candidates)
     fields = [tokens.new_empty(trees, width, dtype=dtype) for dtype in (*[torch.int32] * 3, torch.int64)]
     # With no fused multiply-add, a merged chance has the same bits as on the other back ends.
     _add_children[trees, places](
-        *table, frontier.columns, tokens, chances, trust, count, first_column, enable_fp_fusion=False
+        *table, frontier.columns, tokens, probs, trust, count, first_column, enable_fp_fusion=False
     )
     end = first_column + places * count
     _pick_frontier[(trees,)](*table, frontier.columns, frontier.ancestors, places, end, first_node, width, *fields)
@@ -43,18 +49,18 @@ def fill_trees(candidates: Candidates, counts: Tensor, starts: Tensor, size: int
 
 
 def _table(candidates: Candidates) -> tuple[Tensor, Tensor, Tensor, int]:
-    return candidates.tokens, candidates.parents, candidates.chances, candidates.tokens.shape[1]
+    return candidates.tokens, candidates.parents, candidates.probs, candidates.tokens.shape[1]
 
 
-@triton.jit(do_not_specialize=[*_TABLE, "frontier", "child_tokens", "child_chances", "trust", "count", "first_column"])
+@triton.jit(do_not_specialize=[*_TABLE, "frontier", "child_tokens", "child_probs", "trust", "count", "first_column"])
 def _add_children(
     tokens: tl.tensor,
     parents: tl.tensor,
-    chances: tl.tensor,
+    probs: tl.tensor,
     table_width: tl.int32,
     frontier: tl.tensor,
     child_tokens: tl.tensor,
-    child_chances: tl.tensor,
+    child_probs: tl.tensor,
     trust: tl.tensor,
     count: tl.int32,
     first_column: tl.int32,
@@ -66,33 +72,33 @@ def _add_children(
     exists = children < count
     parent = tl.load(frontier + row)
     token = tl.load(child_tokens + row * count + children, exists, other=-1)
-    chance = tl.load(child_chances + row * count + children, exists, other=0.0)
-    chance = tl.minimum(tl.load(trust + tree) * chance, _HIGHEST_CHANCE)
+    prob = tl.load(child_probs + row * count + children, exists, other=0.0)
+    prob = tl.minimum(tl.load(trust + tree) * prob, _HIGHEST_PROB)
 
     guessed = tl.zeros([_MOST_PLACES], tl.int32)
     for start in range(0, first_column, _GUESS_TILE):
         guesses = first + start + tl.arange(0, _GUESS_TILE)
         inside = guesses < first + first_column
         is_sibling = inside & (tl.load(parents + guesses, inside) == parent)
-        guess_chance = tl.load(chances + guesses, is_sibling, other=0.0)
-        same = (guess_chance > 0)[:, None] & (tl.load(tokens + guesses, inside)[:, None] == token[None, :])
+        draft_prob = tl.load(probs + guesses, is_sibling, other=0.0)
+        same = (draft_prob > 0)[:, None] & (tl.load(tokens + guesses, inside)[:, None] == token[None, :])
         # Only fillers repeat a token, and their chance is 0. So the highest is the only one that counts.
-        child_chance = tl.max(tl.where(same, chance[None, :], -1.0), axis=1)
+        child_prob = tl.max(tl.where(same, prob[None, :], -1.0), axis=1)
         guessed |= tl.max(same.to(tl.int32), axis=0)
         tl.debug_barrier()  # threads may hold copies of a guess, and all must read it before one writes it
-        tl.store(chances + guesses, 1 - (1 - guess_chance) * (1 - child_chance), child_chance >= 0)
+        tl.store(probs + guesses, 1 - (1 - draft_prob) * (1 - child_prob), child_prob >= 0)
 
     columns = first + first_column + place * count + children
     tl.store(tokens + columns, token, exists)
     tl.store(parents + columns, parent, exists)
-    tl.store(chances + columns, tl.where(guessed != 0, 0.0, chance), exists)
+    tl.store(probs + columns, tl.where(guessed != 0, 0.0, prob), exists)
 
 
 @triton.jit(do_not_specialize=[*_TABLE, "frontier", "ancestors", "places", "end", "first_node", "width"])
 def _pick_frontier(
     tokens: tl.tensor,
     parents: tl.tensor,
-    chances: tl.tensor,
+    probs: tl.tensor,
     table_width: tl.int32,
     frontier: tl.tensor,
     ancestors: tl.tensor,
@@ -107,11 +113,11 @@ def _pick_frontier(
 ) -> None:
     tree = tl.program_id(0)
     first = tree * table_width
-    every_parent, survivals = _survivals(parents + first, chances + first, end)
+    every_parent, path_probs = _path_probs(parents + first, probs + first, end)
     source_of = tl.full([_MOST_COLUMNS], -1, tl.int32)
     for source in range(tree * places, (tree + 1) * places):
         source_of = tl.where(every_parent == tl.load(frontier + source), source, source_of)
-    _, columns = find_best(tl.where(source_of >= 0, survivals, _BARRED), width, _MOST_PLACES)
+    _, columns = find_best(tl.where(source_of >= 0, path_probs, _BARRED), width, _MOST_PLACES)
 
     next_places = tl.arange(0, _MOST_PLACES)
     rows, exists = tree * width + next_places, next_places < width
@@ -126,7 +132,7 @@ def _pick_frontier(
 def _fill_tree(
     tokens: tl.tensor,
     parents: tl.tensor,
-    chances: tl.tensor,
+    probs: tl.tensor,
     table_width: tl.int32,
     counts: tl.tensor,
     starts: tl.tensor,
@@ -135,8 +141,8 @@ def _fill_tree(
 ) -> None:
     tree = tl.program_id(0)
     first, count = tree * table_width, tl.load(counts + tree)
-    _, survivals = _survivals(parents + first, chances + first, table_width)
-    _, columns = find_best(survivals, count, _MOST_NODES)
+    _, path_probs = _path_probs(parents + first, probs + first, table_width)
+    _, columns = find_best(path_probs, count, _MOST_NODES)
 
     nodes = tl.arange(0, _MOST_NODES)
     exists = nodes < count
@@ -158,21 +164,21 @@ def _fill_tree(
 
 
 @triton.jit
-def _survivals(parents: tl.tensor, chances: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _path_probs(parents: tl.tensor, probs: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each column's parent and survival, which is -inf from `end` on.
 
     Each round settles one more level. Doubling would take fewer, but its rounding could lift a node above its parent.
     """
     columns = tl.arange(0, _MOST_COLUMNS)
     parent = tl.load(parents + columns, columns < end, other=-1)
-    chance = tl.load(chances + columns, columns < end, other=_BARRED)
-    survivals = chance
+    prob = tl.load(probs + columns, columns < end, other=_BARRED)
+    path_probs = prob
     unsettled = 1
     while unsettled != 0:
-        lowered = tl.where(parent >= 0, tl.gather(survivals, tl.maximum(parent, 0), 0) * chance, chance)
-        unsettled = tl.max((lowered < survivals).to(tl.int32))
-        survivals = lowered
-    return parent, survivals
+        lowered = tl.where(parent >= 0, tl.gather(path_probs, tl.maximum(parent, 0), 0) * prob, prob)
+        unsettled = tl.max((lowered < path_probs).to(tl.int32))
+        path_probs = lowered
+    return parent, path_probs
 
 
 @triton.jit

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import HeadNorms, KVCache, RowLayout, Trees
+from ..interface import AttentionMetadata, KVCache, QKNorm, Trees
 
 _HEAD_TILE = 16
 _COPY_TILE = 1024
 
 
 def rotate_and_store(
-    qkv: Tensor, cos_sin: Tensor, norms: HeadNorms | None, layout: RowLayout, cache: KVCache, layer: int
+    qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
 ) -> Tensor:
     shape = cache.shape
     rows, heads = qkv.shape[0], qkv.shape[1] // shape.head_dim

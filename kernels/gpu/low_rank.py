@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import LOW_RANK_MULTIPLE, LowRanks
+from ..interface import LOW_RANK_MULTIPLE, LoRAStack
 
 _ROWS, _RANKS = tl.constexpr(16), tl.constexpr(LOW_RANK_MULTIPLE)
 _DEPTH, _SPLIT_DEPTH, _OUTPUTS = tl.constexpr(64), tl.constexpr(1024), tl.constexpr(128)
 
 
-def add_low_rank(out: Tensor, x: Tensor, stack: LowRanks, slots: Tensor) -> None:
+def add_low_rank(out: Tensor, x: Tensor, stack: LoRAStack, slots: Tensor) -> None:
     (count, parts, max_rank, inputs), (rows, outputs) = stack.down.shape, out.shape
     tiles, splits = triton.cdiv(rows, _ROWS.value), triton.cdiv(inputs, _SPLIT_DEPTH.value)
     sums = x.new_empty(rows, parts, splits, max_rank, dtype=torch.float32)

@@ -18,7 +18,7 @@ _NO_TOKEN = tl.constexpr(NO_TOKEN)
 _INFINITY = tl.constexpr(float("inf"))
 
 
-def sample(logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tensor) -> Tensor:
+def sample(logits: Tensor, table: SamplingTable, req_indices: Tensor, positions: Tensor) -> Tensor:
     rows, vocab = logits.shape
     chunks = triton.cdiv(vocab, _CHUNK)
     chunk_tile = triton.next_power_of_2(chunks)
@@ -26,13 +26,13 @@ def sample(logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tenso
     chunk_tokens = logits.new_empty(rows, chunks, dtype=torch.int32)
     tokens = logits.new_empty(rows, dtype=torch.int32)
 
-    peaks, floors = kept_range(logits, table, seats)
+    peaks, min_probs = kept_range(logits, table, req_indices)
     _draw_in_chunk[rows, chunks](
         logits,
         logits.stride(0),
         peaks,
-        floors,
-        seats,
+        min_probs,
+        req_indices,
         positions,
         table.temperature,
         table.min_p,
@@ -47,13 +47,13 @@ def sample(logits: Tensor, table: SamplingTable, seats: Tensor, positions: Tenso
     return tokens
 
 
-@triton.jit(do_not_specialize=["seats", "positions", "temperatures", "min_ps", "noise_keys"])
+@triton.jit(do_not_specialize=["req_indices", "positions", "temperatures", "min_ps", "noise_keys"])
 def _draw_in_chunk(
     logits: tl.tensor,
     row_stride: tl.int32,
     peaks: tl.tensor,
-    floors: tl.tensor,
-    seats: tl.tensor,
+    min_probs: tl.tensor,
+    req_indices: tl.tensor,
     positions: tl.tensor,
     temperatures: tl.tensor,
     min_ps: tl.tensor,
@@ -66,12 +66,12 @@ def _draw_in_chunk(
     row = tl.program_id(0).to(tl.int64)
     tokens = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     scores = load_logits(logits + row * row_stride, tokens, VOCAB)
-    seat = tl.load(seats + row)
-    temperature = tl.load(temperatures + seat)
+    req_index = tl.load(req_indices + row)
+    temperature = tl.load(temperatures + req_index)
     if temperature > 0:
         peak = tl.load(peaks + row)
-        kept = passes(scores, peak, tl.load(floors + row), temperature, tl.load(min_ps + seat))
-        noise = gumbel_noise(tl.load(noise_keys + seat), tl.load(positions + row), tokens)
+        kept = passes(scores, peak, tl.load(min_probs + row), temperature, tl.load(min_ps + req_index))
+        noise = gumbel_noise(tl.load(noise_keys + req_index), tl.load(positions + row), tokens)
         scores = tl.where(kept, (scores - peak) / temperature + noise, -_INFINITY)
     score, token = _first_best(scores, tokens)
     tl.store(chunk_scores + row * tl.num_programs(1) + tl.program_id(1), score)

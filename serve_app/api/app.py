@@ -14,15 +14,15 @@ from ..generation.adapters import Registry
 from ..images.fetching import fetch_images
 from ..routing.router import Router
 from ..settings.options import ServerConfig
-from .auth import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, Guard
+from .auth import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, AuthMiddleware
 from .body_route import BodyRoute
 from .errors import EXPECTED, ErrorBody, api_error
 from .openai.conversation import Conversation
-from .openai.embeddings import EmbeddingBody, Embeddings
+from .openai.embeddings import EmbeddingRequest, Embeddings
 from .openai.formats import ChatFormat, ChoiceFormat, CompletionFormat, Json
-from .openai.models import Catalog
+from .openai.models import ServedModels
 from .openai.reply import Reply
-from .openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from .openai.schemas import ChatCompletionRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from .openai.served_model import ServedModel
 from .operations import operation_routes
 from .playground import playground_routes
@@ -40,8 +40,8 @@ def create_app(config: ServerConfig, model: ServedModel, router: Router, adapter
     app = FastAPI(title="Outrider", version=__version__, docs_url=None, redoc_url=None, responses=_ERRORS)
     app.router.route_class = BodyRoute
     max_bytes = MAX_BODY_BYTES_WITH_IMAGES if model.images.sees else MAX_BODY_BYTES
-    app.add_middleware(Guard, config=config, max_bytes=max_bytes)
-    catalog = Catalog(config, model, adapters, router)
+    app.add_middleware(AuthMiddleware, config=config, max_bytes=max_bytes)
+    catalog = ServedModels(config, model, adapters, router)
 
     # Requests that may wait for a grammar or an image must not take the threads that all others are tokenized in.
     slow_threads = ThreadPoolExecutor(8, "outrider-slow-requests")
@@ -54,7 +54,7 @@ def create_app(config: ServerConfig, model: ServedModel, router: Router, adapter
         app.add_exception_handler(kind, refuse)
 
     async def images_of(body: Conversation) -> list[bytes]:
-        model.images.require_sight(len(urls := body.image_urls()))
+        model.images.require_vision(len(urls := body.image_urls()))
         return await fetch_images(urls, config.allowed_media_domains)
 
     async def prepared(work: Callable[[], _Result], http: Request, is_slow: object = False) -> _Result:
@@ -66,29 +66,31 @@ def create_app(config: ServerConfig, model: ServedModel, router: Router, adapter
             threads = long_threads
         return await asyncio.get_running_loop().run_in_executor(threads, work)
 
-    async def generate(body: ChatBody | CompletionBody, http: Request, shape: type[ChoiceFormat]) -> Response:
+    async def generate(
+        body: ChatCompletionRequest | CompletionRequest, http: Request, shape: type[ChoiceFormat]
+    ) -> Response:
         adapter = await catalog.adapter_for(body.model)
-        files, tools = (await images_of(body), body.tools) if isinstance(body, ChatBody) else ([], None)
+        files, tools = (await images_of(body), body.tools) if isinstance(body, ChatCompletionRequest) else ([], None)
         order_for = partial(model.order_for, body, router.rules, http.user, adapter, files)
         reply = Reply(body, await prepared(order_for, http, files or tools or body.structure()[0]), model, shape)
         return GenerationResponse(reply, router, http.headers.get("x-request-id", ""))
 
     @app.post("/v1/chat/completions", responses=_MAY_STREAM)
-    async def chat(body: ChatBody, http: Request) -> Response:
+    async def chat(body: ChatCompletionRequest, http: Request) -> Response:
         return await generate(body, http, ChatFormat)
 
     @app.post("/v1/completions", responses=_MAY_STREAM)
-    async def complete(body: CompletionBody, http: Request) -> Response:
+    async def complete(body: CompletionRequest, http: Request) -> Response:
         return await generate(body, http, CompletionFormat)
 
     @app.post("/v1/embeddings")
-    async def embed(body: EmbeddingBody, http: Request) -> Response:
+    async def embed(body: EmbeddingRequest, http: Request) -> Response:
         adapter = await catalog.adapter_for(body.model)
         reply = await prepared(partial(Embeddings, body, model, router.rules, http.user, adapter), http)
         return GenerationResponse(reply, router, http.headers.get("x-request-id", ""))
 
     @app.post("/tokenize")
-    async def tokenize(body: TokenizeBody, http: Request) -> Json:
+    async def tokenize(body: TokenizeRequest, http: Request) -> Json:
         await catalog.adapter_for(body.model)
         if (body.prompt is None) == (not body.messages):
             raise InvalidRequest("prompt", "send either prompt or messages")
@@ -101,7 +103,7 @@ def create_app(config: ServerConfig, model: ServedModel, router: Router, adapter
         return {"count": len(tokens), "max_model_len": router.rules.max_model_len, "tokens": tokens}
 
     @app.post("/detokenize")
-    async def detokenize(body: DetokenizeBody, http: Request) -> Json:
+    async def detokenize(body: DetokenizeRequest, http: Request) -> Json:
         await catalog.adapter_for(body.model)
         rules = router.rules
         if len(body.tokens) > (most := max(1 << 16, 2 * rules.max_model_len)):

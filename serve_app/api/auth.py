@@ -34,7 +34,7 @@ def require_priority(caller: Caller, priority: int) -> None:
         raise ApiError(403, f"priority: a priority above the default needs {_ADMIN_KEY}", "priority")
 
 
-class Guard:
+class AuthMiddleware:
     """Plain ASGI, because Starlette's BaseHTTPMiddleware hides disconnects from the routes."""
 
     def __init__(self, app: ASGIApp, config: ServerConfig, max_bytes: int) -> None:

@@ -7,8 +7,8 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ...workers.core.draft_tree import Source
-from ...workers.core.metrics import BOUNDS, Histogram, Tally
+from ...workers.core.draft_tree import DraftSource
+from ...workers.core.metrics import BOUNDS, EngineMetrics, Histogram
 from ..routing.rank_client import RankClient
 from ..routing.router import Router
 
@@ -16,22 +16,24 @@ _LABELS = ("model_name", "engine", "role")
 _Series = Iterable[tuple[tuple[str, ...], float]]
 
 
-def _by_proposer(tally: Tally) -> _Series:
+def _by_proposer(engine_metrics: EngineMetrics) -> _Series:
     counts = Counter[str]()
-    for source in Source:
-        counts[source.label] += tally.drafted[source]
+    for source in DraftSource:
+        counts[source.label] += engine_metrics.drafted[source]
     return [((proposer,), count) for proposer, count in counts.items()]
 
 
-def _accepted(tally: Tally) -> Counter[tuple[str, int]]:
+def _accepted(engine_metrics: EngineMetrics) -> Counter[tuple[str, int]]:
     counts = Counter[tuple[str, int]]()
-    for source in Source:
-        counts.update({(source.label, depth): count for depth, count in enumerate(tally.accepted[source]) if count})
+    for source in DraftSource:
+        counts.update(
+            {(source.label, depth): count for depth, count in enumerate(engine_metrics.accepted[source]) if count}
+        )
     return counts
 
 
-def _by_position(tally: Tally) -> _Series:
-    totals = [sum(column) for column in zip(*tally.accepted, strict=True)]
+def _by_position(engine_metrics: EngineMetrics) -> _Series:
+    totals = [sum(column) for column in zip(*engine_metrics.accepted, strict=True)]
     return [((str(position),), count) for position, count in enumerate(totals) if count or not position]
 
 
@@ -47,42 +49,72 @@ _GAUGES: dict[str, tuple[str, Callable[[RankClient], float]]] = {
         lambda rank: rank.stats.kv_blocks_used / rank.stats.kv_blocks_total,
     ),
     "outrider:prefill_backlog_tokens": ("Prompt tokens yet to be computed.", lambda rank: rank.stats.backlog_tokens),
-    "outrider:draft_budget_rows": ("Drafts that the last step verified.", lambda rank: rank.tally.draft_budget),
+    "outrider:draft_budget_rows": (
+        "Drafts that the last step verified.",
+        lambda rank: rank.engine_metrics.draft_budget,
+    ),
 }
 _ENGINE_COUNTERS: dict[str, tuple[str, Callable[[RankClient], float]]] = {
     "vllm:num_preemptions": ("Requests that gave up their KV for others.", lambda rank: rank.stats.preemptions),
     "outrider:steps": ("Engine steps.", lambda rank: rank.stats.steps),
 }
-_REQUEST_COUNTERS: dict[str, tuple[str, Callable[[Tally], float]]] = {
-    "vllm:prompt_tokens": ("Tokens of prompts.", lambda tally: tally.prompt_tokens),
-    "vllm:generation_tokens": ("Tokens of replies.", lambda tally: tally.generation_tokens),
-    "vllm:prefix_cache_queries": ("Prompt tokens looked up in the cache.", lambda tally: tally.prompt_tokens),
-    "vllm:prefix_cache_hits": ("Prompt tokens found in the cache.", lambda tally: tally.cached_tokens),
-    "vllm:spec_decode_num_drafts": ("Draft trees verified.", lambda tally: tally.trees),
-    "vllm:spec_decode_num_draft_tokens": ("Draft tokens verified.", lambda tally: sum(tally.drafted)),
-    "vllm:spec_decode_num_accepted_tokens": ("Draft tokens accepted.", lambda tally: _accepted(tally).total()),
+_REQUEST_COUNTERS: dict[str, tuple[str, Callable[[EngineMetrics], float]]] = {
+    "vllm:prompt_tokens": ("Tokens of prompts.", lambda engine_metrics: engine_metrics.prompt_tokens),
+    "vllm:generation_tokens": ("Tokens of replies.", lambda engine_metrics: engine_metrics.generation_tokens),
+    "vllm:prefix_cache_queries": (
+        "Prompt tokens looked up in the cache.",
+        lambda engine_metrics: engine_metrics.prompt_tokens,
+    ),
+    "vllm:prefix_cache_hits": (
+        "Prompt tokens found in the cache.",
+        lambda engine_metrics: engine_metrics.cached_tokens,
+    ),
+    "vllm:spec_decode_num_drafts": ("Draft trees verified.", lambda engine_metrics: engine_metrics.trees),
+    "vllm:spec_decode_num_draft_tokens": ("Draft tokens verified.", lambda engine_metrics: sum(engine_metrics.drafted)),
+    "vllm:spec_decode_num_accepted_tokens": (
+        "Draft tokens accepted.",
+        lambda engine_metrics: _accepted(engine_metrics).total(),
+    ),
 }
-_SPLIT_COUNTERS: dict[str, tuple[str, tuple[str, ...], Callable[[Tally], _Series]]] = {
+_SPLIT_COUNTERS: dict[str, tuple[str, tuple[str, ...], Callable[[EngineMetrics], _Series]]] = {
     "vllm:request_success": (
         "Requests that ended.",
         ("finished_reason",),
-        lambda tally: _named(tally.endings, "stop", "length", "abort"),
+        lambda engine_metrics: _named(engine_metrics.endings, "stop", "length", "abort"),
     ),
     "vllm:spec_decode_num_accepted_tokens_per_pos": ("Accepted drafts by depth, from 0.", ("position",), _by_position),
     "outrider:draft_tokens": ("Draft tokens verified.", ("proposer",), _by_proposer),
     "outrider:accepted_tokens": (
         "Accepted drafts by depth, from 1.",
         ("proposer", "depth"),
-        lambda tally: [((proposer, str(depth + 1)), count) for (proposer, depth), count in _accepted(tally).items()],
+        lambda engine_metrics: [
+            ((proposer, str(depth + 1)), count) for (proposer, depth), count in _accepted(engine_metrics).items()
+        ],
     ),
-    "outrider:handoffs": ("Prompts paired with a prefill replica.", ("outcome",), lambda tally: _named(tally.handoffs)),
+    "outrider:handoffs": (
+        "Prompts paired with a prefill replica.",
+        ("outcome",),
+        lambda engine_metrics: _named(engine_metrics.handoffs),
+    ),
 }
-_HISTOGRAMS: dict[str, tuple[str, Callable[[Tally], Histogram]]] = {
-    "vllm:request_queue_time_seconds": ("Until a request is admitted.", lambda tally: tally.queue_time),
-    "vllm:time_to_first_token_seconds": ("Until its first token.", lambda tally: tally.time_to_first_token),
-    "vllm:inter_token_latency_seconds": ("Between two of its steps.", lambda tally: tally.inter_token_latency),
-    "vllm:request_time_per_output_token_seconds": ("For each later token.", lambda tally: tally.time_per_output_token),
-    "vllm:e2e_request_latency_seconds": ("Until its last token.", lambda tally: tally.whole_time),
+_HISTOGRAMS: dict[str, tuple[str, Callable[[EngineMetrics], Histogram]]] = {
+    "vllm:request_queue_time_seconds": (
+        "Until a request is admitted.",
+        lambda engine_metrics: engine_metrics.queue_time,
+    ),
+    "vllm:time_to_first_token_seconds": (
+        "Until its first token.",
+        lambda engine_metrics: engine_metrics.time_to_first_token,
+    ),
+    "vllm:inter_token_latency_seconds": (
+        "Between two of its steps.",
+        lambda engine_metrics: engine_metrics.inter_token_latency,
+    ),
+    "vllm:request_time_per_output_token_seconds": (
+        "For each later token.",
+        lambda engine_metrics: engine_metrics.time_per_output_token,
+    ),
+    "vllm:e2e_request_latency_seconds": ("Until its last token.", lambda engine_metrics: engine_metrics.whole_time),
 }
 
 
@@ -98,7 +130,9 @@ class DeploymentMetrics(Collector):
         }
         yield from _of_engines(ranks)
         # A prefill replica's requests are those of a decode replica, and would count twice.
-        yield from _of_requests({labels: rank.tally for labels, rank in ranks.items() if labels[2] != "prefill"})
+        yield from _of_requests(
+            {labels: rank.engine_metrics for labels, rank in ranks.items() if labels[2] != "prefill"}
+        )
         replicas = GaugeMetricFamily("outrider:replicas", "Replicas.", labels=("model_name", "role", "state"))
         for labels, count in Counter((one["role"], one["state"]) for one in self._router.status()).items():
             replicas.add_metric((self._model_name, *labels), count)
@@ -114,26 +148,26 @@ def _of_engines(ranks: dict[tuple[str, str, str], RankClient]) -> Iterator[Metri
             yield family
     phases = CounterMetricFamily("outrider:step_phase_seconds", "Time in steps.", labels=(*_LABELS, "phase"))
     for labels, rank in ranks.items():
-        for phase, seconds in rank.tally.phase_seconds.items():
+        for phase, seconds in rank.engine_metrics.phase_seconds.items():
             phases.add_metric((*labels, phase), seconds)
     yield phases
 
 
-def _of_requests(tallies: dict[tuple[str, str, str], Tally]) -> Iterator[Metric]:
+def _of_requests(tallies: dict[tuple[str, str, str], EngineMetrics]) -> Iterator[Metric]:
     for name, (meaning, count) in _REQUEST_COUNTERS.items():
         counter = CounterMetricFamily(name, meaning, labels=_LABELS)
-        for labels, tally in tallies.items():
-            counter.add_metric(labels, count(tally))
+        for labels, engine_metrics in tallies.items():
+            counter.add_metric(labels, count(engine_metrics))
         yield counter
     for name, (meaning, more_labels, series) in _SPLIT_COUNTERS.items():
         counter = CounterMetricFamily(name, meaning, labels=(*_LABELS, *more_labels))
-        for labels, tally in tallies.items():
-            for more, value in series(tally):
+        for labels, engine_metrics in tallies.items():
+            for more, value in series(engine_metrics):
                 counter.add_metric((*labels, *more), value)
         yield counter
     for name, (meaning, pick) in _HISTOGRAMS.items():
         family = HistogramMetricFamily(name, meaning, labels=_LABELS)
-        for labels, tally in tallies.items():
-            buckets = zip([*map(str, BOUNDS), "+Inf"], accumulate(pick(tally).counts), strict=True)
-            family.add_metric(labels, list(buckets), pick(tally).sum)
+        for labels, engine_metrics in tallies.items():
+            buckets = zip([*map(str, BOUNDS), "+Inf"], accumulate(pick(engine_metrics).counts), strict=True)
+            family.add_metric(labels, list(buckets), pick(engine_metrics).sum)
         yield family

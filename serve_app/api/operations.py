@@ -19,7 +19,7 @@ _MOST_PROFILED_STEPS = 64
 _PROFILE_TIMEOUT_S = 120
 
 
-class ProfileBody(BaseModel):
+class ProfileRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
     steps: int = Field(5, ge=1, le=_MOST_PROFILED_STEPS)
     replica: str | None = Field(None, max_length=256)
@@ -48,7 +48,7 @@ def operation_routes(router: Router, model_name: str) -> APIRouter:
         return {"replicas": router.status()}
 
     @routes.post("/profile", response_class=Response, responses={200: {"content": {"application/gzip": {}}}})
-    async def profile(body: ProfileBody, http: Request) -> Response:
+    async def profile(body: ProfileRequest, http: Request) -> Response:
         require_admin(http.user, "/profile")
         ranks = [rank for one in router.replicas if body.replica in (None, one.card.id) for rank in one.ranks]
         if not ranks:

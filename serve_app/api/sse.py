@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ...workers.core.outputs import RequestUpdate
-from ..routing.output_queue import Inbox
+from ..routing.output_queue import OutputQueue
 from ..routing.router import Router
 from .errors import EXPECTED, api_error
 from .openai.embeddings import Embeddings
@@ -51,14 +51,17 @@ class GenerationResponse(Response):
             usage = self._reply.usage()
             logger.info(
                 "request %r: %s; %d prompt and %d completion tokens in %.2f s",
-                self._request_id[:128], outcome, usage["prompt_tokens"], usage.get("completion_tokens", 0),
+                self._request_id[:128],
+                outcome,
+                usage["prompt_tokens"],
+                usage.get("completion_tokens", 0),
                 time.monotonic() - start,
-            )  # fmt: skip
+            )
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> str:
         try:
-            with self._router.submit(self._reply.requests) as inbox:
-                await self._follow(inbox, send)
+            with self._router.submit(self._reply.requests) as output_queue:
+                await self._follow(output_queue, send)
             if self._stream:
                 await self._send_events(send, _events(self._stream.closing_chunks()), last=True)
             else:
@@ -75,9 +78,9 @@ class GenerationResponse(Response):
             await failure.response(scope, receive, send)
         return f"error {failure.status_code}"
 
-    async def _follow(self, inbox: Inbox, send: Send) -> None:
+    async def _follow(self, output_queue: OutputQueue, send: Send) -> None:
         while not self._reply.finished:
-            updates = [self._reply.add(update) for update in await inbox.take()]
+            updates = [self._reply.add(update) for update in await output_queue.take()]
             if self._stream and (shown := [one for one in updates if one.tokens or not failure_of(one)]):
                 await self._send_events(send, await _written(partial(_events, map(self._stream.chunk, shown)), shown))
             if failure := next(filter(None, map(failure_of, updates)), None):

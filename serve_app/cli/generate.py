@@ -124,19 +124,19 @@ def _here(config: ServerConfig, lines: list[Line]) -> Iterator[Callable[[Backlog
     for notice in config.notices:
         say(f"notice: {notice}")
     with stage("Loading the model"):
-        from ..jobs.batch_worker import Answerer
+        from ..jobs.batch_worker import BatchWorker
 
-        answerer = Answerer(config)
-    say(f"Engine: {answerer.engine.summary}")
-    answerer.check(lines)
-    yield answerer.work_off
+        batch_worker = BatchWorker(config)
+    say(f"Engine: {batch_worker.engine.summary}")
+    batch_worker.check(lines)
+    yield batch_worker.work_off
 
 
 @contextlib.contextmanager
 def _across_ray(config: ServerConfig, origin: OriginFile | None) -> Iterator[Callable[[Backlog], None]]:
     config = fetch_model(config if config.ray_address else share_cores(config))
     with ray_at(config.ray_address, config.ranks * (config.engine.cpu_threads or 1)):
-        from ..jobs.actor_pool import Crew
+        from ..jobs.actor_pool import ActorPool
 
         require_weights = origin.require_weights if origin else None
-        yield lambda backlog: asyncio.run(Crew(config, backlog, say, require_weights).work_off())
+        yield lambda backlog: asyncio.run(ActorPool(config, backlog, say, require_weights).work_off())

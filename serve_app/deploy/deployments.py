@@ -11,7 +11,7 @@ from ray import serve
 
 from ...workers.core.config import EngineConfig
 from ...workers.core.request import Adapter
-from ...workers.rank.protocol import ReplicaCard
+from ...workers.rank.protocol import ReplicaInfo
 from ..api.app import create_app
 from ..api.openai.served_model import ServedModel
 from ..generation.adapters import LocalRegistry
@@ -24,7 +24,7 @@ from .pinning import pinned
 from .preflight import check_model
 from .replica.engine_replica import EngineReplica, ReplicaSettings, ask_all
 from .replica.logs import SERVE_LOG, log_to_stderr
-from .replica.placement import Demand
+from .replica.placement import ResourceRequest
 from .scaling import wanted_replicas
 from .serve_instance import at_serve_address
 
@@ -40,11 +40,11 @@ _SURGE_PERCENT = 20  # rounded up to a replica
 
 
 @dataclass
-class ServeFleet:
+class ServeDiscovery:
     handle: Any
     least: int
 
-    async def cards(self) -> list[ReplicaCard]:
+    async def cards(self) -> list[ReplicaInfo]:
         return await ask_all(self.handle, "card")
 
     async def wake(self) -> None:
@@ -86,8 +86,8 @@ class Ingress:
         _log_notices(config)
         config = await asyncio.to_thread(at_serve_address, config)
         model = await asyncio.to_thread(ServedModel.load, config)
-        fleet = ServeFleet(engines, config.size.least)
-        prefill_fleet = None if prefills is None else ServeFleet(prefills, config.prefill_size.least)
+        fleet = ServeDiscovery(engines, config.size.least)
+        prefill_fleet = None if prefills is None else ServeDiscovery(prefills, config.prefill_size.least)
         await fleet.wait_for_replica_of(args_digest)
         self._router = Router(fleet, prefill_fleet, config, model.vocabulary)
         await self._router.connect()
@@ -172,10 +172,10 @@ def _bind_replicas(name: str, engine: EngineConfig, size: Size, config: ServerCo
         graceful_shutdown_timeout_s=config.drain_timeout + _CLEAN_UP_S,
         **count,
     )(EngineReplica)
-    demand = Demand.of(engine)
+    resources = ResourceRequest.of(engine)
     settings = ReplicaSettings(
-        engine=demand.pin_device(engine),
-        demand=demand,
+        engine=resources.pin_device(engine),
+        resources=resources,
         placement_timeout=config.placement_timeout,
         stall_timeout=config.stall_timeout,
         drain_timeout=config.drain_timeout,

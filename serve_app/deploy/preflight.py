@@ -9,7 +9,7 @@ def check_model(config: ServerConfig) -> Checkpoint:
     checkpoint = Checkpoint(config.engine)
     require_tokenizer(checkpoint.folder)
     if config.prefill_engine:
-        checkpoint.architecture.fit(config.prefill_engine.layout)
+        checkpoint.model_config.fit(config.prefill_engine.layout)
     for files in (checkpoint, checkpoint.drafter):
         if files and files.is_local and config.engine.load_format != "dummy":
             files.weight_files(allow_pickle=files is checkpoint.drafter)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Protocol
 
-from ...workers.checkpoint.model_config import Architecture
+from ...workers.checkpoint.model_config import ModelConfig
 from ...workers.checkpoint.peft_format import describe_adapter
 from ...workers.core.config import EngineConfig
 from ...workers.core.errors import AdapterError, StartupError
@@ -54,7 +54,7 @@ class LocalRegistry:
         """Called before each change, for a registry that outlives its process."""
 
 
-def given_adapters(config: EngineConfig, model: Architecture, taken: Collection[str] = ()) -> dict[str, Adapter]:
+def given_adapters(config: EngineConfig, model: ModelConfig, taken: Collection[str] = ()) -> dict[str, Adapter]:
     """Those of `lora_modules`. `taken` has the model's own names."""
     adapters: dict[str, Adapter] = {}
     for entry in config.lora_modules:

@@ -38,7 +38,7 @@ class Pooling:
 
 
 def read_pooling(checkpoint: Checkpoint, chosen: str) -> Pooling:
-    width = checkpoint.architecture.hidden_size
+    width = checkpoint.model_config.hidden_size
     try:
         modules = {
             one["type"].rpartition(".")[2]: one["path"] for one in checkpoint.optional_json("modules.json") or ()

@@ -15,23 +15,25 @@ _DECODING = threading.Semaphore(2)  # a large photo takes a gigabyte on its way 
 
 class ImagePlacer:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._context, self._sight = tokenizer, checkpoint.max_model_len, None
+        self._tokenizer, self._context, self._processor = tokenizer, checkpoint.max_model_len, None
         if checkpoint.vision:
-            from ...workers.multimodal.vision_adapters import Sight  # it needs Pillow, and takes seconds to import
+            from ...workers.multimodal.vision_adapters import (
+                ImageProcessor,  # it needs Pillow, and takes seconds to import
+            )
 
-            self._sight, self._token = Sight(checkpoint), checkpoint.vision.image_token
+            self._processor, self._token = ImageProcessor(checkpoint), checkpoint.vision.image_token
 
     @property
     def sees(self) -> bool:
-        return self._sight is not None
+        return self._processor is not None
 
-    def require_sight(self, images: int) -> None:
+    def require_vision(self, images: int) -> None:
         if images and not self.sees:
             raise InvalidRequest("messages", "have an image, and this model reads only text")
 
     def place(self, tokens: list[int], files: Sequence[bytes]) -> tuple[list[int], tuple[Image, ...]]:
-        self.require_sight(len(files))
-        if not (files and self._sight):
+        self.require_vision(len(files))
+        if not (files and self._processor):
             return tokens, ()
         placeholder, places = self._tokenizer.decode([self._token]), self._places_in(tokens)
         if len(places) != len(files) or places[-1] == len(tokens) - 1:
@@ -43,7 +45,7 @@ class ImagePlacer:
         for number, (data, place, end) in enumerate(zip(files, places, [*places[1:], len(tokens)], strict=True), 1):
             try:
                 with _DECODING:
-                    text, grid = self._sight.eyes.spell(self._sight.inputs_for(data), placeholder)
+                    text, grid = self._processor.eyes.spell(self._processor.inputs_for(data), placeholder)
             except ValueError as error:
                 raise refusal(number, str(error)) from None
             own = self._tokenizer.encode(text, "messages", add_special_tokens=False)

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from ...workers.core.errors import StartupError
-from ..deploy.replica.placement import Demand
+from ..deploy.replica.placement import ResourceRequest
 from ..settings.options import ServerConfig
 from .backlog import Answer, Backlog, Line
 
@@ -31,19 +31,19 @@ class _Replica:
         return weights_facts(config.engine)
 
     def start(self, config: ServerConfig) -> int:
-        from .batch_worker import Answerer
+        from .batch_worker import BatchWorker
 
-        self._answerer = Answerer(config)
-        return self._answerer.room
+        self._batch_worker = BatchWorker(config)
+        return self._batch_worker.room
 
     def check(self, lines: list[Line]) -> None:
-        self._answerer.check(lines)
+        self._batch_worker.check(lines)
 
     def turn(self, new: Mapping[int, Line]) -> dict[int, Answer]:
-        return self._answerer.turn(new)
+        return self._batch_worker.turn(new)
 
 
-class Crew:
+class ActorPool:
     def __init__(
         self,
         config: ServerConfig,
@@ -53,8 +53,8 @@ class Crew:
     ) -> None:
         """`require_weights` hears which weights each replica has before it loads them, and raises to end the job."""
         self._require_weights = require_weights
-        self._demand, self._backlog, self._say = Demand.of(config.engine), backlog, say
-        self._config = replace(config, engine=self._demand.pin_device(config.engine))
+        self._resources, self._backlog, self._say = ResourceRequest.of(config.engine), backlog, say
+        self._config = replace(config, engine=self._resources.pin_device(config.engine))
         self._share = math.ceil(len(backlog.lines) / config.num_replicas)
         self._unchecked = list(backlog.lines)
         self._checking = asyncio.Lock()
@@ -71,8 +71,10 @@ class Crew:
         ended.pop().result()
 
     async def _keep_replica(self, number: int) -> None:
-        ranks, losses = self._demand.ranks, 0
-        actor_class: Any = ray.remote(num_cpus=ranks * self._demand.cpus, num_gpus=ranks * self._demand.gpus)(_Replica)
+        ranks, losses = self._resources.ranks, 0
+        actor_class: Any = ray.remote(num_cpus=ranks * self._resources.cpus, num_gpus=ranks * self._resources.gpus)(
+            _Replica
+        )
         while not self._backlog.is_done:
             actor, answered = actor_class.remote(), list[int]()
             try:
@@ -118,7 +120,9 @@ class Crew:
 
     async def _watch_placement(self) -> None:
         """While one replica works, the others may wait for nodes for ever."""
-        needs = " and ".join(f"{each * self._demand.ranks:g} {name}(s)" for name, each in self._demand.bundle.items())
+        needs = " and ".join(
+            f"{each * self._resources.ranks:g} {name}(s)" for name, each in self._resources.bundle.items()
+        )
         problem, waited = f"a replica needs {needs} on one node, and no node has that free", 0
         while waited < self._config.placement_timeout:
             await asyncio.sleep(1)

@@ -17,7 +17,7 @@ from .backlog import Answer, Backlog, Line
 _TURN_S = 0.25
 
 
-class Answerer(OfflineEngine):
+class BatchWorker(OfflineEngine):
     def __init__(self, config: ServerConfig) -> None:
         super().__init__(config.engine, config.chat_template, config.reasoning_parser)
         self.room = 2 * self.engine.rules.max_num_seqs  # in lines: a seat that falls free is taken at once

@@ -11,11 +11,11 @@ from ...workers.core.errors import CommandError, InvalidRequest
 from ...workers.core.params import SamplingParams, whole
 from ..api.errors import api_error
 from ..api.openai.conversation import Message
-from ..api.openai.schemas import ChatBody, CompletionBody, GenerationBody
+from ..api.openai.schemas import BaseCompletionRequest, ChatCompletionRequest, CompletionRequest
 from .backlog import Line
 from .jsonl import is_absent
 
-_API_FIELDS = ChatBody.model_fields | CompletionBody.model_fields
+_API_FIELDS = ChatCompletionRequest.model_fields | CompletionRequest.model_fields
 _PASSED_ON = {
     *SamplingParams.__dataclass_fields__,
     *("prompt", "messages", "model", "chat_template_kwargs", "add_special_tokens", "return_token_ids"),
@@ -64,11 +64,15 @@ class LineReader:
             body.setdefault("top_logprobs", body["logprobs"])
             body["logprobs"] = True
         # A line may set a value under another name, as `max_completion_tokens` does.
-        own = GenerationBody.model_validate(body).sampling_params()
+        own = BaseCompletionRequest.model_validate(body).sampling_params()
         return {name: value for name, value in self.flags.items() if getattr(own, name) is None} | body
 
     def _line(self, place: str, record: dict[str, Any], given: dict[str, Any]) -> Line:
-        body = ChatBody.model_validate(given) if "messages" in given else CompletionBody.model_validate(given)
+        body = (
+            ChatCompletionRequest.model_validate(given)
+            if "messages" in given
+            else CompletionRequest.model_validate(given)
+        )
         params = body.sampling_params()
         _refuse_what_is_ignored(given, body)
         _refuse_overwriting(place, record, body)
@@ -81,7 +85,7 @@ class LineReader:
             return_prompt_logprobs=body.prompt_logprobs is not None,
             return_loss=body.return_loss,
         )
-        if isinstance(body, ChatBody):
+        if isinstance(body, ChatCompletionRequest):
             messages = [_turn(*pair) for pair in zip(given["messages"], body.messages, strict=True)]
             return replace(line, messages=messages, template_arguments=body.chat_template_kwargs)
         if body.prompts != [body.prompt]:
@@ -105,7 +109,7 @@ def _as_the_server_says(error: ValidationError) -> tuple[str, str]:
     return str(refusal.param), refusal.detail.replace("Input should be", "must be")
 
 
-def _refuse_what_is_ignored(given: Mapping[str, Any], body: ChatBody | CompletionBody) -> None:
+def _refuse_what_is_ignored(given: Mapping[str, Any], body: ChatCompletionRequest | CompletionRequest) -> None:
     """Goes by what a field does, so that one which the API gains later is never dropped in silence."""
     kind = type(body)
     if body.prompt_only:
@@ -116,13 +120,13 @@ def _refuse_what_is_ignored(given: Mapping[str, Any], body: ChatBody | Completio
             raise InvalidRequest(name, "is not supported by `outrider generate`")
     for name in sorted(given.keys() & _API_FIELDS.keys() - kind.model_fields.keys() - kind.unsupported.keys()):
         if given[name] != _API_FIELDS[name].get_default(call_default_factory=True):
-            needs = "`prompt`, without --chat" if kind is ChatBody else "`messages` or --chat"
+            needs = "`prompt`, without --chat" if kind is ChatCompletionRequest else "`messages` or --chat"
             raise InvalidRequest(name, f"has a meaning only with {needs}")
 
 
-def _changes_params(name: str, given: Mapping[str, Any], kind: type[GenerationBody]) -> bool:
-    if name in GenerationBody.model_fields:
-        kind = GenerationBody  # which has no default length that a value could happen to equal
+def _changes_params(name: str, given: Mapping[str, Any], kind: type[BaseCompletionRequest]) -> bool:
+    if name in BaseCompletionRequest.model_fields:
+        kind = BaseCompletionRequest  # which has no default length that a value could happen to equal
     without = {key: value for key, value in given.items() if key != name}
     try:
         return kind.model_validate(without).sampling_params() != kind.model_validate(given).sampling_params()
@@ -130,7 +134,7 @@ def _changes_params(name: str, given: Mapping[str, Any], kind: type[GenerationBo
         return True
 
 
-def _refuse_overwriting(place: str, record: Mapping[str, Any], body: GenerationBody) -> None:
+def _refuse_overwriting(place: str, record: Mapping[str, Any], body: BaseCompletionRequest) -> None:
     added = ["outputs", *(key for field, key in _ADDED_ON_REQUEST.items() if getattr(body, field))]
     for key in added:
         if not is_absent(record.get(key)):

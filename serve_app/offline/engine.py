@@ -65,7 +65,7 @@ class OfflineEngine:
         self._config, self._checkpoint, self._chat_template = config, Checkpoint(config), chat_template
         for notice in self._checkpoint.notices:
             logger.warning(notice)
-        self._adapters = given_adapters(config, self._checkpoint.architecture)
+        self._adapters = given_adapters(config, self._checkpoint.model_config)
         self._ranks: LocalRanks | None = None
         self._rules = self.engine.rules
         self._lock = threading.Lock()
@@ -111,7 +111,7 @@ class OfflineEngine:
     def prepare_chat(
         self, messages: Sequence[Any], params: SamplingParams, template_arguments: Mapping[str, Any] | None = None
     ) -> list[Request]:
-        self._images.require_sight(len(urls := image_urls(messages)))
+        self._images.require_vision(len(urls := image_urls(messages)))
         truncation = truncation_for(params, self._rules, default_side="left")
         tokens = self.tokenizer.encode_chat(
             messages, template_arguments=template_arguments, truncation=None if urls else truncation

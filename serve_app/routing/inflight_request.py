@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from ...workers.core.outputs import RequestUpdate
 from ...workers.core.request import Request
-from .output_queue import Inbox
-from .rank_client import RankClient, seats_of
+from .output_queue import OutputQueue
+from .rank_client import RankClient, num_seqs_of
 
 _SUSPECT_AFTER = 2  # lost replicas
 _TRIAL_STEPS = 4  # a prefill, and then some steps with drafts
@@ -14,9 +14,9 @@ _FAILED_TRIALS = 2  # one may be another request's doing
 _MOST_LOSSES = 8
 
 
-class Flight:
-    def __init__(self, request: Request, inbox: Inbox) -> None:
-        self.request, self.inbox, self.seats = request, inbox, seats_of(request)
+class InflightRequest:
+    def __init__(self, request: Request, output_queue: OutputQueue) -> None:
+        self.request, self.output_queue, self.num_seqs = request, output_queue, num_seqs_of(request)
         self.rank: RankClient | None = None
         self.losses = self.failed_trials = 0
         self._delayed = False  # it has been without a rank
@@ -71,4 +71,4 @@ class Flight:
             metrics.prefill_ms = min(metrics.prefill_ms, metrics.ttft_ms)
             metrics.queue_ms = metrics.ttft_ms - metrics.prefill_ms
             metrics.decode_ms = 1000 * (time.monotonic() - self._first_token_at)
-        self.inbox.put(update)
+        self.output_queue.put(update)

@@ -5,7 +5,7 @@ import asyncio
 from ...workers.core.outputs import RequestUpdate
 
 
-class Inbox:
+class OutputQueue:
     """Updates are merged while the reader is behind."""
 
     def __init__(self) -> None:

@@ -3,7 +3,7 @@
 from statistics import fmean
 from typing import NamedTuple
 
-from ...workers.core.block_hasher import Prefixes, short_name
+from ...workers.core.block_hasher import BlockHasher, short_name
 from ...workers.core.request import Request
 from .rank_client import RankClient
 from .replica_client import ReplicaClient
@@ -14,29 +14,29 @@ _LEAST_SHARE = 1 / 8  # of a prompt. A shorter match is the chat template, and w
 _MOST_BLOCKS = 2048  # to name, which takes a few milliseconds
 
 
-class Choice(NamedTuple):
+class RoutingDecision(NamedTuple):
     rank: RankClient
     missing_tokens: int
     missing_blocks: list[int]
 
 
-def blocks_of(request: Request, prefixes: Prefixes) -> list[int]:
-    hashes, count = list[bytes](), (len(request.prompt) - 1) // prefixes.block_size
-    prefixes.extend(hashes, request.prompt, request, min(count, _MOST_BLOCKS))
+def blocks_of(request: Request, block_hasher: BlockHasher) -> list[int]:
+    hashes, count = list[bytes](), (len(request.prompt) - 1) // block_hasher.block_size
+    block_hasher.extend(hashes, request.prompt, request, min(count, _MOST_BLOCKS))
     return [short_name(digest) for digest in hashes]
 
 
-def choose(places: list[tuple[RankClient, ReplicaClient]], length: int, blocks: list[int]) -> Choice:
+def choose(places: list[tuple[RankClient, ReplicaClient]], length: int, blocks: list[int]) -> RoutingDecision:
     """Of equals, the one whose cache has gone longest without a new prompt, so that all the caches fill."""
     usual_ms = fmean([rank.step_ms for rank, _ in places if rank.load and rank.step_ms] or [0.0])
 
-    def choice_of(rank: RankClient) -> Choice:
+    def choice_of(rank: RankClient) -> RoutingDecision:
         cached = rank.cached_blocks(blocks)
-        return Choice(rank, length - cached * rank.endpoint.prefixes.block_size, blocks[cached:])
+        return RoutingDecision(rank, length - cached * rank.endpoint.block_hasher.block_size, blocks[cached:])
 
-    def cost(choice: Choice, replica: ReplicaClient) -> tuple[bool, float, int, float]:
+    def cost(choice: RoutingDecision, replica: ReplicaClient) -> tuple[bool, float, int, float]:
         rank, missing = choice.rank, choice.missing_tokens
-        free = (rank.stats.kv_blocks_total - rank.stats.kv_blocks_used) * rank.endpoint.prefixes.block_size
+        free = (rank.stats.kv_blocks_total - rank.stats.kv_blocks_used) * rank.endpoint.block_hasher.block_size
         must_queue = rank.load >= rank.endpoint.rules.max_num_seqs or (rank.load > 0 and missing > free)
         slowness = min(2.0, max(0.5, rank.step_ms / usual_ms)) if usual_ms and rank.step_ms else 1.0
         work = missing if length - missing >= _LEAST_SHARE * length else length

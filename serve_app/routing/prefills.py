@@ -6,10 +6,10 @@ from ...workers.core.outputs import RequestUpdate
 from ...workers.core.request import Request
 from ...workers.kv_transfer.messages import Entrance, Route
 from ...workers.rank.protocol import Prefill, Recall
-from .policy import Choice, choose
+from .policy import RoutingDecision, choose
 from .rank_client import RankClient
 from .replica_client import ReplicaClient
-from .replica_pool import Fleet, ReplicaPool
+from .replica_pool import ReplicaDiscovery, ReplicaPool
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class Terms:
 
 
 class Prefills:
-    def __init__(self, fleet: Fleet, vocabulary: str, terms: Terms) -> None:
+    def __init__(self, fleet: ReplicaDiscovery, vocabulary: str, terms: Terms) -> None:
         self.pool, self._terms = ReplicaPool(fleet, vocabulary, self), terms
         self._pairs: dict[str, tuple[RankClient, RankClient]] = {}  # the prefill and the decode side, to the end
 
-    def arrange(self, samples: list[Request], decode: Choice, blocks: list[int]) -> dict[str, Route]:
+    def arrange(self, samples: list[Request], decode: RoutingDecision, blocks: list[int]) -> dict[str, Route]:
         """The decode side's routes for samples of one prompt. The later ones need theirs only if the first ends."""
         first, own, terms = samples[0], decode.rank.endpoint.partner, self._terms
         if own is None or first.beams or first.reply or decode.missing_tokens < terms.min_tokens:

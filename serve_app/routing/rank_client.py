@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...workers.core.metrics import Tally
+from ...workers.core.metrics import EngineMetrics
 from ...workers.core.outputs import EngineStats, RequestUpdate
 from ...workers.core.request import Request
 from ...workers.kv_transfer.messages import Route
@@ -16,10 +16,10 @@ from ...workers.rank.protocol import (
     Abort,
     Command,
     Endpoint,
+    EngineOutputs,
     Profile,
-    Report,
     Submit,
-    decode_report,
+    decode_outputs,
     frame,
     pack,
 )
@@ -29,7 +29,7 @@ _SUMMED = ("running", "waiting", "kv_blocks_total", "kv_blocks_used", "kv_blocks
 _STEP_RATE = 0.1
 
 
-def seats_of(request: Request) -> int:
+def num_seqs_of(request: Request) -> int:
     """The requests of one beam search come and go together, so the first stands for all its beams."""
     return 1 if request.beams is None else 0 if request.beams.place else request.beams.width
 
@@ -43,7 +43,7 @@ class RankClient:
     stats: EngineStats
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint, self.tally, self.draining = endpoint, Tally(), False
+        self.endpoint, self.engine_metrics, self.draining = endpoint, EngineMetrics(), False
         self.unfinished: dict[str, int] = {}  # the seats of each request
         self.last_step_at, self.step_ms, self.last_miss_at = time.monotonic(), 0.0, 0.0
         self._others = 0  # requests from other ingresses
@@ -105,7 +105,7 @@ class RankClient:
             raise
 
     def submit(self, requests: list[Request], routes: dict[str, Route]) -> None:
-        self.unfinished |= {request.id: seats_of(request) for request in requests}
+        self.unfinished |= {request.id: num_seqs_of(request) for request in requests}
         self.send(Submit(requests, time.time(), routes))
 
     def abort(self, ids: list[str]) -> None:
@@ -144,11 +144,11 @@ class RankClient:
                 if not self._coming[block]:
                     del self._coming[block]
 
-    async def _read(self) -> Report:
+    async def _read(self) -> EngineOutputs:
         (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-        return decode_report(await self._reader.readexactly(size))
+        return decode_outputs(await self._reader.readexactly(size))
 
-    def _note(self, report: Report) -> None:
+    def _note(self, report: EngineOutputs) -> None:
         if steps := report.stats.steps - self.stats.steps:
             self.last_step_at, latest = time.monotonic(), report.stats.last_step.total
             self.step_ms += (latest - self.step_ms) * (_STEP_RATE if self.step_ms else 1)
@@ -156,7 +156,7 @@ class RankClient:
             while self._recent_steps[0][0] < self.last_step_at - 60:
                 self._recent_steps.popleft()
         self.stats, self._others, self.draining = report.stats, report.others, report.draining
-        self.tally = report.tally or self.tally
+        self.engine_metrics = report.engine_metrics or self.engine_metrics
         for block, cached in report.cached.items():
             (self._cached.add if cached else self._cached.discard)(block)
         if report.traces and self._trace and not self._trace.done():

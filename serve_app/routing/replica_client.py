@@ -7,12 +7,12 @@ from dataclasses import asdict
 from typing import Any
 
 from ...workers.core.outputs import RequestUpdate
-from ...workers.rank.protocol import ReplicaCard
+from ...workers.rank.protocol import ReplicaInfo
 from .rank_client import RankClient
 
 
 class ReplicaClient:
-    def __init__(self, card: ReplicaCard) -> None:
+    def __init__(self, card: ReplicaInfo) -> None:
         self.card = card
         self.ranks = [RankClient(endpoint) for endpoint in card.endpoints]
 

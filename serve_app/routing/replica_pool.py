@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from ...workers.core.outputs import RequestUpdate
-from ...workers.rank.protocol import ReplicaCard
+from ...workers.rank.protocol import ReplicaInfo
 from .rank_client import RankClient
 from .replica_client import ReplicaClient
 
@@ -20,12 +20,12 @@ _MISSES = 3  # lists in a row, since one may leave out a replica that is merely 
 _MOURNING_S = 600  # a pool that scales may never replace a lost replica
 
 
-class Fleet(Protocol):
+class ReplicaDiscovery(Protocol):
     """The replicas of one role, as Ray Serve knows them."""
 
     least: int
 
-    async def cards(self) -> list[ReplicaCard]:
+    async def cards(self) -> list[ReplicaInfo]:
         """Of the healthy replicas that answer. It raises if it cannot ask."""
 
     async def wake(self) -> None:
@@ -41,7 +41,7 @@ class Listener(Protocol):
 
 
 class ReplicaPool:
-    def __init__(self, fleet: Fleet, vocabulary: str, listener: Listener) -> None:
+    def __init__(self, fleet: ReplicaDiscovery, vocabulary: str, listener: Listener) -> None:
         self.connected: list[ReplicaClient] = []
         self.least, self._fleet, self._vocabulary, self._listener = fleet.least, fleet, vocabulary, listener
         self._connections: dict[str, asyncio.Task[None]] = {}
@@ -99,14 +99,14 @@ class ReplicaPool:
             self._changed.set()
             await asyncio.sleep(_SEARCH_PERIOD_S)
 
-    def _can_use(self, card: ReplicaCard) -> bool:
+    def _can_use(self, card: ReplicaInfo) -> bool:
         """In a rolling update to another model, an ingress must keep to the replicas of its own."""
         if card.endpoints[0].vocabulary != self._vocabulary and card.id not in self._strangers:
             self._strangers.add(card.id)
             logger.warning("replica %s has another tokenizer than this ingress, which will not use it", card.id)
         return card.id not in self._strangers
 
-    def _match(self, cards: dict[str, ReplicaCard]) -> None:
+    def _match(self, cards: dict[str, ReplicaInfo]) -> None:
         leaving = {replica.card.id for replica in self.connected if replica.draining}  # Serve lists those no more
         missing = self._connections.keys() - cards.keys() - leaving
         self._misses = {one: self._misses.get(one, 0) + 1 for one in missing}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...workers.core.errors import InvalidRequest
-from ...workers.structured_output.sandbox import GrammarTrials
+from ...workers.structured_output.sandbox import GrammarSandbox
 
 MAX_GRAMMAR_LENGTH = 1 << 18  # characters of a schema, a grammar, or all the choices
 MAX_REGEX_LENGTH = 1 << 14
@@ -29,7 +29,7 @@ class Grammar:
 
 class GrammarChecker:
     def __init__(self, folder: Path, token_bytes: list[bytes], eos_token_ids: frozenset[int]) -> None:
-        self._trials, self._has_eos = GrammarTrials(folder, token_bytes, eos_token_ids), bool(eos_token_ids)
+        self._trials, self._has_eos = GrammarSandbox(folder, token_bytes, eos_token_ids), bool(eos_token_ids)
         self._passed: set[bytes] = set()
 
     def checked(self, grammar: Grammar | None, scope: object = None) -> str | None:

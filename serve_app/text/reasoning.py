@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...workers.core.errors import InvalidRequest, StartupError
 from ...workers.core.request import Thinking
-from ...workers.structured_output.reasoning_state import Phase, Section
+from ...workers.structured_output.reasoning_state import Phase, ReasoningState
 from .tokenizer import Tokenizer
 
 # Under vLLM's names. The models differ in whether the template opens the section, and that is read from the prompt.
@@ -75,7 +75,7 @@ class ReasoningSplitter:
     """Splits one reply's text as it comes. It holds back what may be part of a marker."""
 
     def __init__(self, thinking: Thinking) -> None:
-        self._thinking, self._section = thinking, Section.first(thinking)
+        self._thinking, self._section = thinking, ReasoningState.first(thinking)
 
     def add(self, text: str, final: bool) -> tuple[str, str]:
         """The new reasoning and the new answer."""
@@ -91,7 +91,7 @@ class ReasoningCounter:
     """Counts the tokens that begin between the markers, as the budget does."""
 
     def __init__(self, thinking: Thinking, token_bytes: list[bytes]) -> None:
-        self._thinking, self._token_bytes, self._section = thinking, token_bytes, Section.first(thinking)
+        self._thinking, self._token_bytes, self._section = thinking, token_bytes, ReasoningState.first(thinking)
         self._starts: list[int] = []  # of each token, in bytes of reasoning
         self._length = 0
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...workers.core.errors import InvalidRequest
-from ...workers.core.input_processor import RequestRules
+from ...workers.core.input_processor import InputProcessor
 from ...workers.core.params import SamplingParams, Side
 
 
@@ -33,7 +33,7 @@ class Truncation:
         return text[-max_characters:] if self.side == "left" else text[:max_characters]
 
 
-def truncation_for(params: SamplingParams, rules: RequestRules, default_side: Side) -> Truncation | None:
+def truncation_for(params: SamplingParams, rules: InputProcessor, default_side: Side) -> Truncation | None:
     """As in vLLM, generation cuts off the left by default, and embedding the right."""
     wanted = params.truncate_prompt_tokens
     if wanted is None:

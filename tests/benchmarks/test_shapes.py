@@ -60,10 +60,10 @@ def test_experts_are_timed_and_a_failing_kernel_costs_only_its_rows(monkeypatch)
 def test_a_target_is_judged_only_where_it_applies():
     figures = [Measure(measures.ONE_STREAM, 150), Measure(measures.VERIFY, 1.05), Measure(measures.HOST_COST_PLAIN, 5)]
 
-    def verdicts(*conditions):
+    def feedback(*conditions):
         return [row["met"] for row in Sheet(*conditions).document(figures)["measures"]]
 
-    assert verdicts({"cuda": "13.0"}, "llama-3.1-8b") == [False, True, False]
-    assert verdicts({"cuda": "13.0"}, "llama-3.1-8b", {"quantization": "fp8"}) == [None, None, False]
-    assert verdicts({}, "llama-3.1-8b") == [None, None, False]
-    assert verdicts({"cuda": "13.0"}, "tiny") == [None] * 3
+    assert feedback({"cuda": "13.0"}, "llama-3.1-8b") == [False, True, False]
+    assert feedback({"cuda": "13.0"}, "llama-3.1-8b", {"quantization": "fp8"}) == [None, None, False]
+    assert feedback({}, "llama-3.1-8b") == [None, None, False]
+    assert feedback({"cuda": "13.0"}, "tiny") == [None] * 3

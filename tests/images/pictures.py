@@ -46,9 +46,13 @@ def save_qwen_vl(folder):
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "out_hidden_size": 64}
     config = transformers.Qwen2_5_VLConfig(
-        text_config=text, vision_config=vision | {"fullatt_block_indexes": [1]},
-        image_token_id=PAD, video_token_id=263, vision_start_token_id=START, vision_end_token_id=END,
-    )  # fmt: skip
+        text_config=text,
+        vision_config=vision | {"fullatt_block_indexes": [1]},
+        image_token_id=PAD,
+        video_token_id=263,
+        vision_start_token_id=START,
+        vision_end_token_id=END,
+    )
     torch.manual_seed(0)
     model = transformers.Qwen2_5_VLForConditionalGeneration(config).eval()
     with torch.no_grad():

@@ -14,7 +14,7 @@ from outrider import LLM, SamplingParams
 from outrider.serve_app.images.placing import ImagePlacer
 from outrider.serve_app.text.tokenizer import Tokenizer
 from outrider.workers.checkpoint.checkpoint import Checkpoint
-from outrider.workers.multimodal.vision_adapters import Sight
+from outrider.workers.multimodal.vision_adapters import ImageProcessor
 from tests.captured import Replayer
 from tests.images.pictures import END, PAD, START, file_of, message, noise
 from tests.ranks import Replica
@@ -100,7 +100,7 @@ def test_a_slow_image_holds_up_no_one_and_a_failing_one_only_its_request(qwen, a
         go_on.wait(60)
         raise MemoryError("no room")
 
-    monkeypatch.setattr(Sight, "inputs_for", stuck)
+    monkeypatch.setattr(ImageProcessor, "inputs_for", stuck)
     [text] = ask(engine, [])
     for request in (*waiting, text):
         engine.add(request)

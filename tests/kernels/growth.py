@@ -11,42 +11,42 @@ from tests.kernels.scenes import ints
 
 # Few tokens and chances, so that guesses are met and survivals tie. The smallest chance soon underflows.
 TOKENS = 20
-CHANCES = [0, 0, 1e-20, 0.25, 0.5, 0.5, 0.7, 0.999, 1, 1]
+PROBS = [0, 0, 1e-20, 0.25, 0.5, 0.5, 0.7, 0.999, 1, 1]
 ONE = np.float32(1)
 
 
 class PlainTree:
     def __init__(self, rng, guesses, columns):
-        self.tokens, self.parents, self.chances = [0] * columns, [-1] * columns, [np.float32(0)] * columns
+        self.tokens, self.parents, self.probs = [0] * columns, [-1] * columns, [np.float32(0)] * columns
         for column in range(rng.randint(0, guesses)):
             parent = rng.randint(-1, min(column - 1, 5))
             self.tokens[column], self.parents[column] = rng.randrange(TOKENS), parent
-            self.chances[column] = np.float32(rng.choice(CHANCES))
+            self.probs[column] = np.float32(rng.choice(PROBS))
         self.frontier = {-1: 0}  # from a column to its ancestors, in the order of the places
 
     def path(self, column):
         return [] if column < 0 else [*self.path(self.parents[column]), column]
 
     def best(self, columns, count):
-        def survival(column):
+        def path_prob(column):
             product = ONE
             for step in self.path(column):
-                product *= self.chances[step]
+                product *= self.probs[step]
             return product
 
-        return sorted(columns, key=lambda column: (-survival(column), column))[:count]
+        return sorted(columns, key=lambda column: (-path_prob(column), column))[:count]
 
     def grow(self, drafts, trust, first_column, first_node, width):
         """Returns the column, token, parent's place and ancestors of each place of the next frontier."""
         column = first_column
         for parent, children in zip(self.frontier, drafts, strict=True):
-            for token, chance in children:
-                trusted = min(np.float32(trust) * np.float32(chance), np.float32(0.99))
-                self.tokens[column], self.parents[column], self.chances[column] = token, parent, trusted
+            for token, prob in children:
+                trusted = min(np.float32(trust) * np.float32(prob), np.float32(0.99))
+                self.tokens[column], self.parents[column], self.probs[column] = token, parent, trusted
                 for guess in range(first_column):
-                    if (self.parents[guess], self.tokens[guess]) == (parent, token) and self.chances[guess] > 0:
-                        self.chances[guess] = ONE - (ONE - self.chances[guess]) * (ONE - trusted)
-                        self.chances[column] = np.float32(0)
+                    if (self.parents[guess], self.tokens[guess]) == (parent, token) and self.probs[guess] > 0:
+                        self.probs[guess] = ONE - (ONE - self.probs[guess]) * (ONE - trusted)
+                        self.probs[column] = np.float32(0)
                 column += 1
         picked = self.best([child for child in range(column) if self.parents[child] in self.frontier], width)
         previous = self.frontier
@@ -65,14 +65,14 @@ class PlainTree:
 def random_drafts(rng, count):
     """As `top_drafts` gives them: distinct tokens, and then fillers."""
     real = rng.choice([count, count, rng.randint(0, count)])
-    return [(token, rng.choice(CHANCES)) for token in rng.sample(range(TOKENS), real)] + [(0, 0)] * (count - real)
+    return [(token, rng.choice(PROBS)) for token in rng.sample(range(TOKENS), real)] + [(0, 0)] * (count - real)
 
 
 def table_of(plain, device):
     return Candidates(
         ints((tree.tokens for tree in plain), device),
         ints((tree.parents for tree in plain), device),
-        torch.tensor(np.array([tree.chances for tree in plain]), device=device),
+        torch.tensor(np.array([tree.probs for tree in plain]), device=device),
     )
 
 
@@ -91,17 +91,17 @@ def check_growth(ops, seed, trees, guesses, levels, spare_columns=3):
 
     for level, (count, width) in enumerate(levels):
         drafts = [[random_drafts(rng, count) for _ in range(widths[level])] for _ in range(trees)]
-        tokens, chances = torch.tensor(drafts, dtype=torch.float32, device=device).view(-1, count, 2).unbind(2)
+        tokens, probs = torch.tensor(drafts, dtype=torch.float32, device=device).view(-1, count, 2).unbind(2)
         step = (first_columns[level], sum(widths[1 : level + 1]), width)
         trusts = torch.tensor(trust, dtype=torch.float32, device=device)
-        frontier = ops.grow_trees(candidates, frontier, tokens.int(), chances.contiguous(), trusts, *step)
+        frontier = ops.grow_trees(candidates, frontier, tokens.int(), probs.contiguous(), trusts, *step)
         expected = torch.tensor([plain[tree].grow(drafts[tree], trust[tree], *step) for tree in range(trees)])
         expected[..., 2] += widths[level] * torch.arange(trees)[:, None]
         fields = (frontier.columns, frontier.tokens, frontier.sources, frontier.ancestors)
         assert [field.dtype for field in fields] == [torch.int32] * 3 + [torch.int64]
         assert all(field.is_contiguous() for field in fields)
         assert torch.stack(fields, dim=2).tolist() == expected.tolist()
-    for name in ("tokens", "parents", "chances"):
+    for name in ("tokens", "parents", "probs"):
         assert torch.equal(getattr(candidates, name), getattr(table_of(plain, device), name))
 
     counts = [min(columns, 63), *(rng.choice([0, rng.randint(0, min(columns, 63))]) for _ in range(trees - 1))]
@@ -111,11 +111,11 @@ def check_growth(ops, seed, trees, guesses, levels, spare_columns=3):
     assert filled.T.tolist() == [node for tree in range(trees) for node in plain[tree].fill(counts[tree])]
 
 
-def check_deepest_chain(ops, chance):
+def check_deepest_chain(ops, prob):
     """63 nodes in a line, among the most columns. Their survivals are all equal, or fall by an ulp, or underflow."""
     line = list(range(1023 - 62 * 16, 1024, 16))
     plain = PlainTree(random.Random(0), 0, 1024)
     for parent, column in zip([-1, *line[:-1]], line, strict=True):
-        plain.tokens[column], plain.parents[column], plain.chances[column] = column, parent, np.float32(chance)
+        plain.tokens[column], plain.parents[column], plain.probs[column] = column, parent, np.float32(prob)
     filled = ops.fill_trees(table_of([plain], ops.device), ints([63], ops.device), ints([0], ops.device), 63)
     assert filled.T.tolist() == plain.fill(63)

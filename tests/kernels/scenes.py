@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 
-from outrider.kernels.interface import Routing, RowLayout, SamplingTable, Trees
+from outrider.kernels.interface import AttentionMetadata, Routing, SamplingTable, Trees
 
 # The number of experts, and the way to choose among them.
 ROUTINGS = [
@@ -26,7 +26,7 @@ class Piece:
     With `first_node`, the segment is only the nodes from that one on.
     """
 
-    seat: int
+    req_index: int
     start: int
     known: int
     parents: tuple = ()
@@ -43,9 +43,9 @@ def random_parents(nodes, seed):
     return tuple(rng.randint(max(0, node - 3), node) for node in range(nodes))
 
 
-def shuffled_tables(seats, blocks_each):
-    order = torch.randperm(seats * blocks_each, generator=torch.Generator().manual_seed(0))
-    return order.view(seats, blocks_each).int()
+def shuffled_tables(req_indices, blocks_each):
+    order = torch.randperm(req_indices * blocks_each, generator=torch.Generator().manual_seed(0))
+    return order.view(req_indices, blocks_each).int()
 
 
 def layout_of(pieces, tables, block_size, device="cpu"):
@@ -59,18 +59,20 @@ def layout_of(pieces, tables, block_size, device="cpu"):
         positions += [*range(piece.start, end), *(end - 1 + mask.bit_count() for mask in masks[1:])][skipped:]
         ancestors += ([0] * piece.known + masks[1:])[skipped:]
         indices = range(piece.start + skipped, end + len(piece.parents))
-        slots += [int(tables[piece.seat, index // block_size]) * block_size + index % block_size for index in indices]
+        slots += [
+            int(tables[piece.req_index, index // block_size]) * block_size + index % block_size for index in indices
+        ]
         kv_starts.append(indices.start)
         sizes.append(len(indices))
     first_keys = [piece.first_key for piece in pieces]
-    return RowLayout(
+    return AttentionMetadata(
         positions=ints(positions, device),
         slots=ints(slots, device),
         ancestors=ints(ancestors, device, torch.int64),
         row_starts=ints(accumulate(sizes, initial=0), device),
         kv_starts=ints(kv_starts, device),
         tree_starts=ints((piece.start + piece.known for piece in pieces), device),
-        seats=ints((piece.seat for piece in pieces), device),
+        req_indices=ints((piece.req_index for piece in pieces), device),
         block_tables=tables.to(device),
         max_segment_rows=max(sizes),
         max_kv_length=max(start + size for start, size in zip(kv_starts, sizes, strict=True)),

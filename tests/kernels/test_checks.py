@@ -11,13 +11,26 @@ from outrider.kernels.reference import ReferenceOps
 
 CPU = torch.device("cpu")
 SHAPE = KernelShape(
-    dtype=torch.bfloat16, query_heads=4, kv_heads=2, head_dim=16, block_size=16, hidden_size=64, intermediate_size=96,
-    vocab_size=700, experts=ExpertShape(8, 8, 32, Routing(2)),
-)  # fmt: skip
+    dtype=torch.bfloat16,
+    query_heads=4,
+    kv_heads=2,
+    head_dim=16,
+    block_size=16,
+    hidden_size=64,
+    intermediate_size=96,
+    vocab_size=700,
+    experts=ExpertShape(8, 8, 32, Routing(2)),
+)
 UNUSUAL = replace(
-    SHAPE, dtype=torch.float32, block_size=1, rotary_dim=8, head_norms=True, window=20, vocab_shards=3,
+    SHAPE,
+    dtype=torch.float32,
+    block_size=1,
+    rotary_dim=8,
+    head_norms=True,
+    window=20,
+    vocab_shards=3,
     experts=ExpertShape(12, 2, 16, Routing(3, sigmoid=True, scale=2.5, groups=4, top_groups=2)),
-)  # fmt: skip
+)
 
 
 def failures(ops, shape=SHAPE):
@@ -128,7 +141,7 @@ FAULTS = [
     ("top_drafts", with_changed(4, lambda token_ids: None)),
     ("top_drafts", lambda right, *arguments: (right(*arguments)[0].flip(1), right(*arguments)[1])),
     ("grow_trees", with_changed(4, torch.ones_like)),
-    ("fill_trees", with_changed(0, lambda table: replace(table, chances=table.chances.sign()))),
+    ("fill_trees", with_changed(0, lambda table: replace(table, probs=table.probs.sign()))),
     ("accept", with_changed(1, lambda sampled: sampled.roll(1))),
 ]
 

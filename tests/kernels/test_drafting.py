@@ -58,9 +58,9 @@ def test_drafts_follow_their_definition(ops, temperature):
     best, fillers = sorted(weights, key=weights.get, reverse=True), [0] * (8 - len(passing))
 
     table = sampling_table([(temperature, 4, 1, 0, 77)])
-    tokens, chances = ops.top_drafts(torch.tensor([logits]), table, ints([0]), ints([9]), ints(ids), 8)
+    tokens, probs = ops.top_drafts(torch.tensor([logits]), table, ints([0]), ints([9]), ints(ids), 8)
     assert_close(tokens, ints([best + fillers]))
-    assert_close(chances, torch.tensor([[weights[token] / sum(weights.values()) for token in best] + fillers]))
+    assert_close(probs, torch.tensor([[weights[token] / sum(weights.values()) for token in best] + fillers]))
 
 
 @with_every_setting
@@ -68,13 +68,13 @@ def test_drafts_follow_their_definition(ops, temperature):
 def test_numba_drafts_match_the_reference(setting, size, count, reduced):
     arguments = rows_of((3 * torch.randn(12, size)).bfloat16().float(), setting)
     ids = torch.randperm(150_000)[:size].int() if reduced else None
-    tokens, chances = ours.top_drafts(*arguments, ids, count)
+    tokens, probs = ours.top_drafts(*arguments, ids, count)
     assert torch.equal(tokens, reference.top_drafts(*arguments, ids, count)[0])
 
     every = reference.top_drafts(*arguments, ids, max(size, count))[1]
     counted = (every * (every > 1.01 * DRAFT_TAIL * every[:, :1])).sum(1, keepdim=True)
-    assert (chances >= every[:, :count] * (1 - 1e-4) - 1e-20).all()
-    assert (chances <= every[:, :count] / counted * (1 + 1e-4)).all()
+    assert (probs >= every[:, :count] * (1 - 1e-4) - 1e-20).all()
+    assert (probs <= every[:, :count] / counted * (1 + 1e-4)).all()
 
 
 @on_both
@@ -83,9 +83,9 @@ def test_a_row_with_no_distribution_gives_fillers(ops, setting):
     logits = torch.randn(5, 300)
     logits[0, 7], logits[1, 299], logits[2, 3], logits[3:] = torch.nan, -torch.nan, torch.inf, -torch.inf
     logits[4, 242] = -5
-    tokens, chances = ops.top_drafts(*rows_of(logits, setting), ints(range(100, 400)), 2)
+    tokens, probs = ops.top_drafts(*rows_of(logits, setting), ints(range(100, 400)), 2)
     assert tokens.tolist() == [[0, 0]] * 4 + [[342, 0]]
-    assert chances.tolist() == [[0, 0]] * 4 + [[1, 0]]
+    assert probs.tolist() == [[0, 0]] * 4 + [[1, 0]]
 
 
 @st.composite
@@ -109,9 +109,9 @@ def test_the_largest_table(ops):
 
 
 @on_both
-@pytest.mark.parametrize("chance", [1, 1 - 2**-24, 0.1])
-def test_rounding_never_puts_a_node_before_its_parent(ops, chance):
-    check_deepest_chain(ops, chance)
+@pytest.mark.parametrize("prob", [1, 1 - 2**-24, 0.1])
+def test_rounding_never_puts_a_node_before_its_parent(ops, prob):
+    check_deepest_chain(ops, prob)
 
 
 @pytest.mark.parametrize(("first_column", "width"), [(3, 1), (0, 3)])

@@ -22,7 +22,7 @@ LIMITS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "kv_cache_tokens"
 class RandomOps(StubOps):
     """Its replies differ, so that each adds to the memory of replies, and lookup finds drafts."""
 
-    def sample(self, logits, table, seats, positions):
+    def sample(self, logits, table, req_indices, positions):
         return torch.randint(30, 60, positions.shape, dtype=torch.int32)
 
 

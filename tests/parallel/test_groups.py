@@ -12,8 +12,8 @@ import torch
 from torch import distributed
 
 from outrider.parallel import rendezvous, shared_memory
-from outrider.parallel.heartbeat import Pulse, RankLost
-from outrider.parallel.layout import Layout
+from outrider.parallel.heartbeat import Heartbeat, RankLost
+from outrider.parallel.layout import ParallelConfig
 from outrider.parallel.rendezvous import Member, Rendezvous, join
 from tests.ranks import in_thread, meshes_for, together
 
@@ -22,7 +22,7 @@ ROWS = [3, 6, 1200]  # the last does not fit a slot of the shared memory
 
 @pytest.fixture(scope="module", params=["aaa", "aab"], ids=["shared memory", "gloo"])
 def groups(request):
-    return [mesh.tp for mesh in meshes_for(Layout(tp=3), request.param)]
+    return [mesh.tp for mesh in meshes_for(ParallelConfig(tp=3), request.param)]
 
 
 def tensors(rows):
@@ -61,7 +61,7 @@ def test_the_calls_that_nccl_gets_are_right_on_gloo():
 def groups_that_share_a_device(ordered):
     address = Rendezvous("127.0.0.1", one_machine=True).address
     members = [Member(rank, "127.0.0.1", "a", torch.device("cpu"), ordered, shares_device=True) for rank in range(3)]
-    return together(lambda member: join(address, Layout(tp=3), member, Pulse()).tp, members)
+    return together(lambda member: join(address, ParallelConfig(tp=3), member, Heartbeat()).tp, members)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
@@ -109,11 +109,11 @@ def test_messages_of_any_length(groups):
 
 
 def test_a_rank_that_has_gone_is_noticed_in_a_collective_and_in_sleep():
-    *survivors, lost = meshes_for(Layout(tp=1, dp=3))
+    *survivors, lost = meshes_for(ParallelConfig(tp=1, dp=3))
     del lost
     gc.collect()
     with pytest.raises(RankLost):
-        in_thread(survivors[0].doorbell.has_rung, 0, True).result(30)
+        in_thread(survivors[0].wakeup.has_rung, 0, True).result(30)
     for waiting in [in_thread(mesh.dp.all_reduce, torch.ones(1)) for mesh in survivors]:
         with pytest.raises(RankLost):
             waiting.result(30)
@@ -124,7 +124,7 @@ def test_no_file_is_left_and_gloo_stands_in_where_memory_cannot_be_shared(tmp_pa
         monkeypatch.setattr(shared_memory, "_FOLDER", folder)
         monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
         with caplog.at_level(logging.WARNING):
-            meshes = meshes_for(Layout(tp=2))
+            meshes = meshes_for(ParallelConfig(tp=2))
         assert together(lambda mesh: mesh.tp.all_reduce(torch.ones(1)).item(), meshes) == [2, 2]
         assert (len(caplog.records), list(tmp_path.iterdir())) == (warnings, [])
 
@@ -135,5 +135,5 @@ def test_on_one_machine_nccl_and_gloo_are_given_only_loopback(monkeypatch):
     monkeypatch.setattr(rendezvous, "_nccl", lambda *_: interfaces.append(os.environ["NCCL_SOCKET_IFNAME"]))
     address = Rendezvous("no host", one_machine=True).address
     members = [Member(rank, "no host", "node", torch.device("cuda", rank)) for rank in range(2)]
-    together(lambda member: join(address, Layout(tp=2), member, Pulse()), members)
+    together(lambda member: join(address, ParallelConfig(tp=2), member, Heartbeat()), members)
     assert interfaces == ["=lo", "=lo"]

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outrider.parallel.layout import Layout
-from outrider.parallel.sync import Pass, Passes, StepFlags, StepSync, derive_passes
+from outrider.parallel.layout import ParallelConfig
+from outrider.parallel.sync import ForwardPass, ForwardPlan, StepFlags, StepSync, plan_forward
 from tests.ranks import in_thread, meshes_for, together
 
 FLAGS = st.builds(
@@ -48,7 +48,7 @@ def test_all_ranks_issue_the_same_collectives(script, spread):
             steps.append((own, passes))
         return steps
 
-    for step in zip(*together(play, replica(Layout(tp=2, dp=3, spread_experts=spread))), strict=True):
+    for step in zip(*together(play, replica(ParallelConfig(tp=2, dp=3, expert_parallel=spread))), strict=True):
         assert step[0::2] == step[1::2]
         assert not spread or len({repr((collectives_of(passes), passes.need_hidden_states)) for _, passes in step}) == 1
         for own, passes in step:
@@ -61,10 +61,10 @@ def test_all_ranks_issue_the_same_collectives(script, spread):
 def test_an_idle_rank_and_one_that_opted_out_run_dummies_for_one_that_drafts():
     drafting = StepFlags(9, disable_speculation=False, skip_propose=False, need_hidden_states=True, draft_tokens=(5, 2))
     everyone = [drafting, StepFlags(30, draft_tokens=(7, 7, 7)), StepFlags()]
-    assert [derive_passes(own, everyone)._replace(partners=()) for own in everyone] == [
-        Passes((Pass(5, 5), Pass(2, 2)), Pass(9, 30), True),
-        Passes((Pass(0, 5), Pass(0, 2)), Pass(30, 30), True),
-        Passes((Pass(0, 5), Pass(0, 2)), Pass(0, 30), True),
+    assert [plan_forward(own, everyone)._replace(partners=()) for own in everyone] == [
+        ForwardPlan((ForwardPass(5, 5), ForwardPass(2, 2)), ForwardPass(9, 30), True),
+        ForwardPlan((ForwardPass(0, 5), ForwardPass(0, 2)), ForwardPass(30, 30), True),
+        ForwardPlan((ForwardPass(0, 5), ForwardPass(0, 2)), ForwardPass(0, 30), True),
     ]
 
 
@@ -88,12 +88,12 @@ def test_work_that_arrives_while_the_group_falls_asleep_is_never_missed(nodes):
                 finished.extend([mesh] * (done == pieces))
         return done, sleeps
 
-    results = together(loop, meshes_for(Layout(dp=3), nodes))
+    results = together(loop, meshes_for(ParallelConfig(dp=3), nodes))
     assert results == [(pieces, results[0][1])] * 3 and results[0][1] > 0
 
 
 def test_a_ring_wakes_a_rank_that_was_still_awake_and_a_stale_one_does_not():
-    first, second = (StepSync(mesh) for mesh in meshes_for(Layout(dp=2)))
+    first, second = (StepSync(mesh) for mesh in meshes_for(ParallelConfig(dp=2)))
 
     def step(tokens):
         together(lambda sync: sync.lead(StepFlags(tokens), lambda: None), [first, second])

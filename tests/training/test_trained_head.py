@@ -18,7 +18,7 @@ from outrider.training.batch import batch_of
 from outrider.training.head import Head
 from outrider.training.recipe import recipe_for
 from outrider.training.store import SampleStore
-from outrider.workers.checkpoint.model_config import read_architecture
+from outrider.workers.checkpoint.model_config import read_model_config
 from tests.heads.references import Eagle3
 from tests.tiny import engine_for, run, save_model, save_tokenizer
 from tests.training.runs import train_draft, untimed
@@ -68,13 +68,13 @@ def test_the_loss_falls_and_the_last_line_serves_the_head(done, language):
 
 def test_acceptance_when_served_is_that_in_training(done, language):
     reported = [float(rate) for rate in re.search(r"by depth ([\d. ]+) \(", done.printed)[1].split()]
-    tally, held_out = Tally(), list(done.store.held_out())
+    engine_metrics, held_out = Tally(), list(done.store.held_out())
     chain = {"method": "eagle3", "model": str(done.head), "num_speculative_tokens": 3, "tree_width": 1}
     greedy = SamplingParams(temperature=0, max_tokens=40)
     jobs = [(one.tokens[: one.prompt_length].tolist(), greedy) for one in held_out]
-    replies = run(engine_for(language.target, ops=tally, speculation=chain), *jobs)
+    replies = run(engine_for(language.target, ops=engine_metrics, speculation=chain), *jobs)
     assert [reply.tokens for reply in replies] == [one.tokens[one.prompt_length :].tolist() for one in held_out]
-    assert tally.rates() == pytest.approx(reported, abs=0.06)
+    assert engine_metrics.rates() == pytest.approx(reported, abs=0.06)
     assert min(reported) > 0.6
 
 
@@ -98,7 +98,7 @@ def test_the_reference_reads_the_files_as_the_head_that_was_trained(done, langua
     reference = Reference(language.model, block, taps, vocabulary.tolist(), **flags)
     reference.load_state_dict(tensors)
 
-    shape = recipe_for(read_architecture(language.model.config.to_dict()), CPU).shape
+    shape = recipe_for(read_model_config(language.model.config.to_dict()), CPU).shape
     head = Head(shape, language.model.model.embed_tokens.weight.detach())
     head.load_state_dict(torch.load(done.work / "checkpoint.pt")["head"])
     other, sample, *_ = done.store.held_out()

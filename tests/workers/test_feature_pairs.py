@@ -10,8 +10,8 @@ import pytest
 from outrider import SamplingParams
 from outrider.serve_app.text.grammars import grammar_for
 from outrider.workers.core.request import Spelling, Thinking
-from outrider.workers.structured_output.manager import Guides
-from outrider.workers.structured_output.matcher import Guide
+from outrider.workers.structured_output.manager import StructuredOutputManager
+from outrider.workers.structured_output.matcher import GrammarMatcher
 from tests.adapters import save_adapter
 from tests.captured import Replayer
 from tests.heads.formats import save_drafter
@@ -117,8 +117,8 @@ def test_no_draft_that_a_grammar_forbids_is_scored_and_forced_tokens_come_in_run
         scored.append((len(tokens), len(guide.permitted(tokens, parents))))
         return real_masks(guide, tokens, parents, out)
 
-    scored, real_masks, (target, head) = [], Guide.masks, twin(tmp_path, 0.05)
-    monkeypatch.setattr(Guide, "masks", masks)
+    scored, real_masks, (target, head) = [], GrammarMatcher.masks, twin(tmp_path, 0.05)
+    monkeypatch.setattr(GrammarMatcher, "masks", masks)
     engine = engine_for(target, speculation=TREE | {"model": str(head)})
     params = SamplingParams(seed=0, structured_outputs={"regex": "([a-c]{2} and so on ){5}"})
     engine.add(engine.rules.requests([1], params, grammar=grammar_for(params.structured_outputs).lark)[0])
@@ -130,8 +130,8 @@ def test_no_draft_that_a_grammar_forbids_is_scored_and_forced_tokens_come_in_run
 
 
 def test_a_request_whose_grammar_is_slow_to_compile_holds_up_no_other(tiny_model, monkeypatch):
-    compiled, build = threading.Event(), Guides._build
-    monkeypatch.setattr(Guides, "_build", lambda *arguments: compiled.wait(60) and build(*arguments))
+    compiled, build = threading.Event(), StructuredOutputManager._build
+    monkeypatch.setattr(StructuredOutputManager, "_build", lambda *arguments: compiled.wait(60) and build(*arguments))
     engine, params = engine_for(tiny_model), SamplingParams(structured_outputs={"choice": ["yes"]})
     guided, aborted, late = (
         engine.rules.requests([1], replace(params, timeout=timeout), grammar='start: "yes"')[0]

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.scheduler_output import StepResult
+from ..core.scheduler_output import ModelRunnerOutput
 
-Reader = Callable[[np.ndarray, StepResult], None]
+Reader = Callable[[np.ndarray, ModelRunnerOutput], None]
 
 
-class Report:
+class AsyncOutput:
     def __init__(self) -> None:
         self._parts: list[Tensor] = []
         self._readers: list[tuple[Reader, torch.Size]] = []
@@ -27,7 +27,7 @@ class Report:
         if self._parts:
             self._sent, self._parts = torch.cat(self._parts).to("cpu", non_blocking=True), []
 
-    def read(self, result: StepResult) -> StepResult:
+    def read(self, result: ModelRunnerOutput) -> ModelRunnerOutput:
         """Once the device has got past `send`."""
         rest = np.empty(0) if self._sent is None else self._sent.numpy()
         for read, shape in self._readers:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 
-class Timeline:
+class DeviceTimer:
     def __init__(self, device: torch.device) -> None:
         self._queued = device.type == "cuda"
         self._marks: list[tuple[str, Any]] = []

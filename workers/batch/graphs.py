@@ -12,12 +12,12 @@ _MOST_GRAPHS = 192  # of one kind of pass; shapes that come later run eagerly
 _MOST_SEEN = 4096
 
 
-class Recorder(Protocol):
+class GraphBackend(Protocol):
     def record(self, work: Callable[[], Outputs]) -> Callable[[], Outputs]:
         """Returns what replays the device's part of `work`. Its outputs hold until this recorder's next replay."""
 
 
-class CudaRecorder:
+class CudaGraphBackend:
     def __init__(self) -> None:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         with torch.cuda.stream(self._stream):  # cuBLAS sets up a workspace for each stream, and must not in a graph
@@ -42,10 +42,10 @@ class CudaRecorder:
         return replay
 
 
-class Graphs:
+class GraphRunner:
     """Ranks that share a pass's collectives must give the same keys in the same order, so that they record together."""
 
-    def __init__(self, recorder: Recorder | None) -> None:
+    def __init__(self, recorder: GraphBackend | None) -> None:
         self._recorder = recorder
         self._seen: set[Hashable] = set()
         self._recorded: dict[Hashable, tuple[Tensor, Callable[[], Outputs]]] = {}

@@ -6,28 +6,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.interface import RowLayout
-from ..core.scheduler_output import Overlay
+from ...kernels.interface import AttentionMetadata
+from ..core.scheduler_output import ImageSlice
 from .packed_inputs import upload
 
 
-class Overlays:
+class ImageInputs:
     """A step that only decodes has none, so a recorded pass takes nothing from here."""
 
-    def __init__(self, overlays: list[Overlay], row_starts: np.ndarray, device: torch.device) -> None:
-        self._overlays, self._starts, self._device = overlays, row_starts, device
+    def __init__(self, image_slices: list[ImageSlice], row_starts: np.ndarray, device: torch.device) -> None:
+        self._image_slices, self._starts, self._device = image_slices, row_starts, device
 
     def cover(self, embedded: Tensor) -> Tensor:
-        for one in self._overlays:
+        for one in self._image_slices:
             if one.rows:
                 states = self._upload(one.states, np.float32).view(len(one.rows), -1)
                 embedded[upload(self._starts[one.segment] + one.rows, self._device)] = states.to(embedded.dtype)
         return embedded
 
-    def rotations(self, cos_sin: Tensor, axes: Tensor, layout: RowLayout, shifts: Tensor) -> tuple[Tensor, RowLayout]:
+    def rotations(
+        self, cos_sin: Tensor, axes: Tensor, layout: AttentionMetadata, shifts: Tensor
+    ) -> tuple[Tensor, AttentionMetadata]:
         """A table with an entry for each row, and a layout that points there. `axes` has that of each column."""
         positions = (layout.positions + shifts)[:, None].repeat(1, 3)
-        for one in self._overlays:
+        for one in self._image_slices:
             if one.positions:
                 own, first = self._upload(one.positions, np.int32).view(-1, 3), self._starts[one.segment]
                 positions[first : first + len(own)] = own

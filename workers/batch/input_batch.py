@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.interface import RowLayout, Trees
-from ...parallel.sync import Passes
-from ..core.scheduler_output import StepPlan
+from ...kernels.interface import AttentionMetadata, Trees
+from ...parallel.sync import ForwardPlan
+from ..core.scheduler_output import SchedulerOutput
 from .buckets import BUCKETS, bucket
-from .packed_inputs import Columns, spread, upload
-from .request_states import Seats
-from .sampling_metadata import SampledRows
+from .packed_inputs import PackedInputs, spread, upload
+from .request_states import RequestStates
+from .sampling_metadata import SamplingMetadata
 
 _KNOWN = (-1, -2, 0, 0)  # a known token's row, as `fill_trees` would describe it: the token is in its seat
 
@@ -28,7 +28,7 @@ class BatchShape(NamedTuple):
     padded: bool = False
 
 
-def batch_shape(plan: StepPlan, passes: Passes, pad_context: int) -> BatchShape:
+def batch_shape(plan: SchedulerOutput, passes: ForwardPlan, pad_context: int) -> BatchShape:
     """With a `pad_context`, a step that only decodes gets a shape that others have too, the same on every partner."""
     working = [flags for flags in passes.partners if flags.has_work]
     most = max(flags.tokens for flags in working)
@@ -38,10 +38,10 @@ def batch_shape(plan: StepPlan, passes: Passes, pad_context: int) -> BatchShape:
             return BatchShape(rows, rows, 1, pad_context, rows, True)
         segments = min(rows, 1 << max(flags.decodes for flags in working).bit_length())  # one is for the padding
         return BatchShape(rows, segments, rows, pad_context, rows, True)
-    if not plan.segments:
+    if not plan.scheduled_reqs:
         return BatchShape(1, 1, 1, 1, most)
-    sizes = [one.known + one.draft.rows for one in plan.segments]
-    context = max([one.start + size for one, size in zip(plan.segments, sizes, strict=True)])
+    sizes = [one.num_new_tokens + one.draft.rows for one in plan.scheduled_reqs]
+    context = max([one.start + size for one, size in zip(plan.scheduled_reqs, sizes, strict=True)])
     return BatchShape(plan.rows, len(sizes), max(sizes), context, most)
 
 
@@ -51,18 +51,18 @@ class Rows(NamedTuple):
     tokens: Tensor
     positions: Tensor
     slots: Tensor
-    seats: Tensor
+    req_indices: Tensor
     parents: Tensor  # counted from its tree's root, which has -1
 
 
-class Batch:
-    def __init__(self, plan: StepPlan, shape: BatchShape, seats: Seats) -> None:
-        self._plan, self._shape, self._seats = plan, shape, seats
-        count, padding = len(plan.segments), shape.rows - plan.rows
+class InputBatch:
+    def __init__(self, plan: SchedulerOutput, shape: BatchShape, req_indices: RequestStates) -> None:
+        self._plan, self._shape, self._req_states = plan, shape, req_indices
+        count, padding = len(plan.scheduled_reqs), shape.rows - plan.rows
         segments = np.zeros((2, shape.segments), np.int64)
         owners, known = segments
-        owners[:count], owners[count:] = [one.seat for one in plan.segments], seats.scratch
-        known[:count] = 1 if plan.only_decodes else [one.known for one in plan.segments]
+        owners[:count], owners[count:] = [one.req_index for one in plan.scheduled_reqs], req_indices.scratch
+        known[:count] = 1 if plan.only_decodes else [one.num_new_tokens for one in plan.scheduled_reqs]
         if padding:
             known[count : count + (padding if shape.widest == 1 else 1)] = 1 if shape.widest == 1 else padding
         sizes = known.copy()
@@ -74,86 +74,97 @@ class Batch:
         nodes = np.array(_KNOWN).repeat(shape.rows).reshape(4, -1)
         self._grown: list[int] = []  # the rows that wait for the drafter's nodes
         for index, draft in plan.drafted:
-            end, guesses = starts[index + 1], draft.guesses
+            end, host_drafts = starts[index + 1], draft.host_drafts
             if draft.grows:
                 self._grown += range(end - draft.rows, end)
             elif draft.rows:
-                masks = guesses.ancestor_masks()
-                nodes[:, end - draft.rows : end] = guesses.tokens, guesses.parents, [*map(int.bit_count, masks)], masks
+                masks = host_drafts.ancestor_masks()
+                nodes[:, end - draft.rows : end] = (
+                    host_drafts.tokens,
+                    host_drafts.parents,
+                    [*map(int.bit_count, masks)],
+                    masks,
+                )
         rows = np.stack([owners[runs], offsets, np.minimum(offsets, known[runs] - 1)])
-        self._columns = Columns(seats.device, np.int64, nodes=nodes, rows=rows, segments=segments, starts=starts)
+        self._columns = PackedInputs(
+            req_indices.device, np.int64, nodes=nodes, rows=rows, segments=segments, starts=starts
+        )
         self._owners, self._tree_sizes = owners[:count], (sizes - known + 1)[:count]
         self.inputs, self.row_starts = self._columns.data, starts[: count + 1]
         self._views = self._columns.views(self.inputs)
 
     @property
     def has_adapters(self) -> bool:
-        return not self._seats.adapted.isdisjoint(self._owners.tolist())
+        return not self._req_states.adapted.isdisjoint(self._owners.tolist())
 
     def graft(self, nodes: Tensor) -> None:
         """Fill in the grown rows, from the result of `fill_trees`."""
-        grown = upload(np.array(self._grown, np.int64), self._seats.device)
+        grown = upload(np.array(self._grown, np.int64), self._req_states.device)
         self._views["nodes"].index_copy_(1, grown, nodes[:4])
 
-    def lay_out(self, inputs: Tensor) -> tuple[Tensor, RowLayout]:
+    def lay_out(self, inputs: Tensor) -> tuple[Tensor, AttentionMetadata]:
         """Returns the `Rows` as one tensor. It takes only the shape from the host, so it can be captured."""
-        views, tables, shape = self._columns.views(inputs), self._seats, self._shape
+        views, tables, shape = self._columns.views(inputs), self._req_states, self._shape
         drafted, parents, depths, ancestors = views["nodes"]
-        seats, offsets, known_offsets = views["rows"]
-        first = tables.lengths[seats]
+        req_indices, offsets, known_offsets = views["rows"]
+        first = tables.lengths[req_indices]
         indices = first + offsets
-        tokens = torch.where(drafted < 0, tables.tokens[seats, indices], drafted)
-        columns = Rows(tokens, first + known_offsets + depths, tables.slots(seats, indices), seats, parents + 1)
+        tokens = torch.where(drafted < 0, tables.tokens[req_indices, indices], drafted)
+        columns = Rows(
+            tokens, first + known_offsets + depths, tables.slots(req_indices, indices), req_indices, parents + 1
+        )
         rows = torch.stack(columns).int()
         owners, known = views["segments"].int()
         kv_starts = tables.lengths[owners]
-        return rows, RowLayout(
+        return rows, AttentionMetadata(
             positions=rows[1],
             slots=rows[2],
             ancestors=ancestors,
             row_starts=views["starts"].int(),
             kv_starts=kv_starts,
             tree_starts=kv_starts + known,
-            seats=owners,
+            req_indices=owners,
             block_tables=tables.blocks,
             max_segment_rows=shape.widest,
             max_kv_length=shape.context,
         )
 
-    def sampled_rows(self, rows: Tensor) -> SampledRows | None:
+    def sampled_rows(self, rows: Tensor) -> SamplingMetadata | None:
         """`rows` is what `lay_out` gave."""
-        plan, special = self._plan, self._seats.settings
-        sampling = np.arange(len(plan.segments))
-        sampling = sampling if plan.only_decodes else sampling[[one.samples for one in plan.segments]]
+        plan, special = self._plan, self._req_states.settings
+        sampling = np.arange(len(plan.scheduled_reqs))
+        sampling = sampling if plan.only_decodes else sampling[[one.samples for one in plan.scheduled_reqs]]
         if not len(sampling):
             return None
         sizes = self._tree_sizes[sampling]
         starts, trees, places = spread(sizes)
         firsts = self.row_starts[sampling + 1] - sizes
-        columns = Columns(self._seats.device, np.int32, rows=firsts[trees] + places, roots=starts[trees], starts=starts)
+        columns = PackedInputs(
+            self._req_states.device, np.int32, rows=firsts[trees] + places, roots=starts[trees], starts=starts
+        )
         views = columns.views(columns.data)
         own = Rows(*rows.index_select(1, views["rows"]))
-        segments = [plan.segments[index] for index in sampling.tolist()] if special else []
-        return SampledRows(
+        segments = [plan.scheduled_reqs[index] for index in sampling.tolist()] if special else []
+        return SamplingMetadata(
             rows=views["rows"],
-            seats=own.seats,
+            req_indices=own.req_indices,
             positions=own.positions + 1,
             roots=views["roots"],
             trees=Trees(views["starts"], own.tokens, own.parents, own.slots),
-            table=self._seats.sampling,
+            table=self._req_states.sampling,
             ancestors=self._views["nodes"][3],
-            known_tokens=self._seats.tokens,
+            known_tokens=self._req_states.tokens,
             tree_starts=starts,
-            most_lengths=np.array([one.start + one.known for one in segments]),
-            settings={tree: special[one.seat] for tree, one in enumerate(segments) if one.seat in special},
+            most_lengths=np.array([one.start + one.num_new_tokens for one in segments]),
+            settings={tree: special[one.req_index] for tree, one in enumerate(segments) if one.req_index in special},
             guided={
-                int(sampling.searchsorted(index)): (guide, plan.segments[index].draft.guesses)
-                for index, guide in plan.guides.items()
-                if guide
+                int(sampling.searchsorted(index)): (grammar_matcher, plan.scheduled_reqs[index].draft.host_drafts)
+                for index, grammar_matcher in plan.grammar_matchers.items()
+                if grammar_matcher
             },
         )
 
     def advance(self) -> None:
         """The known tokens have KV now."""
         owners, known = self._views["segments"][:, : len(self._owners)]
-        self._seats.lengths.index_add_(0, owners, known.int())
+        self._req_states.lengths.index_add_(0, owners, known.int())

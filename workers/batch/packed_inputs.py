@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Columns:
+class PackedInputs:
     def __init__(self, device: torch.device, dtype: npt.DTypeLike, **arrays: np.ndarray) -> None:
         self._shapes = {name: array.shape for name, array in arrays.items()}
         self._sizes = [array.size for array in arrays.values()]

@@ -10,11 +10,11 @@ from torch import Tensor
 from ...kernels.interface import SamplingTable
 from ..core.draft_tree import MAX_NODES
 from ..core.request import Sampling
-from ..core.scheduler_output import Admission, StepPlan
+from ..core.scheduler_output import NewRequestData, SchedulerOutput
 from .packed_inputs import upload
 
 
-class Seats:
+class RequestStates:
     """Padding goes to the `scratch` seat. It always has length 0, and all its blocks are one that no sequence has."""
 
     def __init__(self, device: torch.device, count: int, max_length: int, block_size: int, scratch_block: int) -> None:
@@ -33,32 +33,32 @@ class Seats:
         self.settings: dict[int, Sampling] = {}  # of the seats that want more than that table holds
 
     @property
-    def bytes_per_seat(self) -> int:
+    def bytes_per_request(self) -> int:
         return self.tokens[0].nbytes + self.blocks[0].nbytes
 
-    def update(self, plan: StepPlan) -> None:
-        for admission in plan.admissions:
-            self._admit(admission)
+    def update(self, plan: SchedulerOutput) -> None:
+        for new_req in plan.new_reqs:
+            self._admit(new_req)
         if plan.new_blocks:
-            seats, places, blocks = upload(np.array(plan.new_blocks, np.int32), self.device).unbind(1)
-            self.blocks[seats, places] = blocks
+            req_indices, places, blocks = upload(np.array(plan.new_blocks, np.int32), self.device).unbind(1)
+            self.blocks[req_indices, places] = blocks
 
-    def slots(self, seats: Tensor, indices: Tensor) -> Tensor:
-        return self.blocks[seats, indices // self.block_size] * self.block_size + indices % self.block_size
+    def slots(self, req_indices: Tensor, indices: Tensor) -> Tensor:
+        return self.blocks[req_indices, indices // self.block_size] * self.block_size + indices % self.block_size
 
-    def _admit(self, admission: Admission) -> None:
-        seat, sampling, table = admission.seat, admission.sampling, self.sampling
-        for column, values in ((self.tokens, admission.tokens), (self.blocks, admission.blocks)):
-            column[seat, : len(values)] = upload(np.array(values, np.int32), self.device)
-        self.lengths[seat].fill_(admission.computed)
-        table.temperature[seat].fill_(sampling.temperature)
-        table.top_k[seat].fill_(sampling.top_k)
-        table.top_p[seat].fill_(sampling.top_p)
-        table.min_p[seat].fill_(sampling.min_p)
-        table.noise_keys[seat].fill_(sampling.noise_key)
-        self.adapters[seat].fill_(admission.adapter.slot if admission.adapter else -1)
-        (self.adapted.add if admission.adapter else self.adapted.discard)(seat)
-        self.rope_shifts[seat].fill_(admission.rope_shift)
-        self.settings.pop(seat, None)
+    def _admit(self, new_req: NewRequestData) -> None:
+        req_index, sampling, table = new_req.req_index, new_req.sampling, self.sampling
+        for column, values in ((self.tokens, new_req.tokens), (self.blocks, new_req.blocks)):
+            column[req_index, : len(values)] = upload(np.array(values, np.int32), self.device)
+        self.lengths[req_index].fill_(new_req.num_computed_tokens)
+        table.temperature[req_index].fill_(sampling.temperature)
+        table.top_k[req_index].fill_(sampling.top_k)
+        table.top_p[req_index].fill_(sampling.top_p)
+        table.min_p[req_index].fill_(sampling.min_p)
+        table.noise_keys[req_index].fill_(sampling.noise_key)
+        self.adapters[req_index].fill_(new_req.adapter.slot if new_req.adapter else -1)
+        (self.adapted.add if new_req.adapter else self.adapted.discard)(req_index)
+        self.rope_shifts[req_index].fill_(new_req.rope_shift)
+        self.settings.pop(req_index, None)
         if sampling.logprobs is not None or sampling.candidates or sampling.penalties:
-            self.settings[seat] = sampling
+            self.settings[req_index] = sampling

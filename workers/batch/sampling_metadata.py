@@ -14,9 +14,9 @@ from .packed_inputs import upload
 
 
 @dataclass(frozen=True, slots=True)
-class SampledRows:
+class SamplingMetadata:
     rows: Tensor
-    seats: Tensor
+    req_indices: Tensor
     positions: Tensor  # of the token being sampled
     roots: Tensor  # of each row's tree, counted among the sampled rows
     trees: Trees

@@ -8,7 +8,7 @@ Config = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoEConfig:
     """The layers whose MLP is a mixture of experts. The routing fields are those of the kernels' `Routing`."""
 
     layers: tuple[int, ...]
@@ -50,7 +50,7 @@ class Family:
     biases: Callable[[Config], tuple[bool, bool, bool]] = lambda _: (False, False, False)  # of qkv, output and MLP
     windows: Callable[[Config], list[int | None]] = lambda config: _every_layer(config, None)
     head_norms: Callable[[Config], bool] = lambda _: False
-    mixture: Callable[[Config], Mixture | None] = lambda _: None
+    mixture: Callable[[Config], MoEConfig | None] = lambda _: None
     partial_rotary: bool = False
     mtp: MtpFormat | None = None
 
@@ -66,16 +66,16 @@ def _qwen_windows(config: Config) -> list[int | None]:
     return [window if layer >= config["max_window_layers"] else None for layer in range(config["num_hidden_layers"])]
 
 
-def _qwen_mixture(config: Config) -> Mixture | None:
+def _qwen_mixture(config: Config) -> MoEConfig | None:
     step, dense = config["decoder_sparse_step"], config.get("mlp_only_layers") or ()
     layers = tuple(layer for layer in range(step - 1, config["num_hidden_layers"], step) if layer not in dense)
     experts = config.get("num_local_experts", config["num_experts"])
     size, top_k = config["moe_intermediate_size"], config["num_experts_per_tok"]
-    return Mixture(layers, experts, size, top_k, bool(config.get("norm_topk_prob"))) if experts else None
+    return MoEConfig(layers, experts, size, top_k, bool(config.get("norm_topk_prob"))) if experts else None
 
 
-def _mixtral_mixture(config: Config) -> Mixture:
-    return Mixture(
+def _mixtral_mixture(config: Config) -> MoEConfig:
+    return MoEConfig(
         layers=tuple(range(config["num_hidden_layers"])),
         experts=config["num_local_experts"],
         expert_size=config["intermediate_size"],
@@ -85,8 +85,8 @@ def _mixtral_mixture(config: Config) -> Mixture:
     )
 
 
-def _glm_mixture(config: Config) -> Mixture:
-    return Mixture(
+def _glm_mixture(config: Config) -> MoEConfig:
+    return MoEConfig(
         layers=tuple(range(config.get("first_k_dense_replace", 1), config["num_hidden_layers"])),
         experts=config["n_routed_experts"],
         expert_size=config["moe_intermediate_size"],

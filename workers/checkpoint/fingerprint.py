@@ -40,7 +40,7 @@ def digest_of(value: Any) -> str:
 
 def model_facts(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:
     """All that makes the model what it is but its weights, by the names that an error shows."""
-    dtype = checkpoint.architecture.dtype if config.dtype == "auto" else config.dtype
+    dtype = checkpoint.model_config.dtype if config.dtype == "auto" else config.dtype
     facts = {
         "--dtype": _DTYPE_ALIASES.get(dtype, dtype),
         "--quantization": config.quantization,

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ...parallel.layout import Layout
+from ...parallel.layout import ParallelConfig
 from ..core.errors import StartupError
-from .families import FAMILIES, Config, Family, Mixture, MtpFormat
+from .families import FAMILIES, Config, Family, MoEConfig, MtpFormat
 from .rope import Rope, read_rope
 from .vision_families import VISION_FAMILIES
 
@@ -12,7 +12,7 @@ _DEFAULTS: Config = {"attention_bias": False, "mlp_bias": False, "hidden_act": "
 
 
 @dataclass(frozen=True)
-class Architecture:
+class ModelConfig:
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -29,7 +29,7 @@ class Architecture:
     tied_embeddings: bool
     has_head: bool  # an embedding model may be saved without one
     dtype: str
-    mixture: Mixture | None
+    mixture: MoEConfig | None
     mtp: MtpFormat | None
     mtp_modules: int  # that config.json speaks of; the checkpoint may have dropped them
 
@@ -43,18 +43,18 @@ class Architecture:
         """How far back any layer looks, or 0 for all the way."""
         return max(self.windows) if all(self.windows) else 0
 
-    def fit(self, layout: Layout) -> Layout:
+    def fit(self, layout: ParallelConfig) -> ParallelConfig:
         """The layout as it applies to this model: a dense one has no experts to spread."""
         if layout.tp > self.query_heads:
             raise StartupError(f"tensor_parallel_size is {layout.tp}, but the model has {self.query_heads} heads")
         if self.mixture is None:
-            return Layout(layout.tp, layout.dp)
-        if layout.spread_experts and layout.ranks > self.mixture.experts:
+            return ParallelConfig(layout.tp, layout.dp)
+        if layout.expert_parallel and layout.ranks > self.mixture.experts:
             raise StartupError(f"the model's {self.mixture.experts} experts cannot be spread over {layout.ranks} ranks")
         return layout
 
 
-def read_architecture(config: Config) -> Architecture:
+def read_model_config(config: Config) -> ModelConfig:
     family = _family_of(config)
     config = _DEFAULTS | family.defaults | config
     if config["hidden_act"] not in ("silu", "swish"):
@@ -77,7 +77,7 @@ def read_architecture(config: Config) -> Architecture:
     tied = bool(config.get("tie_word_embeddings"))
     has_head = tied or not any(name.endswith("Model") for name in config.get("architectures") or ())
     qkv_bias, output_bias, mlp_bias = family.biases(config)
-    return Architecture(
+    return ModelConfig(
         vocab_size=config["vocab_size"],
         hidden_size=config["hidden_size"],
         intermediate_size=config["intermediate_size"],
@@ -107,7 +107,7 @@ def _mtp_modules(config: Config) -> int:
     return count
 
 
-def _checked(mixture: Mixture | None) -> Mixture | None:
+def _checked(mixture: MoEConfig | None) -> MoEConfig | None:
     if mixture is None:
         return None
     counts = (mixture.experts, mixture.expert_size, mixture.top_k, mixture.groups, mixture.top_groups)

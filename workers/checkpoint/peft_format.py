@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..core.errors import AdapterError
 from ..core.request import Adapter
-from .model_config import Architecture
+from .model_config import ModelConfig
 
 MAX_NAME_LENGTH = 256
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -31,7 +31,7 @@ qalora_group_size runtime_config ensure_weight_tying unsloth_fixed"""
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the model's own weights
 
 
-class Factors(NamedTuple):
+class LoRAWeights(NamedTuple):
     """An adapter's update to one whole weight is scale * up @ down."""
 
     down: Tensor
@@ -39,7 +39,7 @@ class Factors(NamedTuple):
     scale: float
 
 
-def read_adapter(folder: Path, model: Architecture, max_rank: int) -> tuple[dict[str, Factors], bytes]:
+def read_adapter(folder: Path, model: ModelConfig, max_rank: int) -> tuple[dict[str, LoRAWeights], bytes]:
     """Returns the factors by the name of their projection, and a digest of the files."""
     settings, weights = (_read(folder, name) for name in (_CONFIG, _WEIGHTS))
     try:
@@ -53,7 +53,7 @@ def read_adapter(folder: Path, model: Architecture, max_rank: int) -> tuple[dict
     return factors, hashlib.sha256(settings + hashlib.sha256(weights).digest()).digest()
 
 
-def describe_adapter(name: str, folder: Path, model: Architecture, max_rank: int) -> Adapter:
+def describe_adapter(name: str, folder: Path, model: ModelConfig, max_rank: int) -> Adapter:
     try:
         if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
             raise AdapterError(f"a name must have 1 to {MAX_NAME_LENGTH} printable characters")
@@ -85,8 +85,8 @@ def _check_options(config: dict[str, Any]) -> None:
 
 
 def _factors_of(
-    tensors: dict[str, Tensor], config: dict[str, Any], model: Architecture, max_rank: int
-) -> dict[str, Factors]:
+    tensors: dict[str, Tensor], config: dict[str, Any], model: ModelConfig, max_rank: int
+) -> dict[str, LoRAWeights]:
     shapes = _projections(model)
     matches = {name: _FACTOR.fullmatch(name) for name in sorted(tensors)}
     base = config.get("base_model_name_or_path")
@@ -115,7 +115,7 @@ def _factors_of(
         if not all(one.is_floating_point() and one.itemsize > 1 and one.isfinite().all() for one in (down, up)):
             raise AdapterError(f"its {name} does not hold finite numbers of 16 bits or more")
         alpha = _alpha_of((module, name), config)
-        factors[name] = Factors(down, up, alpha / rank ** (0.5 if config.get("use_rslora") else 1))
+        factors[name] = LoRAWeights(down, up, alpha / rank ** (0.5 if config.get("use_rslora") else 1))
     if not factors:
         raise AdapterError("it has no tensors")
     return factors
@@ -132,7 +132,7 @@ def _alpha_of(spellings: tuple[str, ...], config: dict[str, Any]) -> float:
     return float(config.get("lora_alpha", 8))
 
 
-def _projections(model: Architecture) -> dict[str, tuple[int, int]]:
+def _projections(model: ModelConfig) -> dict[str, tuple[int, int]]:
     hidden, queries, keys = model.hidden_size, model.query_heads * model.head_dim, model.kv_heads * model.head_dim
     attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
     shapes: dict[str, tuple[int, int]] = {}

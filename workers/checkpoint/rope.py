@@ -79,7 +79,7 @@ def _yarn_ramp(settings: dict[str, Any], width: int, theta: float, trained: int)
 def _yarn_magnitude(settings: dict[str, Any], factor: float) -> float:
     if settings.get("attention_factor") is not None:
         return settings["attention_factor"]
-    growth = 0.1 * math.log(max(factor, 1))
+    builder = 0.1 * math.log(max(factor, 1))
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        return (1 + growth * settings["mscale"]) / (1 + growth * settings["mscale_all_dim"])
-    return 1 + growth
+        return (1 + builder * settings["mscale"]) / (1 + builder * settings["mscale_all_dim"])
+    return 1 + builder

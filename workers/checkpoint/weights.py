@@ -35,7 +35,7 @@ class Weights(Protocol):
 
     def take_ids(self, name: str, size: int) -> Tensor: ...
 
-    def leave(self, *prefixes: str) -> None:
+    def leave(self, *block_hasher: str) -> None:
         """Tensors whose names start so are not this rank's to take."""
 
     def check_all_taken(self, prefix: str = "") -> None: ...
@@ -90,8 +90,8 @@ class StoredWeights:
     def take_ids(self, name: str, size: int) -> Tensor:
         return self._read(name, (size,), _index_of(None, 0)).long()
 
-    def leave(self, *prefixes: str) -> None:
-        for name in [name for name in self._files if name.startswith(prefixes)]:
+    def leave(self, *block_hasher: str) -> None:
+        for name in [name for name in self._files if name.startswith(block_hasher)]:
             del self._files[name]
 
     def check_all_taken(self, prefix: str = "") -> None:
@@ -167,7 +167,7 @@ class DummyWeights:
     def take_ids(self, name: str, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.int64)
 
-    def leave(self, *prefixes: str) -> None:
+    def leave(self, *block_hasher: str) -> None:
         pass
 
     def check_all_taken(self, prefix: str = "") -> None:

@@ -11,12 +11,12 @@ _START = bytes(32)  # the hash before a first block
 
 
 @dataclass(frozen=True)
-class Prefixes:
+class BlockHasher:
     block_size: int
     pinned: frozenset[bytes] = frozenset()  # every namespace shares these, unless it has an adapter
 
     @classmethod
-    def pinning(cls, prompts: Iterable[Sequence[int]], block_size: int) -> "Prefixes":
+    def pinning(cls, prompts: Iterable[Sequence[int]], block_size: int) -> "BlockHasher":
         pinned = set()
         for prompt in prompts:
             digest = _START
@@ -33,7 +33,7 @@ class Prefixes:
             previous, own = hashes[-1] if hashes else _START, tokens[start:end]
             if previous is _START or previous in self.pinned:  # the namespace enters where the pinned text ends
                 shared = not request.adapter and _block_hash(previous + images, own) in self.pinned
-                previous += b"" if shared else b":" + request.namespace
+                previous += b"" if shared else b":" + request.cache_namespace
             hashes.append(_block_hash(previous + images, own))
 
 

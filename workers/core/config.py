@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
-from ...parallel.layout import Layout
+from ...parallel.layout import ParallelConfig
 from .draft_tree import MAX_NODES, MAX_WIDTH
 from .errors import StartupError
 
@@ -144,5 +144,5 @@ class EngineConfig:
         return self.max_loras or (USUAL_ADAPTER_SLOTS if self.lora_modules else 0)
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.tensor_parallel_size, self.data_parallel_size, self.enable_expert_parallel)
+    def layout(self) -> ParallelConfig:
+        return ParallelConfig(self.tensor_parallel_size, self.data_parallel_size, self.enable_expert_parallel)

@@ -8,7 +8,7 @@ MAX_WIDTH = 8  # nodes that a model drafter reads at one level
 ROOT = -1
 
 
-class Source(IntEnum):
+class DraftSource(IntEnum):
     OWN_TEXT = 0
     EARLIER_REPLIES = 1
     PREDICTION = 2
@@ -27,28 +27,28 @@ class DraftTree:
 
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)  # ROOT is the last known token
-    survivals: list[float] = field(default_factory=list)  # the chance that the node and its ancestors are accepted
-    sources: list[Source] = field(default_factory=list)
+    path_probs: list[float] = field(default_factory=list)  # the chance that the node and its ancestors are accepted
+    sources: list[DraftSource] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add(self, token: int, parent: int, survival: float, source: Source) -> int:
+    def add(self, token: int, parent: int, path_prob: float, source: DraftSource) -> int:
         self.tokens.append(token)
         self.parents.append(parent)
-        self.survivals.append(survival)
+        self.path_probs.append(path_prob)
         self.sources.append(source)
         return len(self.tokens) - 1
 
     def best(self, count: int) -> "DraftTree":
         if count >= len(self.tokens):
             return self
-        return DraftTree(self.tokens[:count], self.parents[:count], self.survivals[:count], self.sources[:count])
+        return DraftTree(self.tokens[:count], self.parents[:count], self.path_probs[:count], self.sources[:count])
 
-    def chances(self) -> list[float]:
+    def probs(self) -> list[float]:
         """Each node's chance of being accepted if its parent is."""
-        before = [1.0 if parent == ROOT else self.survivals[parent] for parent in self.parents]
-        return [min(1.0, survival / parents) for survival, parents in zip(self.survivals, before, strict=True)]
+        before = [1.0 if parent == ROOT else self.path_probs[parent] for parent in self.parents]
+        return [min(1.0, path_prob / parents) for path_prob, parents in zip(self.path_probs, before, strict=True)]
 
     def ancestor_masks(self) -> list[int]:
         """For each node, its own bit and those of its ancestors."""

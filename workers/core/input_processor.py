@@ -30,7 +30,7 @@ class GenerationDefaults:
 
 
 @dataclass(frozen=True)
-class RequestRules:
+class InputProcessor:
     """What a running engine accepts. The only way from a caller's input to a `Request`."""
 
     vocab_size: int
@@ -80,7 +80,7 @@ class RequestRules:
         )
         if params.num_beams > self.max_num_seqs:
             raise InvalidRequest("num_beams", f"must not be above this server's max_num_seqs, {self.max_num_seqs}")
-        width, family = int(params.num_beams), secrets.token_hex(12) if params.n * params.num_beams > 1 else ""
+        width, parent_id = int(params.num_beams), secrets.token_hex(12) if params.n * params.num_beams > 1 else ""
         sampling, scoring = self._sampling(params, len(tokens), stopping), self._scoring(params)
         speculation = params.speculation if width == 1 else 0
         expected = self.checked_ids("prediction", prediction)
@@ -91,7 +91,7 @@ class RequestRules:
                 prompt=tokens,
                 sampling=replace(sampling, noise_key=_noise_key(seed, sample)),
                 stopping=stopping,
-                namespace=hashlib.sha256(
+                cache_namespace=hashlib.sha256(
                     ascii((tenant, params.cache_salt, adapter and adapter.digest)).encode()
                 ).digest(),
                 remembers_replies=self._remembers_replies(tenant, params.cache_salt),
@@ -101,7 +101,7 @@ class RequestRules:
                 timeout=params.timeout,
                 grammar=grammar,
                 thinking=thinking,
-                family=family,
+                parent_id=parent_id,
                 beams=Beams(width, float(params.length_penalty), sample) if width > 1 else None,
                 scoring=scoring,
                 adapter=adapter,
@@ -159,7 +159,7 @@ class RequestRules:
         if params.biases:
             self.checked_ids("logit_bias", params.biases.token_ids)
         penalties = Penalties(
-            reply_start=prompt_length,
+            output_start=prompt_length,
             repetition=float(self._setting(params, "repetition_penalty")),
             presence=float(params.presence_penalty),
             frequency=float(params.frequency_penalty),

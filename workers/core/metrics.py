@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .draft_tree import MAX_NODES, Source
+from .draft_tree import MAX_NODES, DraftSource
 from .outputs import RequestMetrics, StepTimes
 
 BOUNDS = tuple(round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6))
@@ -22,13 +22,13 @@ class Histogram:
 
 
 @dataclass(slots=True)
-class Tally:
+class EngineMetrics:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generation_tokens: int = 0
     trees: int = 0
-    drafted: list[int] = field(default_factory=lambda: [0] * len(Source))
-    accepted: list[list[int]] = field(default_factory=lambda: [[0] * MAX_NODES for _ in Source])  # then by depth
+    drafted: list[int] = field(default_factory=lambda: [0] * len(DraftSource))
+    accepted: list[list[int]] = field(default_factory=lambda: [[0] * MAX_NODES for _ in DraftSource])  # then by depth
     draft_budget: int = 0  # rows of drafts in the last step
     endings: dict[str, int] = field(default_factory=dict)
     handoffs: dict[str, int] = field(default_factory=dict)  # by outcome
@@ -44,7 +44,7 @@ class Tally:
         self.cached_tokens += cached_tokens
         self.time_to_first_token.add(seconds)
 
-    def count_drafts(self, sources: list[Source], committed_nodes: Sequence[int]) -> None:
+    def count_drafts(self, sources: list[DraftSource], committed_nodes: Sequence[int]) -> None:
         self.trees += 1
         for source in sources:
             self.drafted[source] += 1

@@ -23,7 +23,7 @@ class Bar:
 class Penalties:
     """What changes a row's logits by its history."""
 
-    reply_start: int
+    output_start: int
     repetition: float = 1.0  # of tokens in the prompt and the reply
     presence: float = 0.0  # in the reply alone
     frequency: float = 0.0
@@ -124,7 +124,7 @@ class Request:
     prompt: tuple[int, ...]
     sampling: Sampling
     stopping: Stopping
-    namespace: bytes = b""  # requests share cached prefixes and remembered replies only within one
+    cache_namespace: bytes = b""  # requests share cached prefixes and remembered replies only within one
     remembers_replies: bool = True  # it drafts from its namespace's earlier replies, and joins them
     max_drafts: int | None = None
     prediction: tuple[int, ...] = ()
@@ -133,7 +133,7 @@ class Request:
     reply: tuple[int, ...] = ()  # what a replica that has since been lost had already given
     grammar: str | None = None  # in llguidance's form, and known to compile; the answer follows it
     thinking: Thinking | None = None
-    family: str = ""  # the requests of one share their prefill, or their beam search
+    parent_id: str = ""  # the requests of one share their prefill, or their beam search
     beams: Beams | None = None
     scoring: Scoring | None = None
     reports_sources: bool = False

@@ -1,7 +1,7 @@
 """A running mean that starts from a guess."""
 
 
-class Rate:
+class RunningMean:
     __slots__ = ("_memory", "_weight", "value")
 
     def __init__(self, value: float, weight: float = 6.0, memory: float = 400.0) -> None:

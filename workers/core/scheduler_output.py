@@ -7,43 +7,43 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .draft_tree import NO_DRAFT, DraftTree, Source
+from .draft_tree import NO_DRAFT, DraftSource, DraftTree
 from .outputs import PromptScores, TokenLogprobs
 from .request import Sampling
 
 
 @dataclass(frozen=True, slots=True)
-class StepLimits:
+class BatchLimits:
     """The largest step, for which memory is set aside."""
 
-    seats: int
+    max_num_seqs: int
     rows: int
     sampled_rows: int
     adapters: int = 0
 
 
-class AdapterSeat(NamedTuple):
+class LoRASlot(NamedTuple):
     slot: int
     path: str
     digest: bytes
 
 
 @dataclass(frozen=True, slots=True)
-class Admission:
+class NewRequestData:
     """A sequence takes a seat: its fixed row in the device's tables. From then on the device keeps its tokens."""
 
-    seat: int
+    req_index: int
     sampling: Sampling
     tokens: list[int]
-    computed: int
+    num_computed_tokens: int
     blocks: list[int]
     memory: int = 0  # sequences with the same one may learn from each other; with 0, it neither learns nor teaches
     copy: tuple[int, int] | None = None  # a block that it shared, and its own to copy that to
     rope_shift: int = 0  # from a token's index to its rotary position, after any images
-    adapter: AdapterSeat | None = None
+    adapter: LoRASlot | None = None
 
 
-class Overlay(NamedTuple):
+class ImageSlice(NamedTuple):
     """What images change in a segment's rows of the prompt."""
 
     segment: int
@@ -52,7 +52,7 @@ class Overlay(NamedTuple):
     positions: bytes  # int32, three for each of the segment's first rows; the rest follow the `rope_shift`
 
 
-class Reading(NamedTuple):
+class PromptScoreSpec(NamedTuple):
     """What to report of a segment's rows of the prompt."""
 
     segment: int
@@ -64,7 +64,7 @@ class Reading(NamedTuple):
     state_sum: bool = False  # over those rows
 
 
-class ModelWork(NamedTuple):
+class DrafterPlan(NamedTuple):
     """What the drafter does for a sequence: read some known tokens, and then grow a tree.
 
     One that grows reads the newest tokens, so it moves on by as many drafts as the step in flight accepts.
@@ -84,39 +84,41 @@ class ModelWork(NamedTuple):
         return self.start + self.tokens
 
 
-class Draft:
+class DraftPlan:
     """A sequence's drafts: the host's guesses alone, or as candidates beside the drafter's."""
 
-    __slots__ = ("depth", "grows", "guesses", "model", "rows", "slots")
+    __slots__ = ("depth", "grows", "host_drafts", "model", "rows", "slots")
 
-    def __init__(self, guesses: DraftTree = NO_DRAFT, model: ModelWork | None = None) -> None:
-        self.guesses, self.model, self.grows = guesses, model, bool(model and model.depth)
-        self.rows = model.nodes if model and self.grows else len(guesses)
-        self.depth = min(self.rows, max(len(guesses), model.depth if model else 0))  # at most
+    def __init__(self, host_drafts: DraftTree = NO_DRAFT, model: DrafterPlan | None = None) -> None:
+        self.host_drafts, self.model, self.grows = host_drafts, model, bool(model and model.depth)
+        self.rows = model.nodes if model and self.grows else len(host_drafts)
+        self.depth = min(self.rows, max(len(host_drafts), model.depth if model else 0))  # at most
         # Past the known tokens. The drafter's nodes use the same slots as the target's, in a pool of its own.
         self.slots = max(self.rows, (model.depth - 1) * model.width) if model else self.rows
 
-    def within(self, slots: int) -> "Draft":
+    def within(self, slots: int) -> "DraftPlan":
         if self.slots <= slots:
             return self
-        return Draft(self.guesses.best(min(slots, self.rows)), self.model and self.model._replace(depth=0, nodes=0))
+        return DraftPlan(
+            self.host_drafts.best(min(slots, self.rows)), self.model and self.model._replace(depth=0, nodes=0)
+        )
 
 
-PLAIN = Draft()
+NO_DRAFTS = DraftPlan()
 
 
 @dataclass(slots=True)
-class Segment:
+class ScheduledRequest:
     """A sequence's known tokens that have no KV yet, and then its drafts."""
 
-    seat: int
+    req_index: int
     start: int  # at most: the device knows how many drafts the step in flight accepts, and the host does not
-    known: int
+    num_new_tokens: int
     samples: bool  # false for a prefill chunk that stops short of the last known token
-    draft: Draft = PLAIN
+    draft: DraftPlan = NO_DRAFTS
 
 
-class Export(NamedTuple):
+class KVExport(NamedTuple):
     """Consecutive blocks of a request, for the ranks of another replica."""
 
     id: str
@@ -126,10 +128,10 @@ class Export(NamedTuple):
     heads: tuple[Any, ...]  # that each of them holds
 
 
-class Transfers(NamedTuple):
+class KVTransfers(NamedTuple):
     """KV that a step moves before it computes anything."""
 
-    exports: list[Export]
+    exports: list[KVExport]
     imports: list[tuple[str, int, list[int]]]  # the request, the first block of a piece that has come, and its places
     closed: list[str]  # requests of which nothing more is wanted
 
@@ -143,31 +145,33 @@ class TokenFilter(Protocol):
 
 
 @dataclass(frozen=True)
-class StepPlan:
-    admissions: list[Admission]
-    segments: list[Segment]
+class SchedulerOutput:
+    new_reqs: list[NewRequestData]
+    scheduled_reqs: list[ScheduledRequest]
     new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # seat, place in its table, and block
-    readings: list[Reading] = field(default_factory=list)
-    guides: dict[int, TokenFilter | None] = field(default_factory=dict)  # by segment. Only TP rank 0 has the guides.
-    transfers: Transfers = field(default_factory=lambda: Transfers([], [], []))
-    overlays: list[Overlay] = field(default_factory=list)
+    prompt_score_specs: list[PromptScoreSpec] = field(default_factory=list)
+    grammar_matchers: dict[int, TokenFilter | None] = field(
+        default_factory=dict
+    )  # by segment. Only TP rank 0 has the guides.
+    transfers: KVTransfers = field(default_factory=lambda: KVTransfers([], [], []))
+    image_slices: list[ImageSlice] = field(default_factory=list)
 
     @cached_property
-    def drafted(self) -> list[tuple[int, Draft]]:
+    def drafted(self) -> list[tuple[int, DraftPlan]]:
         """With the indices of their segments."""
-        return [(index, one.draft) for index, one in enumerate(self.segments) if one.draft is not PLAIN]
+        return [(index, one.draft) for index, one in enumerate(self.scheduled_reqs) if one.draft is not NO_DRAFTS]
 
     @cached_property
-    def works(self) -> list[tuple[Segment, ModelWork]]:
-        return [(self.segments[index], draft.model) for index, draft in self.drafted if draft.model]
+    def works(self) -> list[tuple[ScheduledRequest, DrafterPlan]]:
+        return [(self.scheduled_reqs[index], draft.model) for index, draft in self.drafted if draft.model]
 
     @cached_property
     def rows(self) -> int:
-        return sum([one.known for one in self.segments]) + sum(draft.rows for _, draft in self.drafted)
+        return sum([one.num_new_tokens for one in self.scheduled_reqs]) + sum(draft.rows for _, draft in self.drafted)
 
     @cached_property
     def only_decodes(self) -> bool:
-        return all(one.samples and one.known == 1 for one in self.segments)
+        return all(one.samples and one.num_new_tokens == 1 for one in self.scheduled_reqs)
 
     @property
     def draft_rows(self) -> tuple[int, ...]:
@@ -180,57 +184,81 @@ class StepPlan:
     def pack(self) -> tuple[Any, ...]:
         """As plain values, for the other TP ranks."""
         return (
-            [_pack_admission(one) for one in self.admissions],
-            [(one.seat, one.start, one.known, one.samples) for one in self.segments],
+            [_pack_new_req(one) for one in self.new_reqs],
+            [(one.req_index, one.start, one.num_new_tokens, one.samples) for one in self.scheduled_reqs],
             [(index, _pack(draft)) for index, draft in self.drafted],
             self.new_blocks,
-            [tuple(reading) for reading in self.readings],
-            list(self.guides),
+            [tuple(reading) for reading in self.prompt_score_specs],
+            list(self.grammar_matchers),
             ([tuple(export) for export in self.transfers.exports], *self.transfers[1:]),
-            [tuple(overlay) for overlay in self.overlays],
+            [tuple(overlay) for overlay in self.image_slices],
         )
 
     @staticmethod
-    def unpack(packed: tuple[Any, ...]) -> "StepPlan":
-        admitted, rows, drafts, new_blocks, readings, guided, (exports, *moved), overlays = packed
-        segments = [Segment(*segment) for segment in rows]
+    def unpack(packed: tuple[Any, ...]) -> "SchedulerOutput":
+        admitted, rows, drafts, new_blocks, prompt_score_specs, guided, (exports, *moved), image_slices = packed
+        scheduled_reqs = [ScheduledRequest(*segment) for segment in rows]
         for index, draft in drafts:
-            segments[index].draft = _unpack(*draft)
-        admissions = [_unpack_admission(*one) for one in admitted]
-        readings, transfers = [Reading(*one) for one in readings], Transfers([Export(*one) for one in exports], *moved)
-        overlays = [Overlay(*one) for one in overlays]
-        return StepPlan(admissions, segments, new_blocks, readings, dict.fromkeys(guided), transfers, overlays)
+            scheduled_reqs[index].draft = _unpack(*draft)
+        new_reqs = [_unpack_new_req(*one) for one in admitted]
+        prompt_score_specs, transfers = (
+            [PromptScoreSpec(*one) for one in prompt_score_specs],
+            KVTransfers([KVExport(*one) for one in exports], *moved),
+        )
+        image_slices = [ImageSlice(*one) for one in image_slices]
+        return SchedulerOutput(
+            new_reqs, scheduled_reqs, new_blocks, prompt_score_specs, dict.fromkeys(guided), transfers, image_slices
+        )
 
 
-def _pack_admission(one: Admission) -> tuple[Any, ...]:
+def _pack_new_req(one: NewRequestData) -> tuple[Any, ...]:
     """The other ranks take the first's tokens, so of its sampling they need only what the drafter draws with."""
     sampling = one.sampling
     drawing = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.noise_key
     adapter = one.adapter and tuple(one.adapter)
-    return one.seat, drawing, adapter, one.tokens, one.computed, one.blocks, one.memory, one.copy, one.rope_shift
+    return (
+        one.req_index,
+        drawing,
+        adapter,
+        one.tokens,
+        one.num_computed_tokens,
+        one.blocks,
+        one.memory,
+        one.copy,
+        one.rope_shift,
+    )
 
 
-def _unpack_admission(seat: int, drawing: tuple[Any, ...], adapter: tuple[Any, ...] | None, *rest: Any) -> Admission:
-    return replace(Admission(seat, Sampling(*drawing), *rest), adapter=AdapterSeat(*adapter) if adapter else None)
+def _unpack_new_req(
+    req_index: int, drawing: tuple[Any, ...], adapter: tuple[Any, ...] | None, *rest: Any
+) -> NewRequestData:
+    return replace(
+        NewRequestData(req_index, Sampling(*drawing), *rest), adapter=LoRASlot(*adapter) if adapter else None
+    )
 
 
-def _pack(draft: Draft) -> tuple[Any, ...]:
-    return draft.guesses.tokens, draft.guesses.parents, draft.guesses.survivals, draft.model and tuple(draft.model)
+def _pack(draft: DraftPlan) -> tuple[Any, ...]:
+    return (
+        draft.host_drafts.tokens,
+        draft.host_drafts.parents,
+        draft.host_drafts.path_probs,
+        draft.model and tuple(draft.model),
+    )
 
 
-def _unpack(tokens: list[int], parents: list[int], survivals: list[float], model: tuple[Any, ...] | None) -> Draft:
-    return Draft(DraftTree(tokens, parents, survivals), ModelWork(*model) if model else None)
+def _unpack(tokens: list[int], parents: list[int], path_probs: list[float], model: tuple[Any, ...] | None) -> DraftPlan:
+    return DraftPlan(DraftTree(tokens, parents, path_probs), DrafterPlan(*model) if model else None)
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class DraftFeedback:
     """How the model drafter fared at one node of the accepted path."""
 
     rank: int | None  # of the sampled token among its choices
-    chance: float  # that it gave its first choice
+    prob: float  # that it gave its first choice
 
 
-class Candidate(NamedTuple):
+class BeamCandidate(NamedTuple):
     """A token that a beam may go on with."""
 
     token: int
@@ -239,7 +267,7 @@ class Candidate(NamedTuple):
 
 
 @dataclass(slots=True)
-class Accepted:
+class SampledTokens:
     """The tokens sampled along one tree's accepted path: every draft node in `nodes`, then one more."""
 
     tokens: list[int]
@@ -247,19 +275,19 @@ class Accepted:
     logprobs: Sequence[TokenLogprobs] = ()
     failed: bool = False  # that last row had no distribution, so it gave no token
     picks: list[int] | None = None  # of a grown tree: each node's place among the candidates, guesses first
-    verdicts: Sequence[Verdict] = ()  # by depth
-    candidates: Sequence[Candidate] = ()
+    feedback: Sequence[DraftFeedback] = ()  # by depth
+    candidates: Sequence[BeamCandidate] = ()
 
-    def sources(self, guesses: DraftTree) -> list[Source]:
+    def sources(self, host_drafts: DraftTree) -> list[DraftSource]:
         """Of each node that was verified."""
         if self.picks is None:
-            return guesses.sources
-        return [guesses.sources[pick] if pick < len(guesses) else Source.MODEL for pick in self.picks]
+            return host_drafts.sources
+        return [host_drafts.sources[pick] if pick < len(host_drafts) else DraftSource.MODEL for pick in self.picks]
 
 
 @dataclass(slots=True)
-class StepResult:
-    accepted: list[Accepted]  # one for each segment that samples
+class ModelRunnerOutput:
+    accepted: list[SampledTokens]  # one for each segment that samples
     draft_seconds: float
     score_seconds: float
     sample_seconds: float

@@ -4,31 +4,31 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...kernels.checks.findings import Finding
+from ...kernels.checks.findings import CheckResult
 from ...parallel.sync import StepSync
-from ..core.input_processor import RequestRules
+from ..core.input_processor import InputProcessor
 from ..core.outputs import EngineStats, RequestUpdate, StepTimes
 from ..core.request import Request
-from ..core.scheduler_output import PLAIN, StepPlan
-from ..kv_transfer.connector import Side
+from ..core.scheduler_output import NO_DRAFTS, SchedulerOutput
+from ..kv_transfer.connector import KVConnector
 from ..kv_transfer.messages import Route
-from ..runner.model_runner import Launched, Runner
-from ..scheduler.scheduler import Chunk, Scheduler
-from ..spec_decode.controller.controller import Controller
+from ..runner.model_runner import LaunchedStep, ModelRunner
+from ..scheduler.scheduler import ScheduledSequence, Scheduler
+from ..spec_decode.controller.controller import SpeculationController
 
 
 class Provenance(NamedTuple):
     fingerprint: str  # engines with the same one give the same tokens
     vocabulary: str  # an ingress with another one would misread its tokens
-    findings: list[Finding]  # of the checks at start-up
+    findings: list[CheckResult]  # of the checks at start-up
     summary: str  # what it runs on, for people
 
 
 @dataclass(frozen=True, slots=True)
 class _InFlight:
-    chunks: list[Chunk]
-    plan: StepPlan
-    launched: Launched
+    chunks: list[ScheduledSequence]
+    plan: SchedulerOutput
+    launched: LaunchedStep
     started_at: float
     propose_seconds: float
     sync_seconds: float
@@ -42,12 +42,12 @@ class Engine:
 
     def __init__(
         self,
-        side: Side,
+        connector: KVConnector,
         scheduler: Scheduler,
-        runner: Runner,
-        controller: Controller | None,
+        runner: ModelRunner,
+        controller: SpeculationController | None,
         sync: StepSync,
-        rules: RequestRules,
+        rules: InputProcessor,
         provenance: Provenance,
         overlap: bool,
     ) -> None:
@@ -55,8 +55,8 @@ class Engine:
         self.fingerprint, self.vocabulary, self.findings, self.summary = provenance
         self._overlap = overlap
         self._scheduler, self._runner, self._controller, self._sync = scheduler, runner, controller, sync
-        self.side, self._intake = side, side.intake
-        self.tally, self.allocator = scheduler.tally, scheduler.allocator
+        self.connector, self._grammar_queue = connector, connector.grammar_queue
+        self.engine_metrics, self.kv_cache_manager = scheduler.engine_metrics, scheduler.kv_cache_manager
         self._held_up = False  # all its requests wait for hand-offs
         self._steps, self._last_step, self._collected_at = 0, StepTimes(), 0.0
         self._in_flight: _InFlight | None = None
@@ -64,21 +64,21 @@ class Engine:
     def add(self, request: Request, waited: float = 0.0, route: Route | None = None) -> None:
         """`waited` is how many seconds the request has already spent on its way here."""
         self._held_up = False
-        self.side.add(request, waited, route)
+        self.connector.add(request, waited, route)
 
     def abort(self, request_id: str) -> None:
-        self.side.cancel(request_id)
-        self._intake.abort(request_id)
+        self.connector.cancel(request_id)
+        self._grammar_queue.abort(request_id)
 
     def abandon(self) -> None:
         """Drop every request, and the step that an exception cut short. The device runs later steps after it."""
-        self._intake.abandon()
+        self._grammar_queue.abandon()
         self._in_flight = None
 
     @property
     def has_work(self) -> bool:
         """While this holds, `step` must be called: if not for requests, then for ranks that wait in a collective."""
-        return self._must_step or len(self._intake) > 0
+        return self._must_step or len(self._grammar_queue) > 0
 
     @property
     def _must_step(self) -> bool:
@@ -86,7 +86,7 @@ class Engine:
 
     @property
     def _has_plans(self) -> bool:
-        return bool(self._scheduler.roster.running or self._scheduler.roster.waiting or any(self.side.transfers))
+        return bool(self._scheduler.queues.running or self._scheduler.queues.waiting or any(self.connector.transfers))
 
     def step(self) -> list[RequestUpdate]:
         updates = self._take_arrivals()
@@ -94,7 +94,7 @@ class Engine:
         if earlier and not self._can_look_ahead():
             updates += self._collect(earlier)
             earlier = None
-        self.side.ship()
+        self.connector.ship()
         later = self._launch() if self._sync.wake(self._has_plans) else None
         self._in_flight = later if self._overlap and not self._held_up else None
         for step in (earlier, later):
@@ -104,22 +104,22 @@ class Engine:
 
     def _take_arrivals(self) -> list[RequestUpdate]:
         """All that can add to the queues. It comes before the test for looking ahead, since an arrival may preempt."""
-        updates = self._intake.release(idle=not self._must_step)
+        updates = self._grammar_queue.release(idle=not self._must_step)
         updates += self._scheduler.expire()
-        return updates + self.side.advance()
+        return updates + self.connector.advance()
 
     def _can_look_ahead(self) -> bool:
         scheduler, controller = self._scheduler, self._controller
-        return scheduler.can_look_ahead() and not (controller and controller.needs_tokens(scheduler.roster.running))
+        return scheduler.can_look_ahead() and not (controller and controller.needs_tokens(scheduler.queues.running))
 
     def _launch(self) -> _InFlight:
         started_at = time.perf_counter()
         chunks = self._scheduler.schedule()
         scheduled_at = time.perf_counter()
-        drafts = self._controller.draft(chunks) if self._controller and chunks else [PLAIN] * len(chunks)
+        drafts = self._controller.draft(chunks) if self._controller and chunks else [NO_DRAFTS] * len(chunks)
         propose_seconds = time.perf_counter() - scheduled_at
-        plan = self._scheduler.plan(chunks, self.side.scheduled(chunks, drafts), self.side.take_transfers())
-        self._held_up = self.side.open_handoffs > 0 and not (chunks or any(plan.transfers))
+        plan = self._scheduler.plan(chunks, self.connector.scheduled(chunks, drafts), self.connector.take_transfers())
+        self._held_up = self.connector.open_handoffs > 0 and not (chunks or any(plan.transfers))
         flags, planned_at = self._runner.flags(plan), time.perf_counter()
         passes = self._sync.lead(flags, plan.pack)
         sync_seconds = time.perf_counter() - planned_at
@@ -128,8 +128,8 @@ class Engine:
     def _collect(self, step: _InFlight) -> list[RequestUpdate]:
         result = self._runner.collect(step.launched)
         if self._controller and step.plan.works:  # before any request ends
-            self._controller.observe_verdicts(step.chunks, result)
-        updates = self.side.committed(step.chunks, result, self._scheduler.commit(result))
+            self._controller.observe_feedback(step.chunks, result)
+        updates = self.connector.committed(step.chunks, result, self._scheduler.commit(result))
         waited, self._collected_at = step.started_at >= self._collected_at, time.perf_counter()
         if not step.chunks:  # a step for the sake of other ranks leaves no trace
             return updates
@@ -142,19 +142,19 @@ class Engine:
             self._controller.observe_step(step.plan, result, idle if waited else None)
         self._last_step = StepTimes(*(1000 * phase for phase in (*phases, idle, sync)))
         self._steps += 1
-        self.tally.count_step(self._last_step, sum(draft.rows for _, draft in step.plan.drafted))
+        self.engine_metrics.count_step(self._last_step, sum(draft.rows for _, draft in step.plan.drafted))
         return updates
 
     def stats(self) -> EngineStats:
-        roster, pool = self._scheduler.roster, self._scheduler.allocator.pool
+        queues, pool = self._scheduler.queues, self._scheduler.kv_cache_manager.pool
         return EngineStats(
-            running=len(roster.running),
-            waiting=len(roster.waiting) + len(self._intake),
-            backlog_tokens=roster.backlog_tokens,
+            running=len(queues.running),
+            waiting=len(queues.waiting) + len(self._grammar_queue),
+            backlog_tokens=queues.backlog_tokens,
             kv_blocks_total=pool.total,
             kv_blocks_used=pool.total - pool.available - len(pool.pinned),
             kv_blocks_cached=pool.cached + len(pool.pinned),
-            preemptions=roster.preemptions,
+            preemptions=queues.preemptions,
             steps=self._steps,
             last_step=self._last_step,
             adapters=tuple(self._scheduler.adapters),

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from ...kernels.checks.findings import Finding, check_kernels
+from ...kernels.checks.findings import CheckResult, check_kernels
 from ...kernels.checks.shape import ExpertShape, KernelShape
 from ...kernels.interface import Ops, Routing
 from ...parallel.layout import shard, shard_heads
@@ -12,27 +12,27 @@ from ...parallel.mesh import Mesh
 from ..checkpoint.checkpoint import Checkpoint
 from ..core.config import EngineConfig
 from ..core.errors import StartupError
-from ..core.scheduler_output import Accepted
+from ..core.scheduler_output import SampledTokens
 
 logger = logging.getLogger(__name__)
 _LOGPROB_TOLERANCE = 0.1  # cuBLAS may pick another algorithm inside a graph
 
 
-def require_sound_kernels(ops: Ops, shape: KernelShape, mesh: Mesh) -> list[Finding]:
+def require_sound_kernels(ops: Ops, shape: KernelShape, mesh: Mesh) -> list[CheckResult]:
     findings = check_kernels(ops, shape)
     if faults := _faults_of_all_ranks(findings, mesh):
         raise StartupError(f"the kernels ({ops.name}) failed their start-up check, so replies would be wrong: {faults}")
     return findings
 
 
-def graphs_are_sound(finding: Finding, mesh: Mesh) -> bool:
+def graphs_are_sound(finding: CheckResult, mesh: Mesh) -> bool:
     """If not, the eager step gives the same tokens."""
     if faults := _faults_of_all_ranks([finding], mesh):
         logger.error("A START-UP CHECK FAILED: %s. Running without CUDA graphs, which is slower.", faults)
     return not faults
 
 
-def _faults_of_all_ranks(findings: list[Finding], mesh: Mesh) -> str:
+def _faults_of_all_ranks(findings: list[CheckResult], mesh: Mesh) -> str:
     """All ranks call this together."""
     faults = [f"{finding.name}: {finding.detail}" for finding in findings if not finding.ok]
     everyone = [fault for own in mesh.world.share(faults, "the start-up checks") for fault in own]
@@ -40,13 +40,13 @@ def _faults_of_all_ranks(findings: list[Finding], mesh: Mesh) -> str:
 
 
 def kernel_shape(config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtype, mesh: Mesh) -> KernelShape:
-    model, fp8, tp, experts = checkpoint.architecture, checkpoint.fp8, mesh.tp, None
+    model, fp8, tp, experts = checkpoint.model_config, checkpoint.fp8, mesh.tp, None
     keeps_fp8 = fp8 is not None and config.quantization != "int8"
     query_heads, kv_heads = shard_heads(model.query_heads, model.kv_heads, tp.rank, tp.size)
     if mixture := model.mixture:
         routing = Routing.of(mixture)
         held, inner = range(mixture.experts), shard(mixture.expert_size, tp.rank, tp.size)
-        if mesh.layout.spread_experts:
+        if mesh.layout.expert_parallel:
             held, inner = shard(mixture.experts, mesh.world.rank, mesh.world.size), range(mixture.expert_size)
         experts = ExpertShape(mixture.experts, len(held), len(inner), routing)
     return KernelShape(
@@ -68,12 +68,12 @@ def kernel_shape(config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtyp
     )
 
 
-def compare_replay(eager: Accepted, replayed: Accepted) -> Finding:
+def compare_replay(eager: SampledTokens, replayed: SampledTokens) -> CheckResult:
     """Of one step that asked for logprobs."""
     if not (eager.logprobs and replayed.logprobs):
-        return Finding("graphs", eager.failed and replayed.failed, "the logits are not finite")
+        return CheckResult("graphs", eager.failed and replayed.failed, "the logits are not finite")
     ours, theirs = dict(replayed.logprobs[0].top), dict(eager.logprobs[0].top)
     gaps = [abs(ours[token] - theirs[token]) for token in ours.keys() & theirs.keys()]
     if 4 * len(gaps) < 3 * len(theirs) or max(gaps) > _LOGPROB_TOLERANCE:
-        return Finding("graphs", False, "a replayed step gives other logits than the same step run eagerly")
-    return Finding("graphs", True, "a replay matches the eager step")
+        return CheckResult("graphs", False, "a replayed step gives other logits than the same step run eagerly")
+    return CheckResult("graphs", True, "a replay matches the eager step")

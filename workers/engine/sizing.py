@@ -5,17 +5,17 @@ import torch
 from ...parallel.mesh import Mesh
 from ..core.config import EngineConfig
 from ..core.errors import StartupError
-from ..core.scheduler_output import StepLimits
+from ..core.scheduler_output import BatchLimits
 
 _DRAFT_ROWS = 192  # rows with logits that a step may have beyond one for each seat
 _CPU_KV_BYTES = 2 << 30  # a CPU shares its memory with the user's other work, so the pool is no larger than needed
 
 
-def step_limits(config: EngineConfig, device: torch.device) -> StepLimits:
-    seats, rows = (256, 8192) if device.type == "cuda" else (64, 256)
-    seats = config.max_num_seqs or seats
-    rows = config.max_num_batched_tokens or max(rows, seats)
-    return StepLimits(min(seats, rows), rows, min(rows, seats + _DRAFT_ROWS), config.adapter_slots)
+def step_limits(config: EngineConfig, device: torch.device) -> BatchLimits:
+    max_num_seqs, rows = (256, 8192) if device.type == "cuda" else (64, 256)
+    max_num_seqs = config.max_num_seqs or max_num_seqs
+    rows = config.max_num_batched_tokens or max(rows, max_num_seqs)
+    return BatchLimits(min(max_num_seqs, rows), rows, min(rows, max_num_seqs + _DRAFT_ROWS), config.adapter_slots)
 
 
 def pool_blocks(config: EngineConfig, mesh: Mesh, memory: int, block_bytes: int, max_model_len: int) -> int:

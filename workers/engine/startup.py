@@ -8,40 +8,40 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...kernels.checks.findings import Finding
+from ...kernels.checks.findings import CheckResult
 from ...kernels.interface import Ops
 from ...parallel.mesh import Mesh
 from ...parallel.sync import StepSync
-from ...parallel.transport import Post
+from ...parallel.transport import Transport
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.vocabulary import vocabulary_digest
-from ..core.block_hasher import Prefixes
+from ..core.block_hasher import BlockHasher
 from ..core.config import EngineConfig
 from ..core.errors import StartupError
-from ..core.input_processor import RequestRules
-from ..core.scheduler_output import StepLimits
-from ..kv_transfer.connector import Side
-from ..kv_transfer.decode import Decoding
+from ..core.input_processor import InputProcessor
+from ..core.scheduler_output import BatchLimits
+from ..kv_transfer.connector import KVConnector
+from ..kv_transfer.decode import DecodeConnector
 from ..kv_transfer.identity import kv_identity
-from ..kv_transfer.prefill import Prefilling
-from ..kv_transfer.worker import Dock
-from ..runner.model_runner import Models, Runner
+from ..kv_transfer.prefill import PrefillConnector
+from ..kv_transfer.worker import KVConnectorWorker
+from ..runner.model_runner import ModelRunner, Models
 from ..scheduler.block_pool import BlockPool
-from ..scheduler.encoder_cache import ImageFeed
-from ..scheduler.grammar_queue import Intake
-from ..scheduler.kv_cache_manager import Allocator
+from ..scheduler.encoder_cache import EncoderCacheManager
+from ..scheduler.grammar_queue import GrammarQueue
+from ..scheduler.kv_cache_manager import KVCacheManager
 from ..scheduler.scheduler import Scheduler
-from ..spec_decode.controller.controller import Controller
+from ..spec_decode.controller.controller import SpeculationController
 from ..spec_decode.controller.costs import DrafterCosts, StepCosts, unmeasured
 from ..spec_decode.controller.model_planner import ModelPlanner
 from ..spec_decode.drafter import Drafter
 from ..spec_decode.lookup.proposer import LookupProposer
-from ..spec_decode.proposer import Proposer
-from ..spec_decode.proposer_spec import Reach
+from ..spec_decode.proposer import HostProposer
+from ..spec_decode.proposer_spec import ProposerSpec
 from ..spec_decode.recycling import Recycling
-from ..structured_output.manager import Guides
+from ..structured_output.manager import StructuredOutputManager
 from .engine import Engine, Provenance
-from .loading import NewRecorder, load_image_feed, load_models
+from .loading import NewGraphBackend, load_image_feed, load_models
 from .safety import graphs_are_sound
 from .sizing import pool_blocks, step_limits
 from .warmup import Warmup, capture_decodes
@@ -52,16 +52,16 @@ _TOWER_BYTES = 2 << 30  # for the activations of a large image, which no warm-up
 @dataclass(frozen=True)
 class LoadedRank:
     models: Models
-    runner: Runner
-    dock: Dock | None
-    limits: StepLimits
+    runner: ModelRunner
+    kv_worker: KVConnectorWorker | None
+    limits: BatchLimits
     blocks: int
     costs: StepCosts | None  # with speculation off, none are measured
     planner: ModelPlanner | None
-    reach: Reach | None  # of a model drafter
+    proposer_spec: ProposerSpec | None  # of a model drafter
     fingerprint: str
-    findings: list[Finding]
-    images: ImageFeed | None
+    findings: list[CheckResult]
+    images: EncoderCacheManager | None
 
 
 def start_engine(
@@ -69,24 +69,29 @@ def start_engine(
     checkpoint: Checkpoint,
     mesh: Mesh,
     ops: Ops | None = None,
-    proposer: Proposer | None = None,
-    new_recorder: NewRecorder | None = None,
-    post: Post | None = None,
+    proposer: HostProposer | None = None,
+    new_graph_backend: NewGraphBackend | None = None,
+    transport: Transport | None = None,
 ) -> Engine:
-    architecture, max_model_len = checkpoint.architecture, checkpoint.max_model_len
+    model_config, max_model_len = checkpoint.model_config, checkpoint.max_model_len
     token_bytes = checkpoint.token_bytes  # before the weights: a broken tokenizer should fail at once
-    loaded, speculation = load_rank(config, checkpoint, mesh, ops, new_recorder, post), config.speculative_config
+    loaded, speculation = (
+        load_rank(config, checkpoint, mesh, ops, new_graph_backend, transport),
+        config.speculative_config,
+    )
     controller, overlap = None, _overlaps(config, mesh)
     if loaded.costs:
         proposer = proposer or (LookupProposer() if speculation.uses_lookup else None)
-        controller = Controller(proposer, loaded.planner, loaded.costs, loaded.limits, speculation, overlap)
+        controller = SpeculationController(proposer, loaded.planner, loaded.costs, loaded.limits, speculation, overlap)
     pool, limits, pinned = BlockPool(loaded.blocks), loaded.limits, config.pinned_prompts
-    allocator = Allocator(pool, config.block_size, architecture.kv_window, config.enable_prefix_caching, pinned)
-    if max(map(len, pinned), default=0) >= allocator.longest_sequence(max_model_len):
+    kv_cache_manager = KVCacheManager(
+        pool, config.block_size, model_config.kv_window, config.enable_prefix_caching, pinned
+    )
+    if max(map(len, pinned), default=0) >= kv_cache_manager.longest_sequence(max_model_len):
         raise StartupError("the system prompts leave no room for a request; raise kv_cache_tokens or max_model_len")
     on_end = controller.observe_end if controller else lambda *_: None
     scheduler = Scheduler(
-        allocator,
+        kv_cache_manager,
         limits,
         token_bytes,
         on_end,
@@ -94,27 +99,29 @@ def start_engine(
         decodes=config.role != "prefill",
         images=loaded.images,
     )
-    intake = Intake(Guides(checkpoint.folder, token_bytes, checkpoint.defaults.eos_token_ids), scheduler)
-    longest = allocator.longest_sequence(max_model_len)
-    rules = RequestRules(
-        vocab_size=architecture.vocab_size,
+    grammar_queue = GrammarQueue(
+        StructuredOutputManager(checkpoint.folder, token_bytes, checkpoint.defaults.eos_token_ids), scheduler
+    )
+    longest = kv_cache_manager.longest_sequence(max_model_len)
+    rules = InputProcessor(
+        vocab_size=model_config.vocab_size,
         max_model_len=max_model_len,
         max_length=longest,
-        max_num_seqs=limits.seats,
+        max_num_seqs=limits.max_num_seqs,
         defaults=checkpoint.defaults,
-        generates=architecture.has_head,
+        generates=model_config.has_head,
         remember_replies=speculation.remember_replies,
     )
     summary = _summary(config, loaded, mesh, uses_lookup=controller is not None and proposer is not None)
     provenance = Provenance(loaded.fingerprint, vocabulary_digest(token_bytes), loaded.findings, summary)
-    side = Side(intake, scheduler)
-    if dock := loaded.dock:
-        side = (
-            Decoding(intake, scheduler, dock)
+    connector = KVConnector(grammar_queue, scheduler)
+    if kv_worker := loaded.kv_worker:
+        connector = (
+            DecodeConnector(grammar_queue, scheduler, kv_worker)
             if config.role == "decode"
-            else Prefilling(intake, scheduler, dock, loaded.reach)
+            else PrefillConnector(grammar_queue, scheduler, kv_worker, loaded.proposer_spec)
         )
-    return Engine(side, scheduler, loaded.runner, controller, StepSync(mesh), rules, provenance, overlap)
+    return Engine(connector, scheduler, loaded.runner, controller, StepSync(mesh), rules, provenance, overlap)
 
 
 def pick_device(config: EngineConfig, gpu: int | None = None) -> torch.device:
@@ -138,56 +145,56 @@ def load_rank(
     checkpoint: Checkpoint,
     mesh: Mesh,
     ops: Ops | None,
-    new_recorder: NewRecorder | None,
-    post: Post | None,
+    new_graph_backend: NewGraphBackend | None,
+    transport: Transport | None,
 ) -> LoadedRank:
     """All ranks call this together."""
-    models, findings = load_models(config, checkpoint, mesh, ops, new_recorder)
-    parameters, speculation = models.target.parameters, config.speculative_config
+    models, findings = load_models(config, checkpoint, mesh, ops, new_graph_backend)
+    loader, speculation = models.target.loader, config.speculative_config
     images = load_image_feed(config, checkpoint, models.target, mesh)
     limits = step_limits(config, mesh.device)
-    settings = config.hf_overrides, parameters.dtype, config.quantization, mesh.device.type, config.deterministic
+    settings = config.hf_overrides, loader.dtype, config.quantization, mesh.device.type, config.deterministic
     description = repr((checkpoint.config, *settings))
-    fingerprint = _fingerprint(description, parameters.weights.checksums, models.ops, mesh)
+    fingerprint = _fingerprint(description, loader.weights.checksums, models.ops, mesh)
 
     warmup = Warmup(models, mesh, limits, config.block_size, _overlaps(config, mesh))
-    if models.new_recorder:
+    if models.new_graph_backend:
         findings.append(warmup.check_graphs())
         if not graphs_are_sound(findings[-1], mesh):
-            models = replace(models, new_recorder=None)
+            models = replace(models, new_graph_backend=None)
             warmup = Warmup(models, mesh, limits, config.block_size, _overlaps(config, mesh))
     warmup.compile_kernels()
     memory = warmup.memory_for_kv(config.gpu_memory_utilization) - _TOWER_BYTES * (images is not None)
     blocks = pool_blocks(config, mesh, memory, warmup.block_bytes, checkpoint.max_model_len)
     costs, planner = None, None
-    reach = _reach(models.drafter, config.block_size, limits) if models.drafter else None
+    proposer_spec = _proposer_spec(models.drafter, config.block_size, limits) if models.drafter else None
     if speculation.method != "none" and config.role != "prefill":
-        costs = warmup.step_costs(checkpoint.architecture.kv_window) if speculation.adaptive else unmeasured()
-    if costs and reach:
+        costs = warmup.step_costs(checkpoint.model_config.kv_window) if speculation.adaptive else unmeasured()
+    if costs and proposer_spec:
         passes = warmup.drafter_costs(costs) if speculation.adaptive else DrafterCosts(unmeasured(), 0.0, costs)
-        planner = ModelPlanner(passes, reach, speculation)
+        planner = ModelPlanner(passes, proposer_spec, speculation)
     del warmup  # its KV cache and its graphs go before the real ones come
     _return_freed_memory()
-    runner = Runner(models, mesh, limits, blocks, config.block_size)
-    if models.new_recorder and config.role != "prefill":
-        capture_decodes(runner, limits.seats)
-    dock = None
-    if post and config.role != "mixed":
+    runner = ModelRunner(models, mesh, limits, blocks, config.block_size)
+    if models.new_graph_backend and config.role != "prefill":
+        capture_decodes(runner, limits.max_num_seqs)
+    kv_worker = None
+    if transport and config.role != "mixed":
         # Blocks behind a window are freed as a prefill goes, so they could not all be held on both sides.
-        held = min(checkpoint.max_model_len, checkpoint.architecture.kv_window or checkpoint.max_model_len)
-        pinned = len(Prefixes.pinning(config.pinned_prompts, config.block_size).pinned)
+        held = min(checkpoint.max_model_len, checkpoint.model_config.kv_window or checkpoint.max_model_len)
+        pinned = len(BlockHasher.pinning(config.pinned_prompts, config.block_size).pinned)
         longest = min(held, (blocks - pinned) * config.block_size) - 2
         identity = kv_identity(config, checkpoint, description, runner.pools, mesh)
-        dock = runner.dock = Dock(post, runner.pools, mesh.tp, identity, longest)
+        kv_worker = runner.kv_worker = KVConnectorWorker(transport, runner.pools, mesh.tp, identity, longest)
     return LoadedRank(
         models=models,
         runner=runner,
-        dock=dock,
+        kv_worker=kv_worker,
         limits=limits,
         blocks=blocks,
         costs=costs,
         planner=planner,
-        reach=reach if reach and reach.reads else None,
+        proposer_spec=proposer_spec if proposer_spec and proposer_spec.reads else None,
         fingerprint=fingerprint,
         findings=findings,
         images=images,
@@ -197,24 +204,24 @@ def load_rank(
 def _summary(config: EngineConfig, loaded: LoadedRank, mesh: Mesh, uses_lookup: bool) -> str:
     models = loaded.models
     device = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "CPU"
-    dtype = str(models.target.parameters.dtype).removeprefix("torch.")
+    dtype = str(models.target.loader.dtype).removeprefix("torch.")
     drafters = ["lookup"] if uses_lookup else []
     if models.drafter:
         drafters.append(models.drafter.name)
     facts = {
         "device": device if mesh.layout.ranks == 1 else f"{mesh.layout.ranks} x {device}",
         "dtype": dtype if config.quantization == "none" else f"{dtype}, with {config.quantization} weights",
-        "kernels": f"{models.ops.name}, in CUDA graphs" if models.new_recorder else models.ops.name,
+        "kernels": f"{models.ops.name}, in CUDA graphs" if models.new_graph_backend else models.ops.name,
         "KV cache": f"{loaded.blocks * config.block_size:,} tokens",
         "drafters": ", ".join(drafters) or "none",
     }
     return "; ".join(f"{name}: {fact}" for name, fact in facts.items())
 
 
-def _reach(drafter: Drafter | Recycling, block_size: int, limits: StepLimits) -> Reach:
+def _proposer_spec(drafter: Drafter | Recycling, block_size: int, limits: BatchLimits) -> ProposerSpec:
     if isinstance(drafter, Recycling):
-        return Reach(0, drafter.max_length, block_size, limits.rows, reads=False)
-    return Reach(len(drafter.modules) if drafter.features else 0, drafter.max_length, block_size, limits.rows)
+        return ProposerSpec(0, drafter.max_length, block_size, limits.rows, reads=False)
+    return ProposerSpec(len(drafter.modules) if drafter.features else 0, drafter.max_length, block_size, limits.rows)
 
 
 def _overlaps(config: EngineConfig, mesh: Mesh) -> bool:
@@ -224,7 +231,7 @@ def _overlaps(config: EngineConfig, mesh: Mesh) -> bool:
 def _fingerprint(description: str, checksums: list[int], ops: Ops, mesh: Mesh) -> str:
     """Stands for every byte of the weights that the replica loaded, and for how it runs them."""
     everyone = mesh.world.share((hashlib.sha256(description.encode()).digest(), *checksums), "checksums")
-    copied = [rank[:2] if mesh.layout.spread_experts else rank for rank in everyone]  # from one DP rank to the next
+    copied = [rank[:2] if mesh.layout.expert_parallel else rank for rank in everyone]  # from one DP rank to the next
     if len({rank[0] for rank in everyone}) > 1 or copied != copied[: mesh.layout.tp] * mesh.layout.dp:
         raise StartupError("the ranks loaded different models; the checkpoint must be the same on every node")
     back_ends = mesh.world.share(ops.name, "back ends")

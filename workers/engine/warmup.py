@@ -7,27 +7,27 @@ from dataclasses import replace
 
 import torch
 
-from ...kernels.checks.findings import Finding, one_line
+from ...kernels.checks.findings import CheckResult, one_line
 from ...parallel.mesh import Mesh
-from ...parallel.sync import StepFlags, derive_passes
+from ...parallel.sync import StepFlags, plan_forward
 from ...parallel.topology import spare_host_memory
 from ..batch.buckets import BUCKETS, bucket
 from ..batch.graphs import GRAPH_BYTES
-from ..core.draft_tree import MAX_NODES, ROOT, DraftTree, Source
+from ..core.draft_tree import MAX_NODES, ROOT, DraftSource, DraftTree
 from ..core.params import MAX_LOGPROBS
 from ..core.request import Penalties, Sampling
 from ..core.scheduler_output import (
-    PLAIN,
-    Accepted,
-    Admission,
-    Draft,
-    ModelWork,
-    Segment,
-    StepLimits,
-    StepPlan,
-    StepResult,
+    NO_DRAFTS,
+    BatchLimits,
+    DrafterPlan,
+    DraftPlan,
+    ModelRunnerOutput,
+    NewRequestData,
+    SampledTokens,
+    ScheduledRequest,
+    SchedulerOutput,
 )
-from ..runner.model_runner import Models, Runner
+from ..runner.model_runner import ModelRunner, Models
 from ..spec_decode.controller.costs import DrafterCosts, StepCosts
 from .safety import compare_replay
 
@@ -47,33 +47,37 @@ class Warmup:
     Every rank of a replica runs the same steps, and takes the slowest rank's time for each, so all decide alike.
     """
 
-    def __init__(self, models: Models, mesh: Mesh, limits: StepLimits, block_size: int, overlap: bool) -> None:
-        self._overlap, self._padded = overlap, models.new_recorder is not None
+    def __init__(self, models: Models, mesh: Mesh, limits: BatchLimits, block_size: int, overlap: bool) -> None:
+        self._overlap, self._padded = overlap, models.new_graph_backend is not None
         self._mesh, self._device, self._limits, self._size = mesh, mesh.device, limits, block_size
-        self._max_length, self._vocab_size = models.target.max_length, models.target.architecture.vocab_size
+        self._max_length, self._vocab_size = models.target.max_length, models.target.model_config.vocab_size
         self._drafter_length = models.drafter.max_length if models.drafter else 0
         self._blocks = -(-(_LONG_CONTEXT + MAX_NODES + 1) // block_size)
-        self._runner = Runner(models, mesh, replace(limits, seats=1), blocks=self._blocks - 1, block_size=block_size)
+        self._runner = ModelRunner(
+            models, mesh, replace(limits, max_num_seqs=1), blocks=self._blocks - 1, block_size=block_size
+        )
         self.block_bytes = sum(pool.pages.zero_().nbytes for pool in self._runner.pools) // self._blocks
 
-    def check_graphs(self) -> Finding:
+    def check_graphs(self) -> CheckResult:
         """A shape's first step is eager, and its second is recorded. The third replays that on the first's inputs."""
         text = [(7 * index + 3) % 200 % self._vocab_size for index in range(min(_CHECKED_TOKENS, self._max_length - 4))]
-        sampling, blocks = Sampling(logprobs=MAX_LOGPROBS), self._plan(0, []).admissions[0].blocks
+        sampling, blocks = Sampling(logprobs=MAX_LOGPROBS), self._plan(0, []).new_reqs[0].blocks
 
-        def step(start: int, end: int, draft: Draft) -> Accepted:
-            admission = Admission(0, sampling, text[:end], start, blocks)
-            return self._result(StepPlan([admission], [Segment(0, start, end - start, True, draft)])).accepted[0]
+        def step(start: int, end: int, draft: DraftPlan) -> SampledTokens:
+            new_req = NewRequestData(0, sampling, text[:end], start, blocks)
+            return self._result(
+                SchedulerOutput([new_req], [ScheduledRequest(0, start, end - start, True, draft)])
+            ).accepted[0]
 
         if len(text) < 4:
-            return Finding("graphs", False, "the context is too short to check a replay")
+            return CheckResult("graphs", False, "the context is too short to check a replay")
         try:
             # Each step overwrites the KV after its own token, so each has a prefill before it.
             eager, _, replayed = (
-                [step(0, end - 1, PLAIN), step(end - 1, end, _chain(2))][1] for end in (len(text), 3, len(text))
+                [step(0, end - 1, NO_DRAFTS), step(end - 1, end, _chain(2))][1] for end in (len(text), 3, len(text))
             )
         except Exception as error:
-            return Finding("graphs", False, one_line(error))
+            return CheckResult("graphs", False, one_line(error))
         return compare_replay(eager, replayed)
 
     def compile_kernels(self) -> None:
@@ -85,7 +89,7 @@ class Warmup:
 
     def memory_for_kv(self, gpu_share: float) -> int:
         """Run the largest step, and return the bytes that are left beside its peak."""
-        spared = self.block_bytes * self._blocks - self._runner.seats.bytes_per_seat * self._limits.seats
+        spared = self.block_bytes * self._blocks - self._runner.req_states.bytes_per_request * self._limits.max_num_seqs
         if self._device.type != "cuda":
             self._run(self._largest_step())
             return spare_host_memory() // self._mesh.ranks_on_node + spared
@@ -102,7 +106,7 @@ class Warmup:
     def drafter_costs(self, target: StepCosts) -> DrafterCosts:
         passes = self._costs(lambda *size: self._run(self._draft_step(*size), score=False), self._drafter_length, 0)
         tokens = min(_CAUGHT_UP_TOKENS, self._limits.rows, self._drafter_length)
-        catching_up = self._plan(0, [Segment(0, 0, tokens, False, Draft(model=ModelWork(0, tokens, 0)))])
+        catching_up = self._plan(0, [ScheduledRequest(0, 0, tokens, False, DraftPlan(model=DrafterPlan(0, tokens, 0)))])
         seconds = min(self._run(catching_up, score=False) for _ in range(_ROUNDS))
         return DrafterCosts(passes, seconds / tokens, target)
 
@@ -127,57 +131,57 @@ class Warmup:
         keys = long_rows * max(1, min(context, window or context))
         return StepCosts(seconds, max(0.0, long_seconds - seconds[long_rows]) / keys, window, self._padded)
 
-    def _largest_step(self) -> StepPlan:
+    def _largest_step(self) -> SchedulerOutput:
         """As many rows with logits as a step may have, sampled in the dearest way, and prefill up to the limit."""
-        segments = self._verify_step(self._limits.sampled_rows, 0).segments
+        segments = self._verify_step(self._limits.sampled_rows, 0).scheduled_reqs
         left = self._limits.rows - self._limits.sampled_rows
         while left > 0:
             count = min(left, _LONG_CONTEXT, self._max_length)
-            segments.append(Segment(0, 0, count, False))
+            segments.append(ScheduledRequest(0, 0, count, False))
             left -= count
         penalties = Penalties(0, repetition=1.1)
         return self._plan(0, segments, Sampling(1.0, top_k=40, top_p=0.9, logprobs=MAX_LOGPROBS, penalties=penalties))
 
-    def _verify_step(self, rows: int, context: int) -> StepPlan:
+    def _verify_step(self, rows: int, context: int) -> SchedulerOutput:
         most = min(MAX_NODES + 1, self._max_length - context)
         chains = [_chain(min(most, rows - first) - 1) for first in range(0, rows, most)]
-        return self._plan(context, [Segment(0, context, 1, True, chain) for chain in chains])
+        return self._plan(context, [ScheduledRequest(0, context, 1, True, chain) for chain in chains])
 
-    def _draft_step(self, trees: int, context: int, depth: int = 1) -> StepPlan:
+    def _draft_step(self, trees: int, context: int, depth: int = 1) -> SchedulerOutput:
         depth = min(depth, self._max_length - context - 1, self._drafter_length - context)
-        work = ModelWork(context, 1, 0, depth, nodes=depth)
-        return self._plan(context, [Segment(0, context, 1, True, Draft(model=work))] * trees)
+        work = DrafterPlan(context, 1, 0, depth, nodes=depth)
+        return self._plan(context, [ScheduledRequest(0, context, 1, True, DraftPlan(model=work))] * trees)
 
-    def _plan(self, context: int, segments: list[Segment], sampling: Sampling = _GREEDY) -> StepPlan:
+    def _plan(self, context: int, segments: list[ScheduledRequest], sampling: Sampling = _GREEDY) -> SchedulerOutput:
         """All its segments share a seat, so they all start behind `context` tokens."""
-        blocks = list(range(min(self._blocks, self._runner.seats.blocks.shape[1])))
-        return StepPlan([Admission(0, sampling, [], context, blocks)], segments)
+        blocks = list(range(min(self._blocks, self._runner.req_states.blocks.shape[1])))
+        return SchedulerOutput([NewRequestData(0, sampling, [], context, blocks)], segments)
 
-    def _result(self, plan: StepPlan, score: bool = True) -> StepResult:
+    def _result(self, plan: SchedulerOutput, score: bool = True) -> ModelRunnerOutput:
         flags = self._runner.flags(plan)
-        passes = derive_passes(flags, [flags])
+        passes = plan_forward(flags, [flags])
         return self._runner.collect(self._runner.launch(plan, passes if score else passes._replace(target=None)))
 
-    def _run(self, plan: StepPlan, score: bool = True) -> float:
+    def _run(self, plan: SchedulerOutput, score: bool = True) -> float:
         """Returns the seconds of the whole step, or of its drafting if that is all that runs."""
         start, result = time.perf_counter(), self._result(plan, score)
         whole = result.score_seconds + result.sample_seconds if self._overlap else time.perf_counter() - start
         return max(self._mesh.world.share(whole if score else result.draft_seconds, "warm-up times"))
 
 
-def capture_decodes(runner: Runner, seats: int) -> None:
+def capture_decodes(runner: ModelRunner, max_num_seqs: int) -> None:
     """Records the steps that have no drafts, on padding alone and the largest first, so that they share its memory."""
-    for rows in sorted({bucket(count) for count in range(1, min(seats, BUCKETS[-1]) + 1)}, reverse=True):
+    for rows in sorted({bucket(count) for count in range(1, min(max_num_seqs, BUCKETS[-1]) + 1)}, reverse=True):
         for _ in range(2):
-            passes = derive_passes(StepFlags(), [StepFlags(rows, decodes=rows)])
-            runner.collect(runner.launch(StepPlan([], []), passes))
+            passes = plan_forward(StepFlags(), [StepFlags(rows, decodes=rows)])
+            runner.collect(runner.launch(SchedulerOutput([], []), passes))
 
 
-def _chain(nodes: int) -> Draft:
+def _chain(nodes: int) -> DraftPlan:
     chain = DraftTree()
     for node in range(nodes):
-        chain.add(0, ROOT + node, 1.0, Source.OWN_TEXT)
-    return Draft(chain)
+        chain.add(0, ROOT + node, 1.0, DraftSource.OWN_TEXT)
+    return DraftPlan(chain)
 
 
 def _long_context(max_length: int) -> int:

@@ -7,33 +7,33 @@ from dataclasses import dataclass, field
 
 from ..core.outputs import RequestUpdate
 from ..core.request import Request
-from ..core.scheduler_output import Draft, StepResult, Transfers
-from ..scheduler.grammar_queue import Intake
-from ..scheduler.scheduler import Chunk, Scheduler
-from .messages import Cancel, Message, Partner, Route
-from .worker import Dock
+from ..core.scheduler_output import DraftPlan, KVTransfers, ModelRunnerOutput
+from ..scheduler.grammar_queue import GrammarQueue
+from ..scheduler.scheduler import ScheduledSequence, Scheduler
+from .messages import Cancel, Message, PeerInfo, Route
+from .worker import KVConnectorWorker
 
 
-class Side:
+class KVConnector:
     """As it stands, that of a replica which both prefills and decodes, and so has no part."""
 
-    card: Partner | None = None
-    bell: socket.socket | None = None  # readable when a message has come
+    card: PeerInfo | None = None
+    wakeup_socket: socket.socket | None = None  # readable when a message has come
 
-    def __init__(self, intake: Intake, scheduler: Scheduler) -> None:
-        self.intake, self._scheduler = intake, scheduler
-        self.transfers = Transfers([], [], [])  # for the next step to carry out
+    def __init__(self, grammar_queue: GrammarQueue, scheduler: Scheduler) -> None:
+        self.grammar_queue, self._scheduler = grammar_queue, scheduler
+        self.transfers = KVTransfers([], [], [])  # for the next step to carry out
 
     @property
     def open_handoffs(self) -> int:
         return 0
 
-    def take_transfers(self) -> Transfers:
-        transfers, self.transfers = self.transfers, Transfers([], [], [])
+    def take_transfers(self) -> KVTransfers:
+        transfers, self.transfers = self.transfers, KVTransfers([], [], [])
         return transfers
 
     def add(self, request: Request, waited: float, route: Route | None) -> None:
-        self.intake.add(request, waited)
+        self.grammar_queue.add(request, waited)
 
     def cancel(self, request_id: str) -> None:
         """Give up its hand-off, if it has one, and tell the other side."""
@@ -45,11 +45,13 @@ class Side:
     def ship(self) -> None:
         """Just before each step is scheduled. It must add no request."""
 
-    def scheduled(self, chunks: list[Chunk], drafts: list[Draft]) -> list[Draft]:
+    def scheduled(self, chunks: list[ScheduledSequence], drafts: list[DraftPlan]) -> list[DraftPlan]:
         """Returns the drafts that the step is to have."""
         return drafts
 
-    def committed(self, chunks: list[Chunk], result: StepResult, updates: list[RequestUpdate]) -> list[RequestUpdate]:
+    def committed(
+        self, chunks: list[ScheduledSequence], result: ModelRunnerOutput, updates: list[RequestUpdate]
+    ) -> list[RequestUpdate]:
         """Returns the updates that are for the ingress."""
         return updates
 
@@ -65,18 +67,18 @@ class Handoff:
         return time.monotonic() - self.heard_at > self.route.timeout
 
 
-class PairedSide(Side, ABC):
+class PairedConnector(KVConnector, ABC):
     """What the prefill and the decode side have in common."""
 
-    card: Partner
+    card: PeerInfo
 
-    def __init__(self, intake: Intake, scheduler: Scheduler, dock: Dock) -> None:
-        super().__init__(intake, scheduler)
-        self.card, self.bell, self._dock = dock.card, dock.mailbox.bell, dock
-        self._block_size = scheduler.allocator.block_size
+    def __init__(self, grammar_queue: GrammarQueue, scheduler: Scheduler, kv_worker: KVConnectorWorker) -> None:
+        super().__init__(grammar_queue, scheduler)
+        self.card, self.wakeup_socket, self._kv_worker = kv_worker.card, kv_worker.mailbox.wakeup_socket, kv_worker
+        self._block_size = scheduler.kv_cache_manager.block_size
 
     def _read_mail(self) -> None:
-        for message in self._dock.mailbox.take():
+        for message in self._kv_worker.mailbox.take():
             self._hear(message)
 
     @abstractmethod
@@ -85,6 +87,6 @@ class PairedSide(Side, ABC):
     def _tell(self, handoff: Handoff, message: Message) -> None:
         def note(delivered: bool) -> None:
             if not delivered and not isinstance(message, Cancel):
-                self._dock.mailbox.put(Cancel(message.id))
+                self._kv_worker.mailbox.put(Cancel(message.id))
 
-        self._dock.post.send(handoff.route.partner.addresses[0], message, note)
+        self._kv_worker.transport.send(handoff.route.partner.addresses[0], message, note)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 
 from ..core.outputs import RequestUpdate
 from ..core.request import Request
-from ..core.scheduler_output import Draft
-from ..scheduler.grammar_queue import Intake
-from ..scheduler.scheduler import Chunk, Scheduler
+from ..core.scheduler_output import DraftPlan
+from ..scheduler.grammar_queue import GrammarQueue
+from ..scheduler.scheduler import ScheduledSequence, Scheduler
 from ..scheduler.sequence import Sequence
-from .connector import Handoff, PairedSide
-from .messages import Baton, Cancel, First, Landed, Message, Order, Reserve, Route
-from .worker import Dock
+from .connector import Handoff, PairedConnector
+from .messages import Cancel, ChunkReceived, FirstToken, KVRequest, Message, Reserve, Route, TransferDone
+from .worker import KVConnectorWorker
 
 logger = logging.getLogger(__name__)
 
@@ -26,14 +26,14 @@ class _Wait(Handoff):
     queued: bool = False
     needless: bool = False
     ordered_from: int | None = None  # the tokens that were cached
-    landed: Counter[Landed] = field(default_factory=Counter)
-    first: First | None = None
-    baton: Baton | None = None
+    landed: Counter[ChunkReceived] = field(default_factory=Counter)
+    first: FirstToken | None = None
+    baton: TransferDone | None = None
 
 
-class Decoding(PairedSide):
-    def __init__(self, intake: Intake, scheduler: Scheduler, dock: Dock) -> None:
-        super().__init__(intake, scheduler, dock)
+class DecodeConnector(PairedConnector):
+    def __init__(self, grammar_queue: GrammarQueue, scheduler: Scheduler, kv_worker: KVConnectorWorker) -> None:
+        super().__init__(grammar_queue, scheduler, kv_worker)
         self._waits: dict[str, _Wait] = {}
         self._early: list[tuple[float, Message]] = []
 
@@ -43,7 +43,7 @@ class Decoding(PairedSide):
 
     def add(self, request: Request, waited: float, route: Route | None) -> None:
         if route is None or not self.card.can_share(route.partner, len(request.prompt)):
-            self.intake.add(request, waited)
+            self.grammar_queue.add(request, waited)
             return
         wait = self._waits[request.id] = _Wait(request=request, route=route, arrived_at=time.monotonic() - waited)
         if route.entrance == "decode" and all(other.queued for other in self._relatives_of(wait)):
@@ -65,10 +65,10 @@ class Decoding(PairedSide):
         updates, imported = list[RequestUpdate](), 0
         for request_id, wait in list(self._waits.items()):
             if (sequence := self._scheduler.find(request_id)) is None:
-                if wait.overdue or (wait.queued and request_id not in self.intake):
+                if wait.overdue or (wait.queued and request_id not in self.grammar_queue):
                     self.cancel(request_id)
                 continue
-            if wait.first and not sequence.has_reply and sequence.awaits_from is not None:
+            if wait.first and not sequence.has_output and sequence.awaits_from is not None:
                 updates.append(self._scheduler.commit_first(sequence, wait.first.update))
             if sequence.ended:
                 self._tell(wait, Cancel(request_id))
@@ -79,10 +79,10 @@ class Decoding(PairedSide):
                 logger.warning("the hand-off of request %s is overdue, so its prompt is computed here", request_id)
                 self.cancel(request_id)
             else:
-                imported += self._take_in(wait, sequence, self._dock.piece_blocks - imported)
+                imported += self._take_in(wait, sequence, self._kv_worker.piece_blocks - imported)
         return updates
 
-    def scheduled(self, chunks: list[Chunk], drafts: list[Draft]) -> list[Draft]:
+    def scheduled(self, chunks: list[ScheduledSequence], drafts: list[DraftPlan]) -> list[DraftPlan]:
         """Orders go out before the step, so that the prefill side need not wait for it."""
         for request_id, wait in list(self._waits.items()):
             if (sequence := self._scheduler.find(request_id)) is None:
@@ -91,15 +91,15 @@ class Decoding(PairedSide):
                 wait.needless = wait.ordered_from is None
                 self.cancel(request_id)
             elif sequence.parked and wait.ordered_from is None:
-                wait.ordered_from, wait.heard_at = sequence.computed, time.monotonic()
+                wait.ordered_from, wait.heard_at = sequence.num_computed_tokens, time.monotonic()
                 route = replace(wait.route, partner=self.card)
-                self._tell(wait, Order(wait.request, route, sequence.computed // self._block_size))
+                self._tell(wait, KVRequest(wait.request, route, sequence.num_computed_tokens // self._block_size))
         return drafts
 
     def _hear(self, message: Message, at: float | None = None) -> None:
         now = time.monotonic()
         if (wait := self._waits.get(message.id)) is None:
-            if isinstance(message, Landed):
+            if isinstance(message, ChunkReceived):
                 self.transfers.closed.append(message.id)
             else:
                 self._early = [one for one in (*self._early, (at or now, message)) if now - one[0] < _EARLY_MAIL_S]
@@ -107,11 +107,11 @@ class Decoding(PairedSide):
         wait.heard_at = now
         if isinstance(message, Reserve):
             self._queue(wait)
-        elif isinstance(message, Landed):
+        elif isinstance(message, ChunkReceived):
             wait.landed[message] += 1
-        elif isinstance(message, First):
+        elif isinstance(message, FirstToken):
             wait.first = message
-        elif isinstance(message, Baton):
+        elif isinstance(message, TransferDone):
             wait.baton = message
         else:
             self.cancel(message.id)
@@ -121,23 +121,28 @@ class Decoding(PairedSide):
         for one in (wait, *self._relatives_of(wait)):
             if not one.queued:
                 one.queued = True
-                self.intake.add(one.request, time.monotonic() - one.arrived_at, one.route.min_tokens)
+                self.grammar_queue.add(one.request, time.monotonic() - one.arrived_at, one.route.min_tokens)
 
     def _relatives_of(self, wait: _Wait) -> list[_Wait]:
-        family = wait.request.family
+        parent_id = wait.request.parent_id
         return (
-            [one for one in self._waits.values() if one.request.family == family and one is not wait] if family else []
+            [one for one in self._waits.values() if one.request.parent_id == parent_id and one is not wait]
+            if parent_id
+            else []
         )
 
     def _take_in(self, wait: _Wait, sequence: Sequence, room: int) -> int:
         """Pieces that every rank has, in order, and no more in a step than it will hardly notice."""
         length, blocks = len(wait.request.prompt), 0
         for piece in sorted(wait.landed, key=lambda piece: piece.first_block):
-            if wait.landed[piece] < piece.parcels or piece.first_block * self._block_size != sequence.computed:
+            if (
+                wait.landed[piece] < piece.parcels
+                or piece.first_block * self._block_size != sequence.num_computed_tokens
+            ):
                 break
             end = piece.first_block + piece.blocks
             # Until its first token is here, it may yet have to compute the prompt's last row, or all their scores.
-            if (end * self._block_size >= length and not sequence.has_reply) or sequence.unscored:
+            if (end * self._block_size >= length and not sequence.has_output) or sequence.unscored:
                 break
             if blocks >= room:
                 break
@@ -145,14 +150,14 @@ class Decoding(PairedSide):
             self._scheduler.note_imported(sequence, min(end * self._block_size, length))
             del wait.landed[piece]
             blocks, wait.heard_at = blocks + piece.blocks, time.monotonic()
-        if wait.baton and sequence.computed == length:
+        if wait.baton and sequence.num_computed_tokens == length:
             self._scheduler.take_over(sequence, wait.ordered_from or 0, wait.baton.drafted, wait.baton.drafts)
             self._close(wait, "done")
         return blocks
 
     def _close(self, wait: _Wait, outcome: str) -> None:
-        self._scheduler.tally.count_handoff(outcome)
+        self._scheduler.engine_metrics.count_handoff(outcome)
         del self._waits[wait.request.id]
-        self.intake.stop_awaiting(wait.request.id)
+        self.grammar_queue.stop_awaiting(wait.request.id)
         if wait.ordered_from is not None:
             self.transfers.closed.append(wait.request.id)

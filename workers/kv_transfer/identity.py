@@ -23,7 +23,7 @@ def kv_identity(config: EngineConfig, checkpoint: Checkpoint, description: str, 
         with file.open("rb") as stream:
             stream.seek(at)
             own.append((index, zlib.crc32(stream.read(_STRETCH_BYTES))))
-        mesh.pulse.beat()
+        mesh.heartbeat.beat()
     checksums = sorted(entry for rank in mesh.tp.share(own, "the files' checksums") for entry in rank)
     drafter = len(pools) > 1 and checkpoint.drafter and checkpoint.drafter.config
     pages = [(len(pool.pages), pool.pages.shape[3:], pool.pages.dtype) for pool in pools]  # they vary with the CPU

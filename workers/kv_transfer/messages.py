@@ -26,7 +26,7 @@ Heads = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
-class Partner:
+class PeerInfo:
     """One TP group, as the other side needs to know it."""
 
     identity: str  # KV passes only between groups that have the same
@@ -34,7 +34,7 @@ class Partner:
     heads: tuple[Heads, ...]
     longest_prompt: int
 
-    def can_share(self, other: "Partner", prompt_tokens: int) -> bool:
+    def can_share(self, other: "PeerInfo", prompt_tokens: int) -> bool:
         return self.identity == other.identity and prompt_tokens <= min(self.longest_prompt, other.longest_prompt)
 
 
@@ -42,7 +42,7 @@ class Partner:
 class Route:
     """What the ingress has chosen for a request."""
 
-    partner: Partner
+    partner: PeerInfo
     entrance: Entrance
     min_tokens: int  # with fewer uncached ones, the decode side computes them itself
     timeout: float  # seconds with no progress
@@ -54,7 +54,7 @@ class Reserve:
 
 
 @dataclass(frozen=True)
-class Order:
+class KVRequest:
     request: Request
     route: Route  # back to the decode side
     cached_blocks: int
@@ -65,7 +65,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class KVChunk:
     """What one rank has for one other of a piece: by pool, the first head and the bytes of [planes, blocks, heads]."""
 
     id: str
@@ -74,7 +74,7 @@ class Parcel:
 
 
 @dataclass(frozen=True)
-class Landed:
+class ChunkReceived:
     """One of a piece's parcels is with its rank."""
 
     id: str
@@ -84,7 +84,7 @@ class Landed:
 
 
 @dataclass(frozen=True)
-class First:
+class FirstToken:
     update: RequestUpdate
 
     @property
@@ -93,7 +93,7 @@ class First:
 
 
 @dataclass(frozen=True)
-class Baton:
+class TransferDone:
     id: str
     drafted: int  # tokens that the drafter's KV is valid for
     drafts: DraftTree
@@ -104,4 +104,4 @@ class Cancel:
     id: str
 
 
-Message = Reserve | Order | Landed | First | Baton | Cancel
+Message = Reserve | KVRequest | ChunkReceived | FirstToken | TransferDone | Cancel

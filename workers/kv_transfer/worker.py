@@ -12,40 +12,40 @@ import torch
 from torch import Tensor
 
 from ...parallel.group import Group
-from ...parallel.transport import Mailbox, Post
-from ..batch.device_timer import Timeline
+from ...parallel.transport import Mailbox, Transport
+from ..batch.device_timer import DeviceTimer
 from ..batch.packed_inputs import upload
-from ..core.scheduler_output import Export, Transfers
+from ..core.scheduler_output import KVExport, KVTransfers
 from ..layers.kv_cache import Pool
-from .messages import Cancel, Heads, Landed, Parcel, Partner
+from .messages import Cancel, ChunkReceived, Heads, KVChunk, PeerInfo
 
 _PIECE_BYTES = 32 << 20  # of one rank. Copying that in holds up a decode step by a millisecond or two.
 _PIECES_IN_TRANSIT = 8  # to one partner. The rest waits in its blocks, which costs no memory on the host.
 _FORGOTTEN_AFTER_S = 3600  # a parcel whose sender died before it could say so
 
 
-class Dock:
-    def __init__(self, post: Post, pools: list[Pool], tp: Group, identity: str, longest_prompt: int) -> None:
+class KVConnectorWorker:
+    def __init__(self, transport: Transport, pools: list[Pool], tp: Group, identity: str, longest_prompt: int) -> None:
         """All ranks of the group call this together."""
-        self.post, self.mailbox, self._pools, self._rank = post, Mailbox(), pools, tp.rank
+        self.transport, self.mailbox, self._pools, self._rank = transport, Mailbox(), pools, tp.rank
         heads = tuple((pool.first_head, pool.first_head + pool.pages.shape[2]) for pool in pools)
         block_bytes = sum(pool.pages[:, 0].nbytes for pool in pools)
-        addresses, all_heads, sizes = zip(*tp.share((post.address, heads, block_bytes), "the docks"), strict=True)
-        self.card = Partner(identity, addresses, all_heads, longest_prompt)
+        addresses, all_heads, sizes = zip(*tp.share((transport.address, heads, block_bytes), "the docks"), strict=True)
+        self.card = PeerInfo(identity, addresses, all_heads, longest_prompt)
         self.piece_blocks = max(1, _PIECE_BYTES // max(sizes))
         self._device, self._waiter = pools[0].pages.device, ThreadPoolExecutor(1, "outrider-dock")
         self._arrived: dict[tuple[str, int], list[tuple[int, int, Tensor]]] = defaultdict(list)
         self._arrived_at: dict[str, float] = {}
         self._blocks_in_transit: Counter[str] = Counter()  # by the address of the partner's first rank
         self._lock = threading.Lock()
-        post.receive = self._receive
+        transport.receive = self._receive
 
-    def room_for(self, partner: Partner) -> int:
+    def room_for(self, partner: PeerInfo) -> int:
         """How many more blocks may be exported to it now. The mailbox's bell rings when that grows."""
         with self._lock:
             return _PIECES_IN_TRANSIT * self.piece_blocks - self._blocks_in_transit[partner.addresses[0]]
 
-    def move(self, transfers: Transfers) -> None:
+    def move(self, transfers: KVTransfers) -> None:
         for export in transfers.exports:
             self._export(export)
         for handoff, first_block, blocks in transfers.imports:
@@ -58,49 +58,51 @@ class Dock:
                 heads[:, places] = data.to(self._device, non_blocking=True)
         self._forget(transfers.closed)
         for handoff in transfers.closed:
-            self._waiter.submit(self.post.cancel, handoff)  # behind the exports that are still being copied
+            self._waiter.submit(self.transport.cancel, handoff)  # behind the exports that are still being copied
 
-    def _export(self, export: Export) -> None:
+    def _export(self, export: KVExport) -> None:
         places, shares = upload(np.array(export.blocks), self._device), split_heads(self.card.heads, export.heads)
         cargo = {
             export.addresses[receiver]: {index: (part.start, self._copy(index, part, places)) for index, part in own}
             for (sender, receiver), own in shares.items()
             if sender == self._rank
         }
-        landed = Landed(export.id, export.first_block, len(export.blocks), len(shares))
+        landed = ChunkReceived(export.id, export.first_block, len(export.blocks), len(shares))
         if export.addresses[0] in cargo:
             with self._lock:
                 self._blocks_in_transit[export.addresses[0]] += landed.blocks
-        self._waiter.submit(self._send, Timeline(self._device), cargo, landed, export.addresses[0])
+        self._waiter.submit(self._send, DeviceTimer(self._device), cargo, landed, export.addresses[0])
 
     def _copy(self, index: int, heads: range, places: Tensor) -> Tensor:
         pool = self._pools[index]
         data = pool.pages.narrow(2, heads.start - pool.first_head, len(heads)).index_select(1, places)
         return data.contiguous().to("cpu", non_blocking=True)
 
-    def _send(self, copied: Timeline, cargo: dict[str, dict[int, tuple[int, Tensor]]], landed: Landed, to: str) -> None:
+    def _send(
+        self, copied: DeviceTimer, cargo: dict[str, dict[int, tuple[int, Tensor]]], landed: ChunkReceived, to: str
+    ) -> None:
         copied.wait()
         for address, pools in cargo.items():
             arrays = {index: (head, data.view(torch.uint8).numpy()) for index, (head, data) in pools.items()}
-            self.post.send(
+            self.transport.send(
                 address,
-                Parcel(landed.id, landed.first_block, arrays),
+                KVChunk(landed.id, landed.first_block, arrays),
                 partial(self._report, landed, address, to),
                 topic=landed.id,
                 num_bytes=sum(array.nbytes for _, array in arrays.values()),
             )
 
-    def _report(self, landed: Landed, receiver: str, to: str, delivered: bool) -> None:
+    def _report(self, landed: ChunkReceived, receiver: str, to: str, delivered: bool) -> None:
         if receiver == to:
             with self._lock:
                 self._blocks_in_transit -= Counter({to: landed.blocks})
             self.mailbox.ring()
-        self.post.send(to, landed if delivered else Cancel(landed.id))
+        self.transport.send(to, landed if delivered else Cancel(landed.id))
         if not delivered:
-            self.post.send(self.card.addresses[0], Cancel(landed.id))
+            self.transport.send(self.card.addresses[0], Cancel(landed.id))
 
     def _receive(self, message: Any) -> None:
-        if not isinstance(message, Parcel):
+        if not isinstance(message, KVChunk):
             self.mailbox.put(message)
             return
         parts = [(index, head, self._staged(index, array)) for index, (head, array) in message.pools.items()]

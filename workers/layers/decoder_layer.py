@@ -4,25 +4,25 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...kernels.interface import HeadNorms, KVCache, KVShape, RowLayout
+from ...kernels.interface import AttentionMetadata, KVCache, KVShape, QKNorm
 from ...parallel.layout import scaled, shard_heads
-from ..checkpoint.model_config import Architecture
-from .mlp import DenseMLP, ExpertMLP
-from .weight_loader import Parameters, Slice
+from ..checkpoint.model_config import ModelConfig
+from .mlp import DenseMLP, FusedMoE
+from .weight_loader import Slice, WeightLoader
 
 
 @dataclass(frozen=True, slots=True)
-class PassInputs:
-    layout: RowLayout
+class ForwardBatch:
+    layout: AttentionMetadata
     cache: KVCache
     group_rows: int  # the largest batch among the DP ranks that share experts
     adapters: Tensor | None = None  # each row's slot, or -1
-    rotations: tuple[Tensor, RowLayout] | None = None  # if they do not follow from the layout's positions
+    rotations: tuple[Tensor, AttentionMetadata] | None = None  # if they do not follow from the layout's positions
 
 
-class Norm:
-    def __init__(self, name: str, size: int, eps: float, parameters: Parameters) -> None:
-        self._ops, self._weight, self._eps = parameters.ops, parameters.vector(f"{name}.weight", size), eps
+class RMSNorm:
+    def __init__(self, name: str, size: int, eps: float, loader: WeightLoader) -> None:
+        self._ops, self._weight, self._eps = loader.ops, loader.vector(f"{name}.weight", size), eps
 
     def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
         """Adds `update` to `residual` in place first, so that each add joins a norm."""
@@ -33,10 +33,10 @@ class DecoderLayer:
     """All of a layer but the norm of its input, which draft heads leave out or do in ways of their own."""
 
     def __init__(
-        self, model: Architecture, index: int, prefix: str, cos_sin: Tensor, parameters: Parameters, inputs: int = 0
+        self, model: ModelConfig, index: int, prefix: str, cos_sin: Tensor, loader: WeightLoader, inputs: int = 0
     ) -> None:
         """`index` is its place in `model` and in the KV cache. `inputs` is the width that attention reads."""
-        self._ops, self._tp, self._cos_sin = parameters.ops, parameters.mesh.tp, cos_sin
+        self._ops, self._tp, self._cos_sin = loader.ops, loader.mesh.tp, cos_sin
         self._index, self._window = index, model.windows[index]
         attention, hidden = f"{prefix}.self_attn", model.hidden_size
         query_heads, kv_heads = shard_heads(model.query_heads, model.kv_heads, self._tp.rank, self._tp.size)
@@ -44,20 +44,20 @@ class DecoderLayer:
         keys = Slice(model.kv_heads * model.head_dim, scaled(kv_heads, model.head_dim))
         qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
 
-        self._qkv = parameters.split_outputs(attention, qkv, inputs or hidden, model.qkv_bias)
+        self._qkv = loader.split_outputs(attention, qkv, inputs or hidden, model.qkv_bias)
         self._head_norms = None
         if model.head_norms:
-            query, key = (parameters.vector(f"{attention}.{of}_norm.weight", model.head_dim) for of in "qk")
-            self._head_norms = HeadNorms(query, key, model.norm_eps)
-        self._output = parameters.split_inputs(f"{attention}.o_proj", hidden, queries, model.output_bias)
-        self._mlp_norm = Norm(f"{prefix}.post_attention_layernorm", hidden, model.norm_eps, parameters)
+            query, key = (loader.vector(f"{attention}.{of}_norm.weight", model.head_dim) for of in "qk")
+            self._head_norms = QKNorm(query, key, model.norm_eps)
+        self._output = loader.split_inputs(f"{attention}.o_proj", hidden, queries, model.output_bias)
+        self._mlp_norm = RMSNorm(f"{prefix}.post_attention_layernorm", hidden, model.norm_eps, loader)
         self._mlp = (
-            ExpertMLP(prefix, hidden, model.mixture, parameters)
+            FusedMoE(prefix, hidden, model.mixture, loader)
             if model.mixture and index in model.mixture.layers
-            else DenseMLP(f"{prefix}.mlp", hidden, model.intermediate_size, model.mlp_bias, parameters)
+            else DenseMLP(f"{prefix}.mlp", hidden, model.intermediate_size, model.mlp_bias, loader)
         )
 
-    def forward(self, x: Tensor, residual: Tensor, inputs: PassInputs) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor, inputs: ForwardBatch) -> Tensor:
         """Adds attention over `x` to `residual`, and returns the MLP's update for the next norm to add."""
         ops, tp, layout, cache = self._ops, self._tp, inputs.layout, inputs.cache
         adapters, (cos_sin, places) = inputs.adapters, inputs.rotations or (self._cos_sin, layout)
@@ -68,12 +68,12 @@ class DecoderLayer:
 
 
 def plain_layer(
-    model: Architecture, index: int, prefix: str, cos_sin: Tensor, parameters: Parameters
-) -> tuple[Norm, DecoderLayer]:
-    norm = Norm(f"{prefix}.input_layernorm", model.hidden_size, model.norm_eps, parameters)
-    return norm, DecoderLayer(model, index, prefix, cos_sin, parameters)
+    model: ModelConfig, index: int, prefix: str, cos_sin: Tensor, loader: WeightLoader
+) -> tuple[RMSNorm, DecoderLayer]:
+    norm = RMSNorm(f"{prefix}.input_layernorm", model.hidden_size, model.norm_eps, loader)
+    return norm, DecoderLayer(model, index, prefix, cos_sin, loader)
 
 
-def kv_shape(model: Architecture, parameters: Parameters, block_size: int) -> KVShape:
-    _, heads = shard_heads(model.query_heads, model.kv_heads, parameters.mesh.tp.rank, parameters.mesh.tp.size)
-    return KVShape(len(model.windows), len(heads), model.head_dim, block_size, parameters.dtype, heads.start)
+def kv_shape(model: ModelConfig, loader: WeightLoader, block_size: int) -> KVShape:
+    _, heads = shard_heads(model.query_heads, model.kv_heads, loader.mesh.tp.rank, loader.mesh.tp.size)
+    return KVShape(len(model.windows), len(heads), model.head_dim, block_size, loader.dtype, heads.start)

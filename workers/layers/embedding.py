@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Matrix, Quantized, Weight
-from ...kernels.quantizing import widen
+from ...kernels.quantizing import dequantize
 from ...parallel.group import Group
-from ..checkpoint.model_config import Architecture
-from .weight_loader import Parameters
+from ..checkpoint.model_config import ModelConfig
+from .weight_loader import WeightLoader
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -17,12 +17,12 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 class TokenTable:
     """The shards are equal, with rows of zeros after the last token, so that their logits join into one row."""
 
-    def __init__(self, shard: Weight, tokens: int, parameters: Parameters, is_head: bool) -> None:
+    def __init__(self, shard: Weight, tokens: int, loader: WeightLoader, is_head: bool) -> None:
         """Only a head is read whole in every step, so a table that is just looked up in stays wide."""
-        self._ops, self._tp, self._tokens = parameters.ops, parameters.mesh.tp, tokens
+        self._ops, self._tp, self._tokens = loader.ops, loader.mesh.tp, tokens
         own = _own_tokens(tokens, self._tp)
         self._first = own.start
-        shard = parameters.precision.convert(shard) if is_head else widen(shard, parameters.dtype)
+        shard = loader.precision.convert(shard) if is_head else dequantize(shard, loader.dtype)
         if isinstance(shard, Quantized):
             shard = replace(shard, values=_padded(shard.values, len(own)), scales=_padded(shard.scales, len(own)))
         else:
@@ -47,22 +47,22 @@ def _own_tokens(tokens: int, tp: Group) -> range:
     return range(tp.rank * width, (tp.rank + 1) * width)
 
 
-def _take_shard(name: str, tokens: int, hidden: int, parameters: Parameters) -> Weight:
-    own = _own_tokens(tokens, parameters.mesh.tp)
-    return parameters.stored(name, (tokens, hidden), range(tokens)[own.start : own.stop])
+def _take_shard(name: str, tokens: int, hidden: int, loader: WeightLoader) -> Weight:
+    own = _own_tokens(tokens, loader.mesh.tp)
+    return loader.stored(name, (tokens, hidden), range(tokens)[own.start : own.stop])
 
 
-def load_token_table(name: str, tokens: int, hidden: int, parameters: Parameters, is_head: bool) -> TokenTable:
-    return TokenTable(_take_shard(name, tokens, hidden, parameters), tokens, parameters, is_head)
+def load_token_table(name: str, tokens: int, hidden: int, loader: WeightLoader, is_head: bool) -> TokenTable:
+    return TokenTable(_take_shard(name, tokens, hidden, loader), tokens, loader, is_head)
 
 
-def embedding_and_head(model: Architecture, parameters: Parameters) -> tuple[TokenTable, TokenTable]:
+def embedding_and_head(model: ModelConfig, loader: WeightLoader) -> tuple[TokenTable, TokenTable]:
     """A tied checkpoint may store either or both. If both and they differ, each is used, as in transformers."""
     names = [_EMBEDDING, _HEAD]
     if model.tied_embeddings:
-        names = [name for name in names if name in parameters.weights] or [_EMBEDDING]
-    shards = [_take_shard(name, model.vocab_size, model.hidden_size, parameters) for name in names]
-    head = TokenTable(shards[-1], model.vocab_size, parameters, is_head=True)
-    if len(shards) == 1 or (model.tied_embeddings and torch.equal(*(widen(one, parameters.dtype) for one in shards))):
+        names = [name for name in names if name in loader.weights] or [_EMBEDDING]
+    shards = [_take_shard(name, model.vocab_size, model.hidden_size, loader) for name in names]
+    head = TokenTable(shards[-1], model.vocab_size, loader, is_head=True)
+    if len(shards) == 1 or (model.tied_embeddings and torch.equal(*(dequantize(one, loader.dtype) for one in shards))):
         return head, head
-    return TokenTable(shards[0], model.vocab_size, parameters, is_head=False), head
+    return TokenTable(shards[0], model.vocab_size, loader, is_head=False), head

@@ -6,8 +6,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ...kernels.interface import LOW_RANK_MULTIPLE, LowRanks, Matrix, Ops
-from ..checkpoint.peft_format import Factors
+from ...kernels.interface import LOW_RANK_MULTIPLE, LoRAStack, Matrix, Ops
+from ..checkpoint.peft_format import LoRAWeights
 
 
 class Linear:
@@ -24,7 +24,7 @@ class Linear:
 
     def make_slots(self, count: int, max_rank: int, dtype: torch.dtype) -> None:
         parts, width, device = len(self._outputs), max_rank + -max_rank % LOW_RANK_MULTIPLE, self._ops.device
-        self._stack = LowRanks(
+        self._stack = LoRAStack(
             down=torch.zeros(count, parts, width, len(self._inputs), dtype=dtype, device=device),
             up=torch.zeros(count, width, self._bounds[-1], dtype=dtype, device=device),
             ranks=torch.zeros(count, parts, dtype=torch.int32, device=device),
@@ -32,7 +32,7 @@ class Linear:
             bounds=torch.tensor(self._bounds, dtype=torch.int32, device=device),
         )
 
-    def fill_slot(self, slot: int, adapter: Mapping[str, Factors]) -> None:
+    def fill_slot(self, slot: int, adapter: Mapping[str, LoRAWeights]) -> None:
         """In place, so recorded graphs see it. With split inputs, the ranks' updates add up as their products do."""
         stack, inputs = self._stack, self._inputs
         for tensor in (stack.down, stack.up, stack.ranks):

@@ -5,41 +5,41 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...kernels.interface import Quantized, Routing, Weight
-from ...kernels.quantizing import widen
+from ...kernels.quantizing import dequantize
 from ...parallel.layout import shard
-from ..checkpoint.families import Mixture
+from ..checkpoint.families import MoEConfig
 from ..core.errors import StartupError
-from .weight_loader import Parameters, Slice
+from .weight_loader import Slice, WeightLoader
 
 _NO_EXPERT = -1
 
 
 class DenseMLP:
-    def __init__(self, prefix: str, hidden: int, inner_size: int, bias: bool, parameters: Parameters) -> None:
-        self._ops, inner = parameters.ops, parameters.tp_slice(inner_size)
-        self._gate_up = parameters.split_outputs(prefix, {"gate_proj": inner, "up_proj": inner}, hidden, bias)
-        self._down = parameters.split_inputs(f"{prefix}.down_proj", hidden, inner, bias)
+    def __init__(self, prefix: str, hidden: int, inner_size: int, bias: bool, loader: WeightLoader) -> None:
+        self._ops, inner = loader.ops, loader.tp_slice(inner_size)
+        self._gate_up = loader.split_outputs(prefix, {"gate_proj": inner, "up_proj": inner}, hidden, bias)
+        self._down = loader.split_inputs(f"{prefix}.down_proj", hidden, inner, bias)
 
     def forward(self, x: Tensor, group_rows: int, adapters: Tensor | None) -> Tensor:
         return self._down(self._ops.silu_mul(self._gate_up(x, adapters)), adapters)
 
 
-class ExpertMLP:
+class FusedMoE:
     """A rank holds either a slice of every expert, as of a dense MLP, or some of the replica's experts whole."""
 
-    def __init__(self, layer: str, hidden: int, mixture: Mixture, parameters: Parameters) -> None:
-        self._ops, mesh, prefix = parameters.ops, parameters.mesh, f"{layer}.{mixture.module}"
+    def __init__(self, layer: str, hidden: int, mixture: MoEConfig, loader: WeightLoader) -> None:
+        self._ops, mesh, prefix = loader.ops, loader.mesh, f"{layer}.{mixture.module}"
         self._partners = mesh.dp if mesh.layout.passes_are_collective else None
         self._routing = Routing.of(mixture)
-        self._router = parameters.router(f"{prefix}.gate", mixture.experts, hidden)
+        self._router = loader.router(f"{prefix}.gate", mixture.experts, hidden)
         self._bias = self._shared = None
         if mixture.sigmoid:
-            self._bias = parameters.vector(f"{prefix}.gate.e_score_correction_bias", mixture.experts)
+            self._bias = loader.vector(f"{prefix}.gate.e_score_correction_bias", mixture.experts)
         if mixture.shared_size:
-            self._shared = DenseMLP(f"{prefix}.shared_experts", hidden, mixture.shared_size, False, parameters)
+            self._shared = DenseMLP(f"{prefix}.shared_experts", hidden, mixture.shared_size, False, loader)
 
-        self._held, inner = range(mixture.experts), parameters.tp_slice(mixture.expert_size)
-        if mesh.layout.spread_experts:
+        self._held, inner = range(mixture.experts), loader.tp_slice(mixture.expert_size)
+        if mesh.layout.expert_parallel:
             self._held = shard(mixture.experts, mesh.world.rank, mesh.world.size)
             inner = Slice(inner.total, range(inner.total))
         gate, up, down = mixture.projections
@@ -47,10 +47,10 @@ class ExpertMLP:
 
         def load(index: int) -> tuple[Weight, Weight]:
             expert = f"{prefix}.experts.{self._held[index]}"
-            gate_up = parameters.rows(expert, {gate: inner, up: inner}, hidden)
-            pair = gate_up, parameters.columns(f"{expert}.{down}", hidden, inner)
+            gate_up = loader.rows(expert, {gate: inner, up: inner}, hidden)
+            pair = gate_up, loader.columns(f"{expert}.{down}", hidden, inner)
             if not all(isinstance(one, Quantized) for one in pair):  # a stack is in 8 bits whole, or not at all
-                pair = widen(pair[0], parameters.dtype), widen(pair[1], parameters.dtype)
+                pair = dequantize(pair[0], loader.dtype), dequantize(pair[1], loader.dtype)
             forms.add(tuple(one.group for one in pair if isinstance(one, Quantized)))
             if len(forms) > 1:
                 raise StartupError(f"{expert} is quantized unlike the experts before it; set quantization to int8")
@@ -58,7 +58,7 @@ class ExpertMLP:
 
         self._experts = self._ops.prepare_experts(len(self._held), load)
         elsewhere = [index for index in range(mixture.experts) if index not in self._held]
-        parameters.weights.leave(*(f"{prefix}.experts.{index}." for index in elsewhere))
+        loader.weights.leave(*(f"{prefix}.experts.{index}." for index in elsewhere))
 
     def forward(self, x: Tensor, group_rows: int, adapters: Tensor | None) -> Tensor:
         """`group_rows` is the largest batch among the DP ranks that share these experts."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ...kernels.interface import Quantized, Weight
-from ...kernels.quantizing import EIGHT_BIT_TYPES, quantize, widen
+from ...kernels.quantizing import EIGHT_BIT_TYPES, dequantize, quantize
 from ..core.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Precision:
         if self.quantized != torch.int8 and self.keeps_fp8 and isinstance(weight, Quantized) and _is_regular(weight):
             return weight
         if self.quantized is None:
-            return widen(weight, self.dtype)
+            return dequantize(weight, self.dtype)
         return quantize(weight, self.quantized, self.dtype, device=self.device)
 
     def warn_of_widening(self) -> None:
@@ -45,7 +45,7 @@ class Precision:
         if len(narrow) == len(parts) and len({part.group for part in narrow}) == 1:
             values, scales = torch.cat([part.values for part in narrow]), torch.cat([part.scales for part in narrow])
             return Quantized(values, scales, narrow[0].group, self.dtype)
-        return self.convert(torch.cat([widen(part, self.dtype) for part in parts]))
+        return self.convert(torch.cat([dequantize(part, self.dtype) for part in parts]))
 
 
 def precision_for(quantization: str, dtype: torch.dtype, device: torch.device) -> Precision:

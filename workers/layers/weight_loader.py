@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Matrix, Ops, Weight
-from ...kernels.quantizing import widen
+from ...kernels.quantizing import dequantize
 from ...parallel.layout import shard
 from ...parallel.mesh import Mesh
 from ..checkpoint.rope import Rope
@@ -25,14 +25,14 @@ class Slice:
     own: range
 
 
-class Parameters:
+class WeightLoader:
     def __init__(self, weights: Weights, ops: Ops, precision: Precision, mesh: Mesh) -> None:
         self.weights, self.ops, self.precision, self.mesh = weights, ops, precision, mesh
         self.dtype = precision.dtype
         self.linears: list[Linear] = []  # all that it has made
 
-    def reading(self, weights: Weights) -> "Parameters":
-        return Parameters(weights, self.ops, self.precision, self.mesh)
+    def reading(self, weights: Weights) -> "WeightLoader":
+        return WeightLoader(weights, self.ops, self.precision, self.mesh)
 
     def tp_slice(self, size: int) -> Slice:
         return Slice(size, shard(size, self.mesh.tp.rank, self.mesh.tp.size))
@@ -50,7 +50,7 @@ class Parameters:
         return self.precision.convert(self.stored(f"{name}.weight", (outputs, inputs.total), inputs.own, dim=1))
 
     def vector(self, name: str, size: int, own: range | None = None) -> Tensor:
-        self.mesh.pulse.beat()  # every layer has one, so a long load shows progress
+        self.mesh.heartbeat.beat()  # every layer has one, so a long load shows progress
         return self.weights.take(name, (size,), own).to(self.ops.device, torch.float32, copy=True)
 
     def rotations(self, rope: Rope, positions: int) -> Tensor:
@@ -63,7 +63,7 @@ class Parameters:
 
     def router(self, name: str, experts: int, inputs: int) -> Matrix:
         """Never in 8 bits: it is small, and a rounding there changes which experts run."""
-        return self.ops.prepare_matrix(widen(self.stored(f"{name}.weight", (experts, inputs)), self.dtype))
+        return self.ops.prepare_matrix(dequantize(self.stored(f"{name}.weight", (experts, inputs)), self.dtype))
 
     def split_outputs(self, prefix: str, outputs: dict[str, Slice], inputs: int, bias: bool) -> Linear:
         """Column parallel: one product for this rank's outputs of all the named projections, which share an input."""

@@ -6,38 +6,38 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import KVShape
-from ..checkpoint.model_config import Architecture
+from ..checkpoint.model_config import ModelConfig
 from ..checkpoint.vision_families import TOWER_PREFIXES
-from ..layers.decoder_layer import Norm, PassInputs, kv_shape, plain_layer
+from ..layers.decoder_layer import ForwardBatch, RMSNorm, kv_shape, plain_layer
 from ..layers.embedding import embedding_and_head
-from ..layers.weight_loader import Parameters
+from ..layers.weight_loader import WeightLoader
 
 
 @dataclass(frozen=True, slots=True)
-class States:
+class ModelOutput:
     final: Tensor  # after the last norm
     tapped: dict[int, Tensor]  # the residual as it enters some layers; one past the last is what leaves it
 
 
 class Decoder:
-    def __init__(self, model: Architecture, parameters: Parameters, max_length: int) -> None:
-        self.architecture, self.parameters, self.max_length = model, parameters, max_length
-        self.embedding, self.head = embedding_and_head(model, parameters)
-        self.cos_sin = parameters.rotations(model.rope, max_length)
+    def __init__(self, model: ModelConfig, loader: WeightLoader, max_length: int) -> None:
+        self.model_config, self.loader, self.max_length = model, loader, max_length
+        self.embedding, self.head = embedding_and_head(model, loader)
+        self.cos_sin = loader.rotations(model.rope, max_length)
         self._layers = [
-            plain_layer(model, index, f"model.layers.{index}", self.cos_sin, parameters)
+            plain_layer(model, index, f"model.layers.{index}", self.cos_sin, loader)
             for index in range(len(model.windows))
         ]
-        self._norm = Norm("model.norm", model.hidden_size, model.norm_eps, parameters)
-        self.linears, axes = list(parameters.linears), model.rope.axes
-        self.rope_axes = torch.tensor(axes * 2, device=parameters.ops.device) if axes else None  # by column of cos_sin
-        parameters.weights.leave(*(f"{prefix}." for prefix in model.mtp_prefixes), *TOWER_PREFIXES)
-        parameters.weights.check_all_taken()
+        self._norm = RMSNorm("model.norm", model.hidden_size, model.norm_eps, loader)
+        self.linears, axes = list(loader.linears), model.rope.axes
+        self.rope_axes = torch.tensor(axes * 2, device=loader.ops.device) if axes else None  # by column of cos_sin
+        loader.weights.leave(*(f"{prefix}." for prefix in model.mtp_prefixes), *TOWER_PREFIXES)
+        loader.weights.check_all_taken()
 
     def kv_shape(self, block_size: int) -> KVShape:
-        return kv_shape(self.architecture, self.parameters, block_size)
+        return kv_shape(self.model_config, self.loader, block_size)
 
-    def forward(self, residual: Tensor, inputs: PassInputs, taps: tuple[int, ...] = ()) -> States:
+    def forward(self, residual: Tensor, inputs: ForwardBatch, taps: tuple[int, ...] = ()) -> ModelOutput:
         """`residual` starts as the embedded tokens."""
         update, tapped = None, {}
         for index, (norm, layer) in enumerate(self._layers):
@@ -45,4 +45,4 @@ class Decoder:
             if index in taps:
                 tapped[index] = residual.clone()
             update = layer.forward(x, residual, inputs)
-        return States(self._norm(residual, update), tapped | {len(self._layers): residual})
+        return ModelOutput(self._norm(residual, update), tapped | {len(self._layers): residual})

@@ -12,8 +12,8 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.weights import open_weights
 from ..core.encoding import Encoding
 from ..core.request import Image
-from ..layers.weight_loader import Parameters
-from .vision_adapters import Sight
+from ..layers.weight_loader import WeightLoader
+from .vision_adapters import ImageProcessor
 
 _KEPT_BYTES = 256 << 20  # of states, for when the KV that was made of them has gone
 
@@ -23,11 +23,15 @@ _Key = tuple[bytes, bytes]
 class Encoder:
     """Each image is encoded alone, so its states do not depend on any other."""
 
-    def __init__(self, checkpoint: Checkpoint, load_format: str, parameters: Parameters, threads: int) -> None:
-        self._sight, weights, device = Sight(checkpoint), open_weights(checkpoint, load_format), parameters.ops.device
-        dtype = parameters.dtype if device.type == "cuda" else torch.float32
+    def __init__(self, checkpoint: Checkpoint, load_format: str, loader: WeightLoader, threads: int) -> None:
+        self._processor, weights, device = (
+            ImageProcessor(checkpoint),
+            open_weights(checkpoint, load_format),
+            loader.ops.device,
+        )
+        dtype = loader.dtype if device.type == "cuda" else torch.float32
         with device:
-            tower = self._sight.eyes.new_tower()
+            tower = self._processor.eyes.new_tower()
         for prefix, module in tower.items():
             shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
             own = {
@@ -35,7 +39,7 @@ class Encoder:
             }
             module.eval().load_state_dict(own, assign=True)
             weights.check_all_taken(prefix)
-            parameters.mesh.pulse.beat()
+            loader.mesh.heartbeat.beat()
         self._tower: list[nn.Module] = list(tower.values())
         self._thread = ThreadPoolExecutor(1, "outrider-vision", _fix_threads, (threads,))
         self._wanted: weakref.WeakValueDictionary[_Key, Encoding] = weakref.WeakValueDictionary()
@@ -53,7 +57,9 @@ class Encoder:
     def _states_of(self, key: _Key, image: Image, wanted: weakref.ref[Encoding]) -> np.ndarray:
         if key not in self._kept:
             pieces = []
-            for piece in self._sight.eyes.encode(self._sight.inputs_for(image.data), *self._tower) if wanted() else ():
+            for piece in (
+                self._processor.eyes.encode(self._processor.inputs_for(image.data), *self._tower) if wanted() else ()
+            ):
                 pieces.append(piece.float().cpu().numpy())
                 if not wanted():
                     break

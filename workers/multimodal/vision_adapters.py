@@ -12,17 +12,17 @@ from ..core.errors import StartupError
 from .image_file import read_photo
 
 
-class Spelling(NamedTuple):
+class Placeholders(NamedTuple):
     """What stands for an image in a prompt."""
 
     text: str
     grid: tuple[int, int] | None = None  # of its tokens, if they have positions in two dimensions
 
 
-class Eyes(Protocol):
+class VisionAdapter(Protocol):
     """`inputs` is what the image processor made of one image."""
 
-    def spell(self, inputs: Any, placeholder: str) -> Spelling: ...
+    def spell(self, inputs: Any, placeholder: str) -> Placeholders: ...
 
     def new_tower(self) -> dict[str, nn.Module]:
         """Its modules, by the prefix of their tensors in the checkpoint."""
@@ -31,7 +31,7 @@ class Eyes(Protocol):
         """A row for each placeholder, in pieces. It copies the pixels, since a product's bits vary with alignment."""
 
 
-class Sight:
+class ImageProcessor:
     def __init__(self, checkpoint: Checkpoint) -> None:
         assert checkpoint.vision is not None
         try:
@@ -40,7 +40,7 @@ class Sight:
             self._processor = _processor_class(kind.processor).from_pretrained(checkpoint.folder)
         except Exception as error:  # transformers raises many kinds
             raise StartupError(f"cannot load the image processor: {' '.join(str(error).split())}") from None
-        self.eyes: Eyes = kind(config)
+        self.eyes: VisionAdapter = kind(config)
         self._options = kind.options
 
     def inputs_for(self, data: bytes) -> Any:
@@ -61,11 +61,11 @@ class _Idefics3:
         self._config, vision = config, config.vision_config
         self._tile_tokens = (vision.image_size // vision.patch_size) ** 2 // config.scale_factor**2
 
-    def spell(self, inputs: Any, placeholder: str) -> Spelling:
+    def spell(self, inputs: Any, placeholder: str) -> Placeholders:
         rows, columns = int(inputs["rows"][0][0]), int(inputs["cols"][0][0])
         fence, tile = "<fake_token_around_image>", placeholder * self._tile_tokens
         lines = ["".join(f"{fence}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(columns)) for y in range(rows)]
-        return Spelling("\n".join([*lines, *[""] * bool(lines), f"{fence}<global-img>{tile}{fence}"]))
+        return Placeholders("\n".join([*lines, *[""] * bool(lines), f"{fence}<global-img>{tile}{fence}"]))
 
     def new_tower(self) -> dict[str, nn.Module]:
         from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
@@ -85,9 +85,9 @@ class _Qwen:
     def __init__(self, config: Any) -> None:
         self._config = config.vision_config
 
-    def spell(self, inputs: Any, placeholder: str) -> Spelling:
+    def spell(self, inputs: Any, placeholder: str) -> Placeholders:
         rows, columns = (inputs["image_grid_thw"][0, 1:] // self._config.spatial_merge_size).tolist()
-        return Spelling(placeholder * (rows * columns), (rows, columns))
+        return Placeholders(placeholder * (rows * columns), (rows, columns))
 
     def new_tower(self) -> dict[str, nn.Module]:
         from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel

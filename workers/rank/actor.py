@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from ...parallel.heartbeat import Pulse
-from ...parallel.transport import Post
+from ...parallel.heartbeat import Heartbeat
+from ...parallel.transport import Transport
 from ..checkpoint.checkpoint import Checkpoint
 from ..core.config import EngineConfig
 from ..core.outputs import EngineStats
-from .protocol import Endpoint, RankSite
+from .protocol import Endpoint, RankInfo
 from .ray_transport import deliver_to_actor
-from .watchdog import Vitals, read_vitals
+from .watchdog import RankHealth, read_health
 
 if TYPE_CHECKING:
     from .loop import RankLoop
@@ -30,13 +30,13 @@ RUNTIME_ENV = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 class RankActor:
     def __init__(self, name: str) -> None:
-        self._pulse = Pulse()
-        self._post = Post(name, deliver_to_actor)
+        self._heartbeat = Heartbeat()
+        self._transport = Transport(name, deliver_to_actor)
         self._loop: RankLoop | None = None
         self._thread: int | None = None
 
-    def locate(self) -> RankSite:
-        return own_site()
+    def locate(self) -> RankInfo:
+        return own_rank_info()
 
     def open_rendezvous(self, one_machine: bool) -> str:
         from ...parallel.rendezvous import Rendezvous
@@ -55,14 +55,14 @@ class RankActor:
         self._thread, site, checkpoint = threading.get_ident(), self.locate(), Checkpoint(config)
         device = pick_device(config, site.gpu)
         if rendezvous is None:
-            mesh = lone_mesh(device, self._pulse)
+            mesh = lone_mesh(device, self._heartbeat)
         else:
             member = Member(rank, site.host, site.node_id, device, ordered=config.deterministic)
-            mesh = join(rendezvous, checkpoint.layout, member, self._pulse)
+            mesh = join(rendezvous, checkpoint.layout, member, self._heartbeat)
         if mesh.tp.rank:
-            self._run = start_follower(config, checkpoint, mesh, post=self._post).run
+            self._run = start_follower(config, checkpoint, mesh, transport=self._transport).run
             return None
-        engine = start_engine(config, checkpoint, mesh, post=self._post)
+        engine = start_engine(config, checkpoint, mesh, transport=self._transport)
         self._summary = engine.summary
         self._loop = RankLoop(engine, mesh, site.host)
         self._run = self._loop.run
@@ -77,8 +77,8 @@ class RankActor:
         self._run()
 
     @ray.method(concurrency_group="watch")
-    def vitals(self) -> Vitals:
-        return read_vitals(self._pulse, self._thread)
+    def health(self) -> RankHealth:
+        return read_health(self._heartbeat, self._thread)
 
     @ray.method(concurrency_group="watch")
     def stats(self) -> EngineStats | None:
@@ -91,13 +91,13 @@ class RankActor:
 
     @ray.method(concurrency_group="post")
     def deliver(self, message: Any) -> None:
-        self._post.receive(message)
+        self._transport.receive(message)
 
 
-def own_site() -> RankSite:
+def own_rank_info() -> RankInfo:
     node_id, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
     folder = os.stat(tempfile.gettempdir())
-    return RankSite(node_id, host, os.getpid(), _assigned_gpu(), f"{host} {folder.st_dev} {folder.st_ino}")
+    return RankInfo(node_id, host, os.getpid(), _assigned_gpu(), f"{host} {folder.st_dev} {folder.st_ino}")
 
 
 def _assigned_gpu() -> int | None:

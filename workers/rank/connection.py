@@ -3,9 +3,9 @@
 import hmac
 import socket
 
-from ..core.metrics import Tally
+from ..core.metrics import EngineMetrics
 from ..core.outputs import EngineStats, RequestUpdate
-from .protocol import HEADER, SECRET_BYTES, Command, Report, decode_command, frame, unpack
+from .protocol import HEADER, SECRET_BYTES, Command, EngineOutputs, decode_command, frame, unpack
 from .repeats import Repeats
 
 
@@ -19,7 +19,7 @@ class Connection:
         self.updates: dict[str, RequestUpdate] = {}
         self.cached: dict[int, bool] = {}
         self.traces: list[bytes] = []
-        self.tally: Tally | None = None
+        self.engine_metrics: EngineMetrics | None = None
         self._reported: tuple[EngineStats, int, bool] | None = None
         self._repeats = Repeats()
         self._inbox, self._outbox = bytearray(), memoryview(b"")
@@ -51,11 +51,15 @@ class Connection:
     def send(self, stats: EngineStats, others: int, draining: bool) -> bool:
         """Returns whether all was sent."""
         state = stats, others, draining
-        while self._outbox or self.updates or self.cached or self.traces or self.tally or state != self._reported:
+        while (
+            self._outbox or self.updates or self.cached or self.traces or self.engine_metrics or state != self._reported
+        ):
             if not self._outbox:
-                report = Report(list(self.updates.values()), *state, self.cached, self.tally, self.traces)
+                report = EngineOutputs(
+                    list(self.updates.values()), *state, self.cached, self.engine_metrics, self.traces
+                )
                 self._outbox, self._reported = memoryview(frame(report)), state
-                self.updates, self.cached, self.tally, self.traces = {}, {}, None, []
+                self.updates, self.cached, self.engine_metrics, self.traces = {}, {}, None, []
             try:
                 self._outbox = self._outbox[self.socket.send(self._outbox) :]
             except BlockingIOError:

@@ -3,29 +3,29 @@
 from ...kernels.interface import Ops
 from ...parallel.mesh import Mesh
 from ...parallel.sync import StepSync
-from ...parallel.transport import Post
+from ...parallel.transport import Transport
 from ..checkpoint.checkpoint import Checkpoint
 from ..core.config import EngineConfig
-from ..core.scheduler_output import StepPlan
-from ..engine.loading import NewRecorder
+from ..core.scheduler_output import SchedulerOutput
+from ..engine.loading import NewGraphBackend
 from ..engine.startup import load_rank
-from ..runner.model_runner import Launched, Runner
+from ..runner.model_runner import LaunchedStep, ModelRunner
 
 
 class Follower:
-    def __init__(self, runner: Runner, mesh: Mesh) -> None:
-        self.runner, self._sync, self._pulse = runner, StepSync(mesh), mesh.pulse
+    def __init__(self, runner: ModelRunner, mesh: Mesh) -> None:
+        self.runner, self._sync, self._heartbeat = runner, StepSync(mesh), mesh.heartbeat
 
     def run(self) -> None:
         while True:
             self.step()
 
-    def step(self) -> Launched:
+    def step(self) -> LaunchedStep:
         """Sleeps until there is one. It need not wait for the device, which keeps all that the next step needs."""
-        with self._pulse.resting():
+        with self._heartbeat.resting():
             self._sync.wake(has_work=False, wait=True)
         packed, passes = self._sync.follow()
-        return self.runner.launch(StepPlan.unpack(packed), passes)
+        return self.runner.launch(SchedulerOutput.unpack(packed), passes)
 
 
 def start_follower(
@@ -33,7 +33,7 @@ def start_follower(
     checkpoint: Checkpoint,
     mesh: Mesh,
     ops: Ops | None = None,
-    new_recorder: NewRecorder | None = None,
-    post: Post | None = None,
+    new_graph_backend: NewGraphBackend | None = None,
+    transport: Transport | None = None,
 ) -> Follower:
-    return Follower(load_rank(config, checkpoint, mesh, ops, new_recorder, post).runner, mesh)
+    return Follower(load_rank(config, checkpoint, mesh, ops, new_graph_backend, transport).runner, mesh)

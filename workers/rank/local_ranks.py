@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from ... import __file__ as _package_file
-from ...parallel.heartbeat import Pulse, RankLost
+from ...parallel.heartbeat import Heartbeat, RankLost
 from ...parallel.mesh import Mesh
 from ...parallel.rendezvous import Member, Rendezvous, join
 from ..checkpoint.checkpoint import Checkpoint
@@ -54,7 +54,7 @@ class LocalRanks:
 
 def _join(config: EngineConfig, checkpoint: Checkpoint, address: str, rank: int) -> Mesh:
     member = Member(rank, "127.0.0.1", "here", pick_device(config, rank), ordered=config.deterministic)
-    return join(address, checkpoint.layout, member, Pulse())
+    return join(address, checkpoint.layout, member, Heartbeat())
 
 
 def _after(wait: Callable[[], object], action: Callable[[], object]) -> None:

@@ -16,27 +16,37 @@ from .protocol import SECRET_BYTES, Abort, Command, Endpoint, Prefill, Profile, 
 _MAX_STRANGERS = 64  # connections that have not shown the secret yet
 _MAX_TRANSIT_S = 60.0  # a longer one is a difference between two nodes' clocks
 _HANDOFF_PERIOD_S = 0.25  # between looks at their deadlines
-_TALLY_PERIOD_S = 1.0
+_METRICS_PERIOD_S = 1.0
 
 
 class RankLoop:
     def __init__(self, engine: Engine, mesh: Mesh, host: str) -> None:
-        self._engine, self._pulse, self._secret = engine, mesh.pulse, secrets.token_bytes(SECRET_BYTES)
+        self._engine, self._heartbeat, self._secret = engine, mesh.heartbeat, secrets.token_bytes(SECRET_BYTES)
         self._listener, self._alarm = listen_on(host), Mailbox()
         self._selector = selectors.DefaultSelector()
-        bells = [self._alarm.bell, engine.side.bell, *mesh.doorbell.incoming]  # the engine's step reads the last two
-        for sock in filter(None, (self._listener, *bells)):
+        wakeup_sockets = [
+            self._alarm.wakeup_socket,
+            engine.connector.wakeup_socket,
+            *mesh.wakeup.incoming,
+        ]  # the engine's step reads the last two
+        for sock in filter(None, (self._listener, *wakeup_sockets)):
             self._selector.register(sock, selectors.EVENT_READ)
         self._connections: list[Connection] = []
         self._owners: dict[str, Connection] = {}
         self._profiles: list[tuple[Connection, Profiling]] = []
         self._tallied_at, self._draining = 0.0, False
-        engine.allocator.pool.on_change = self._note_cached
+        engine.kv_cache_manager.pool.on_change = self._note_cached
         self.stats = engine.stats()
         self.endpoint = Endpoint(
-            host, self._listener.getsockname()[1], self._secret, engine.rules, engine.fingerprint,
-            engine.vocabulary, engine.allocator.prefixes, engine.side.card,
-        )  # fmt: skip
+            host,
+            self._listener.getsockname()[1],
+            self._secret,
+            engine.rules,
+            engine.fingerprint,
+            engine.vocabulary,
+            engine.kv_cache_manager.block_hasher,
+            engine.connector.card,
+        )
 
     def drain(self) -> bool:
         """From any thread: tell every ingress to send no more. Returns whether all that they sent has ended."""
@@ -51,14 +61,14 @@ class RankLoop:
 
     def turn(self, idle_timeout: float | None = None) -> None:
         engine = self._engine
-        if engine.side.open_handoffs:
+        if engine.connector.open_handoffs:
             idle_timeout = min(idle_timeout or _HANDOFF_PERIOD_S, _HANDOFF_PERIOD_S)
-        with self._pulse.resting():
+        with self._heartbeat.resting():
             ready = self._selector.select(0 if engine.has_work else idle_timeout)
         for key, events in ready:
             if key.fileobj is self._listener:
                 self._accept()
-            elif key.fileobj is self._alarm.bell:
+            elif key.fileobj is self._alarm.wakeup_socket:
                 self._alarm.take()
             elif events & selectors.EVENT_READ and key.data in self._connections:
                 self._read(key.data)
@@ -80,10 +90,10 @@ class RankLoop:
                 del self._profiles[0]
 
     def _report(self) -> None:
-        if tallying := not self._engine.has_work or time.monotonic() - self._tallied_at > _TALLY_PERIOD_S:
+        if tallying := not self._engine.has_work or time.monotonic() - self._tallied_at > _METRICS_PERIOD_S:
             self._tallied_at = time.monotonic()
         for connection in [connection for connection in self._connections if connection.trusted]:
-            connection.tally = self._engine.tally if tallying else connection.tally
+            connection.engine_metrics = self._engine.engine_metrics if tallying else connection.engine_metrics
             try:
                 done = connection.send(self.stats, len(self._owners) - len(connection.requests), self._draining)
                 events = selectors.EVENT_READ | (0 if done else selectors.EVENT_WRITE)
@@ -112,8 +122,8 @@ class RankLoop:
             self._drop(connection)
             return
         if connection.trusted and not was_trusted:
-            connection.cached = dict.fromkeys(map(short_name, self._engine.allocator.pool.hashes), True)
-            connection.tally = self._engine.tally
+            connection.cached = dict.fromkeys(map(short_name, self._engine.kv_cache_manager.pool.hashes), True)
+            connection.engine_metrics = self._engine.engine_metrics
         for command in commands:
             self._obey(command, connection)
 
@@ -129,7 +139,7 @@ class RankLoop:
                 self._engine.add(request, route=route)
             case Recall(ids):
                 for request_id in ids:
-                    self._engine.side.cancel(request_id)
+                    self._engine.connector.cancel(request_id)
             case Abort(ids):
                 self._abort(ids)
             case Profile(steps):

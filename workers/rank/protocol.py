@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ..core.block_hasher import Prefixes
+from ..core.block_hasher import BlockHasher
 from ..core.config import Role
-from ..core.input_processor import RequestRules
-from ..core.metrics import Tally
+from ..core.input_processor import InputProcessor
+from ..core.metrics import EngineMetrics
 from ..core.outputs import EngineStats, RequestUpdate
 from ..core.request import Request
-from ..kv_transfer.messages import Partner, Route
+from ..kv_transfer.messages import PeerInfo, Route
 from .repeats import Repeats
 
 HEADER = struct.Struct("<I")
@@ -28,15 +28,15 @@ class Endpoint:
     host: str
     port: int
     secret: bytes
-    rules: RequestRules
+    rules: InputProcessor
     fingerprint: str
     vocabulary: str
-    prefixes: Prefixes
-    partner: Partner | None  # if it takes part in hand-offs
+    block_hasher: BlockHasher
+    partner: PeerInfo | None  # if it takes part in hand-offs
 
 
 @dataclass(frozen=True)
-class RankSite:
+class RankInfo:
     node_id: str
     host: str
     pid: int
@@ -45,10 +45,10 @@ class RankSite:
 
 
 @dataclass(frozen=True)
-class ReplicaCard:
+class ReplicaInfo:
     id: str
     role: Role
-    sites: list[RankSite]  # by rank
+    sites: list[RankInfo]  # by rank
     endpoints: list[Endpoint]  # by DP rank
 
 
@@ -79,19 +79,19 @@ class Profile(msgspec.Struct, tag=True):
     steps: int  # with none, it only calls the last one off
 
 
-class Report(msgspec.Struct):
+class EngineOutputs(msgspec.Struct):
     updates: list[RequestUpdate]
     stats: EngineStats
     others: int  # requests from other ingresses
     draining: bool
     cached: dict[int, bool]  # blocks that have joined or left the prefix cache
-    tally: Tally | None
+    engine_metrics: EngineMetrics | None
     traces: list[bytes]
 
 
 Command = Submit | Prefill | Recall | Abort | Profile
 decode_command = msgspec.msgpack.Decoder(Command).decode
-decode_report = msgspec.msgpack.Decoder(Report).decode
+decode_outputs = msgspec.msgpack.Decoder(EngineOutputs).decode
 
 
 def pack(command: Command, repeats: Repeats) -> Command:
@@ -115,6 +115,6 @@ def unpack(command: Command, repeats: Repeats) -> Command:
     return command
 
 
-def frame(message: Command | Report) -> bytes:
+def frame(message: Command | EngineOutputs) -> bytes:
     body = msgspec.msgpack.encode(message)
     return HEADER.pack(len(body)) + body

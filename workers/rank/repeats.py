@@ -32,7 +32,7 @@ class Repeats:
 
     def leave_out(self, request: Request) -> tuple[Request, list[str]]:
         """The request to send, and the paths of what it lacks."""
-        earlier = self._latest if request.namespace == self._namespace else {}  # timing must tell tenants nothing
+        earlier = self._latest if request.cache_namespace == self._namespace else {}  # timing must tell tenants nothing
         self._remember(request)
         paths = [path for path, value in self._latest.items() if value and value == earlier.get(path)]
         for path in paths:
@@ -46,7 +46,7 @@ class Repeats:
         return request
 
     def _remember(self, request: Request) -> None:
-        self._namespace = request.namespace
+        self._namespace = request.cache_namespace
         self._latest = {path: _value_at(request, path) for path in _BLANKS}
 
 

@@ -10,34 +10,34 @@ from torch import Tensor
 
 from ...kernels.interface import Ops
 from ...parallel.mesh import Mesh
-from ...parallel.sync import Passes, StepFlags
-from ..batch.async_output import Report
-from ..batch.device_timer import Timeline
-from ..batch.graphs import Graphs, Outputs, Recorder
-from ..batch.image_inputs import Overlays
-from ..batch.input_batch import Batch, BatchShape, Rows, batch_shape
+from ...parallel.sync import ForwardPlan, StepFlags
+from ..batch.async_output import AsyncOutput
+from ..batch.device_timer import DeviceTimer
+from ..batch.graphs import GraphBackend, GraphRunner, Outputs
+from ..batch.image_inputs import ImageInputs
+from ..batch.input_batch import BatchShape, InputBatch, Rows, batch_shape
 from ..batch.packed_inputs import upload
-from ..batch.request_states import Seats
-from ..batch.sampling_metadata import SampledRows
-from ..core.scheduler_output import StepLimits, StepPlan, StepResult, Transfers
-from ..layers.decoder_layer import PassInputs
+from ..batch.request_states import RequestStates
+from ..batch.sampling_metadata import SamplingMetadata
+from ..core.scheduler_output import BatchLimits, KVTransfers, ModelRunnerOutput, SchedulerOutput
+from ..layers.decoder_layer import ForwardBatch
 from ..layers.kv_cache import Pool, pool_of
-from ..lora.slots import AdapterSlots
+from ..lora.slots import LoRAManager
 from ..models.decoder import Decoder
 from ..sample.acceptance import Acceptance
 from ..sample.prompt_scores import PromptScorer
 from ..sample.sampler import Sampler
 from ..spec_decode.drafter import Drafter
 from ..spec_decode.recycling import Recycler, Recycling
-from ..spec_decode.tree.autoregressive import ModelPasses
-from ..spec_decode.tree.builder import Scored, Source
+from ..spec_decode.tree.autoregressive import AutoregressiveProposer
+from ..spec_decode.tree.builder import DeviceProposer, VerifyOutput
 from ..spec_decode.tree.draft_batch import tree_form
 from ..spec_decode.tree.runner import DraftRunner, Proposal, chain_logits
 from .torch_threads import one_torch_thread
 
 
 class KVMover(Protocol):
-    def move(self, transfers: Transfers) -> None: ...
+    def move(self, transfers: KVTransfers) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -46,43 +46,48 @@ class Models:
     target: Decoder
     drafter: Drafter | Recycling | None
     acceptance: Acceptance
-    new_recorder: Callable[[], Recorder] | None = None  # with none, every pass runs eagerly and unpadded
-    adapters: AdapterSlots | None = None
+    new_graph_backend: Callable[[], GraphBackend] | None = None  # with none, every pass runs eagerly and unpadded
+    adapters: LoRAManager | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Launched:
-    timeline: Timeline
-    report: Report
+class LaunchedStep:
+    timer: DeviceTimer
+    report: AsyncOutput
     lost_adapters: dict[bytes, str]
 
 
-class Runner:
+class ModelRunner:
     """Only the passes are captured. What follows them varies with the requests, and is queued while they run."""
 
-    def __init__(self, models: Models, mesh: Mesh, limits: StepLimits, blocks: int, block_size: int) -> None:
+    def __init__(self, models: Models, mesh: Mesh, limits: BatchLimits, blocks: int, block_size: int) -> None:
         self._ops, self._model, self._acceptance = models.ops, models.target, models.acceptance
-        self.seats = Seats(mesh.device, limits.seats, self._model.max_length, block_size, scratch_block=blocks)
+        self.req_states = RequestStates(
+            mesh.device, limits.max_num_seqs, self._model.max_length, block_size, scratch_block=blocks
+        )
         self._cache = self._ops.allocate_kv(self._model.kv_shape(block_size), blocks + 1)
         self._sampler = Sampler(self._ops, models.acceptance, mesh.tp)
-        self._scorer = PromptScorer(self._ops, self._model.head.logits, self.seats, limits.sampled_rows)
-        new_recorder: Callable[[], Recorder | None] = models.new_recorder or (lambda: None)
-        self._graphs, self._pad_context = Graphs(new_recorder()), self._model.max_length if models.new_recorder else 0
+        self._scorer = PromptScorer(self._ops, self._model.head.logits, self.req_states, limits.sampled_rows)
+        new_graph_backend: Callable[[], GraphBackend | None] = models.new_graph_backend or (lambda: None)
+        self._graphs, self._pad_context = (
+            GraphRunner(new_graph_backend()),
+            self._model.max_length if models.new_graph_backend else 0,
+        )
         self._drafter, self._drafts, self._adapters = models.drafter, None, models.adapters
-        self.dock: KVMover | None = None
+        self.kv_worker: KVMover | None = None
         self._features = models.drafter.features if models.drafter else None
         if models.drafter:
             # Kept logits would take a graph's memory many times over.
-            recorder = None if self._acceptance.needs_draft_logits else new_recorder()
+            recorder = None if self._acceptance.needs_draft_logits else new_graph_backend()
             self._drafts = DraftRunner(
-                self._source(models.drafter, blocks + 1), self._ops, mesh.tp, self.seats, recorder
+                self._source(models.drafter, blocks + 1), self._ops, mesh.tp, self.req_states, recorder
             )
 
     @property
     def pools(self) -> list[Pool]:
         return [pool_of(self._ops, self._cache), *(self._drafts.source.pools if self._drafts else ())]
 
-    def flags(self, plan: StepPlan) -> StepFlags:
+    def flags(self, plan: SchedulerOutput) -> StepFlags:
         draft_rows = plan.draft_rows
         return StepFlags(
             tokens=plan.rows,
@@ -90,32 +95,32 @@ class Runner:
             skip_propose=not draft_rows,
             need_hidden_states=self._features is not None,  # even at rest, so that the drafter can catch up
             draft_tokens=draft_rows,
-            decodes=len(plan.segments) if plan.only_decodes else 0,
+            decodes=len(plan.scheduled_reqs) if plan.only_decodes else 0,
             trees=tuple(tree_form(plan)),
         )
 
     @one_torch_thread()
-    def launch(self, plan: StepPlan, passes: Passes) -> Launched:
+    def launch(self, plan: SchedulerOutput, passes: ForwardPlan) -> LaunchedStep:
         """Queue the whole step. It waits for the device only if a guide must see what the drafter grew."""
         self._admit(plan)
         lost_adapters = self._load_adapters(plan)
-        timeline, report = Timeline(self._ops.device), Report()
+        timer, report = DeviceTimer(self._ops.device), AsyncOutput()
         proposal = self._drafts.propose(plan, passes) if self._drafts and passes.drafts else None
-        timeline.mark("draft")
+        timer.mark("draft")
         if not passes.target:
-            return Launched(timeline, report, lost_adapters)
+            return LaunchedStep(timer, report, lost_adapters)
         pruned = proposal.plan if proposal else plan
-        batch = Batch(pruned, shape := batch_shape(pruned, passes, self._pad_context), self.seats)
+        batch = InputBatch(pruned, shape := batch_shape(pruned, passes, self._pad_context), self.req_states)
         if proposal:
             batch.graft(proposal.nodes)
-        score = partial(self._score, batch, shape, Overlays(plan.overlays, batch.row_starts, self._ops.device))
+        score = partial(self._score, batch, shape, ImageInputs(plan.image_slices, batch.row_starts, self._ops.device))
         rows, states, *features = self._graphs.run(shape if shape.padded else None, score, batch.inputs)
         batch.advance()
         self._scorer.score(plan, batch.row_starts, Rows(*rows), states, report)
-        scored = Scored(Rows(*rows).slots, features[0] if features else None)
+        scored = VerifyOutput(Rows(*rows).slots, features[0] if features else None)
         if sampled := batch.sampled_rows(rows):
             logits = self._model.head.logits(states.index_select(0, sampled.rows))
-            timeline.mark("score")
+            timer.mark("score")
             taken = self._sample(plan, logits, sampled, proposal, report)
             scored = replace(scored, rows=sampled, logits=logits, taken=taken)
         if proposal:
@@ -123,51 +128,63 @@ class Runner:
         report.send()
         if self._drafts:
             self._drafts.source.observe(scored)
-        timeline.mark("sample" if sampled else "score")
-        return Launched(timeline, report, lost_adapters)
+        timer.mark("sample" if sampled else "score")
+        return LaunchedStep(timer, report, lost_adapters)
 
-    def collect(self, step: Launched) -> StepResult:
-        seconds = step.timeline.wait()
+    def collect(self, step: LaunchedStep) -> ModelRunnerOutput:
+        seconds = step.timer.wait()
         times = seconds["draft"], seconds["score"], seconds["sample"]
-        return step.report.read(StepResult([], *times, lost_adapters=step.lost_adapters))
+        return step.report.read(ModelRunnerOutput([], *times, lost_adapters=step.lost_adapters))
 
-    def _source(self, drafter: Drafter | Recycling, blocks: int) -> Source:
+    def _source(self, drafter: Drafter | Recycling, blocks: int) -> DeviceProposer:
         if isinstance(drafter, Recycling):
-            return Recycler(drafter, self._ops, self.seats)
-        return ModelPasses(drafter, self._ops, self.seats, blocks, self._acceptance.needs_draft_logits)
+            return Recycler(drafter, self._ops, self.req_states)
+        return AutoregressiveProposer(drafter, self._ops, self.req_states, blocks, self._acceptance.needs_draft_logits)
 
-    def _admit(self, plan: StepPlan) -> None:
-        if self.dock and any(plan.transfers):
-            self.dock.move(plan.transfers)
-        self.seats.update(plan)
-        if copies := [admission.copy for admission in plan.admissions if admission.copy]:
+    def _admit(self, plan: SchedulerOutput) -> None:
+        if self.kv_worker and any(plan.transfers):
+            self.kv_worker.move(plan.transfers)
+        self.req_states.update(plan)
+        if copies := [new_req.copy for new_req in plan.new_reqs if new_req.copy]:
             shared, own = upload(np.array(copies), self._ops.device).unbind(1)
             for pages, _ in self.pools:
                 pages[:, own] = pages[:, shared]
         if self._drafts:
-            for admission in plan.admissions:
-                self._drafts.source.admit(admission)
+            for new_req in plan.new_reqs:
+                self._drafts.source.admit(new_req)
 
-    def _load_adapters(self, plan: StepPlan) -> dict[bytes, str]:
+    def _load_adapters(self, plan: SchedulerOutput) -> dict[bytes, str]:
         """Returns what went wrong."""
-        wanted, slots = dict.fromkeys(one.adapter for one in plan.admissions if one.adapter), self._adapters
-        return {seat.digest: why for seat in wanted if slots and (why := slots.fill(seat))}
+        wanted, slots = dict.fromkeys(one.adapter for one in plan.new_reqs if one.adapter), self._adapters
+        return {req_index.digest: why for req_index in wanted if slots and (why := slots.fill(req_index))}
 
-    def _score(self, batch: Batch, shape: BatchShape, overlays: Overlays, inputs: Tensor) -> Outputs:
-        (rows, layout), model, features, seats = batch.lay_out(inputs), self._model, self._features, self.seats
+    def _score(self, batch: InputBatch, shape: BatchShape, image_slices: ImageInputs, inputs: Tensor) -> Outputs:
+        (rows, layout), model, features, req_states = (
+            batch.lay_out(inputs),
+            self._model,
+            self._features,
+            self.req_states,
+        )
         own, adapters, rotations = Rows(*rows), None, None
         if self._adapters and (shape.padded or batch.has_adapters):  # a recording must serve any requests
-            adapters = seats.adapters[own.seats]
+            adapters = req_states.adapters[own.req_indices]
         if model.rope_axes is not None:
-            rotations = overlays.rotations(model.cos_sin, model.rope_axes, layout, seats.rope_shifts[own.seats])
-        embedded, taps = overlays.cover(model.embedding.embed(own.tokens)), features.taps if features else ()
-        states = model.forward(embedded, PassInputs(layout, self._cache, shape.group_rows, adapters, rotations), taps)
+            rotations = image_slices.rotations(
+                model.cos_sin, model.rope_axes, layout, req_states.rope_shifts[own.req_indices]
+            )
+        embedded, taps = image_slices.cover(model.embedding.embed(own.tokens)), features.taps if features else ()
+        states = model.forward(embedded, ForwardBatch(layout, self._cache, shape.group_rows, adapters, rotations), taps)
         return (rows, states.final, features.join(states)) if features else (rows, states.final)
 
     def _sample(
-        self, plan: StepPlan, logits: Tensor, rows: SampledRows, proposal: Proposal | None, report: Report
+        self,
+        plan: SchedulerOutput,
+        logits: Tensor,
+        rows: SamplingMetadata,
+        proposal: Proposal | None,
+        report: AsyncOutput,
     ) -> Tensor:
-        """Leaves the accepted tokens and their KV in place for the next step. Returns `Scored.taken`."""
+        """Leaves the accepted tokens and their KV in place for the next step. Returns `VerifyOutput.taken`."""
         drafted = None
         if proposal and proposal.logits is not None and isinstance(self._drafter, Drafter):
             drafted = chain_logits(plan, proposal.logits, self._drafter.token_ids, logits.shape[1])
@@ -175,6 +192,6 @@ class Runner:
         if any(draft.rows > 1 for _, draft in plan.drafted):  # a lone draft is already in its slot
             self._ops.compact_kv(self._cache, rows.trees, paths)
         taken = rows.roots + paths.clamp(min=0)
-        self.seats.tokens[rows.seats, rows.positions[taken]] = tokens[taken].clamp(min=0)
-        self.seats.lengths.index_add_(0, rows.seats, paths.clamp(0, 1))
+        self.req_states.tokens[rows.req_indices, rows.positions[taken]] = tokens[taken].clamp(min=0)
+        self.req_states.lengths.index_add_(0, rows.req_indices, paths.clamp(0, 1))
         return taken

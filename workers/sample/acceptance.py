@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import NO_TOKEN, Ops, SamplingTable
-from ..batch.sampling_metadata import SampledRows
+from ..batch.sampling_metadata import SamplingMetadata
 from ..core.config import SpeculativeConfig
 
 _NO_MATCH = -2  # no sampled token equals it
@@ -26,7 +26,7 @@ class Acceptance(Protocol):
     needs_draft_logits: bool  # then the drafter draws with noise of its own, not the target's
 
     def accept(
-        self, ops: Ops, logits: Tensor, rows: SampledRows, sampled: Tensor, drafted: DraftLogits | None
+        self, ops: Ops, logits: Tensor, rows: SamplingMetadata, sampled: Tensor, drafted: DraftLogits | None
     ) -> tuple[Tensor, Tensor]:
         """Each row's token, and the paths as `Ops.accept` gives them."""
 
@@ -45,7 +45,7 @@ class Exact:
     needs_draft_logits = False
 
     def accept(
-        self, ops: Ops, logits: Tensor, rows: SampledRows, sampled: Tensor, drafted: DraftLogits | None
+        self, ops: Ops, logits: Tensor, rows: SamplingMetadata, sampled: Tensor, drafted: DraftLogits | None
     ) -> tuple[Tensor, Tensor]:
         return sampled, ops.accept(rows.trees, sampled)
 
@@ -56,12 +56,12 @@ class Rejection:
     needs_draft_logits = True
 
     def accept(
-        self, ops: Ops, logits: Tensor, rows: SampledRows, sampled: Tensor, drafted: DraftLogits | None
+        self, ops: Ops, logits: Tensor, rows: SamplingMetadata, sampled: Tensor, drafted: DraftLogits | None
     ) -> tuple[Tensor, Tensor]:
         if drafted is not None:
             parents, drafts = _parent_rows(rows)[drafted.nodes], rows.trees.tokens[drafted.nodes].long()[:, None]
-            seats, table = rows.seats[parents], rows.table
-            p, q = (_distribution(one, table, seats) for one in (logits[parents], drafted.logits))
+            req_indices, table = rows.req_indices[parents], rows.table
+            p, q = (_distribution(one, table, req_indices) for one in (logits[parents], drafted.logits))
             taken = (p.gather(1, drafts) / q.gather(1, drafts)).nan_to_num(0, 0).clamp(max=1)
             residual = (p - q).clamp(min=0)
             # Both decisions are one draw, from the mixture of their outcomes.
@@ -70,7 +70,7 @@ class Rejection:
             )
             ones = torch.ones_like(table.top_p)
             plain = SamplingTable(ones, torch.zeros_like(table.top_k), ones, ones - 1, table.noise_keys)
-            drawn = ops.sample(mixture.log(), plain, seats, rows.positions[parents])
+            drawn = ops.sample(mixture.log(), plain, req_indices, rows.positions[parents])
             sampled[parents] = torch.where(drawn == NO_TOKEN, sampled[parents], drawn)
         return sampled, ops.accept(rows.trees, sampled)
 
@@ -83,7 +83,7 @@ class Threshold:
     needs_draft_logits = False
 
     def accept(
-        self, ops: Ops, logits: Tensor, rows: SampledRows, sampled: Tensor, drafted: DraftLogits | None
+        self, ops: Ops, logits: Tensor, rows: SamplingMetadata, sampled: Tensor, drafted: DraftLogits | None
     ) -> tuple[Tensor, Tensor]:
         parents, drafts = _parent_rows(rows), rows.trees.tokens
         probabilities = (logits[parents, drafts.long()].float() - ops.log_normalizers(logits)[parents]).exp()
@@ -100,7 +100,7 @@ class Simulated:
     needs_draft_logits = False
 
     def accept(
-        self, ops: Ops, logits: Tensor, rows: SampledRows, sampled: Tensor, drafted: DraftLogits | None
+        self, ops: Ops, logits: Tensor, rows: SamplingMetadata, sampled: Tensor, drafted: DraftLogits | None
     ) -> tuple[Tensor, Tensor]:
         roots = rows.roots.long()
         deepest = (self.length - 1 + torch.rand(len(roots), device=roots.device)).floor()[roots]
@@ -111,12 +111,12 @@ class Simulated:
         )
 
 
-def _parent_rows(rows: SampledRows) -> Tensor:
+def _parent_rows(rows: SamplingMetadata) -> Tensor:
     """A root stands for its own parent."""
     return (rows.roots + rows.trees.parents.clamp(min=0)).long()
 
 
-def _first_child(rows: SampledRows, eligible: Tensor, otherwise: Tensor) -> Tensor:
+def _first_child(rows: SamplingMetadata, eligible: Tensor, otherwise: Tensor) -> Tensor:
     """The token of each row's first child that is eligible."""
     count = len(otherwise)
     children = torch.where(eligible & (rows.trees.parents >= 0), torch.arange(count, device=eligible.device), count)
@@ -124,10 +124,10 @@ def _first_child(rows: SampledRows, eligible: Tensor, otherwise: Tensor) -> Tens
     return torch.where(first < count, rows.trees.tokens[first.clamp(max=count - 1)], otherwise)
 
 
-def _distribution(logits: Tensor, table: SamplingTable, seats: Tensor) -> Tensor:
+def _distribution(logits: Tensor, table: SamplingTable, req_indices: Tensor) -> Tensor:
     """The probabilities with which `Ops.sample` picks each token."""
     temperature, top_k, top_p, min_p = (
-        column[seats.long(), None] for column in (table.temperature, table.top_k, table.top_p, table.min_p)
+        column[req_indices.long(), None] for column in (table.temperature, table.top_k, table.top_p, table.min_p)
     )
     logits, size = logits.float(), logits.shape[1]
     scores = (logits - logits.amax(1, keepdim=True)) / temperature.clamp(min=1e-20)

@@ -8,16 +8,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..batch.packed_inputs import upload
-from ..batch.sampling_metadata import SampledRows
+from ..batch.sampling_metadata import SamplingMetadata
 
 
-def apply_masks(scores: Tensor, rows: SampledRows) -> None:
+def apply_masks(scores: Tensor, rows: SamplingMetadata) -> None:
     if not rows.guided:
         return
     size, row = scores.shape[1], 0
     masks = np.empty((sum(1 + len(tree) for _, tree in rows.guided.values()), -(-size // 32)), np.int32)
-    for guide, tree in rows.guided.values():
-        guide.masks(tree.tokens, tree.parents, masks[row : (row := row + 1 + len(tree))])
+    for grammar_matcher, tree in rows.guided.values():
+        grammar_matcher.masks(tree.tokens, tree.parents, masks[row : (row := row + 1 + len(tree))])
     octets = upload(masks.view(np.uint8), scores.device).int()
     addends = functional.embedding(octets, _addends(scores.device)).flatten(1)
     scores.index_add_(0, rows.of_trees(rows.guided), addends[:, :size])

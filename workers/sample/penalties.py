@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..batch.packed_inputs import upload
-from ..batch.sampling_metadata import SampledRows
+from ..batch.sampling_metadata import SamplingMetadata
 from ..core.draft_tree import MAX_NODES
 from ..core.request import LogitBias, Penalties
 
@@ -19,7 +19,7 @@ _BARRED = -1e30  # finite, so that a grammar which allows nothing else still has
 _HISTORY_TOKENS = 1 << 22  # of all the rows that are worked on at once
 
 
-def add_biases(scores: Tensor, rows: SampledRows) -> None:
+def add_biases(scores: Tensor, rows: SamplingMetadata) -> None:
     """`logit_bias`. The trees of one call share theirs, so it reaches the device once."""
     biases: dict[int, LogitBias] = {}
     trees: dict[int, list[int]] = defaultdict(list)
@@ -33,7 +33,7 @@ def add_biases(scores: Tensor, rows: SampledRows) -> None:
         scores[rows.of_trees(trees[key])[:, None], tokens] += values
 
 
-def suppress(scores: Tensor, rows: SampledRows) -> None:
+def suppress(scores: Tensor, rows: SamplingMetadata) -> None:
     """The model's `suppress_tokens`."""
     trees: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for tree, one in _penalties(rows).items():
@@ -44,7 +44,7 @@ def suppress(scores: Tensor, rows: SampledRows) -> None:
         scores[rows.of_trees(own)[:, None], tokens] += _BARRED
 
 
-def bar_early_tokens(scores: Tensor, rows: SampledRows) -> None:
+def bar_early_tokens(scores: Tensor, rows: SamplingMetadata) -> None:
     """The end tokens that `min_tokens` bars, and the model's `begin_suppress_tokens`."""
     parts = []
     for tree, one in _penalties(rows).items():
@@ -58,7 +58,7 @@ def bar_early_tokens(scores: Tensor, rows: SampledRows) -> None:
         scores.view(-1).index_add_(0, at * scores.shape[1] + tokens, is_early * _BARRED)
 
 
-def penalize(scores: Tensor, rows: SampledRows) -> None:
+def penalize(scores: Tensor, rows: SamplingMetadata) -> None:
     wanted = {
         tree: one
         for tree, one in _penalties(rows).items()
@@ -70,32 +70,32 @@ def penalize(scores: Tensor, rows: SampledRows) -> None:
     sizes = np.diff(rows.tree_starts)[trees]
     length = min(int((rows.most_lengths[trees] + sizes).max()), rows.known_tokens.shape[1])
     columns = [
-        (one.repetition, one.presence, one.frequency, one.no_repeat_ngram_size, one.reply_start)
+        (one.repetition, one.presence, one.frequency, one.no_repeat_ngram_size, one.output_start)
         for one in wanted.values()
     ]
     settings = upload(np.array(columns, np.float32).repeat(sizes, 0), scores.device)
     at_once = max(1, _HISTORY_TOKENS // length)
     for own, values in zip(rows.of_trees(trees).split(at_once), settings.split(at_once), strict=True):
         history = _History(scores, rows, own, length, int(sizes.max()) - 1)
-        repetition, presence, frequency, ngram_size, reply_start = values.T[..., None]
+        repetition, presence, frequency, ngram_size, output_start = values.T[..., None]
         if any(one.repetition != 1 for one in wanted.values()):
             history.scale_seen(repetition)
         if any(one.presence or one.frequency for one in wanted.values()):
-            history.lower_replied(presence, frequency, reply_start)
+            history.lower_replied(presence, frequency, output_start)
         if longest := max(one.no_repeat_ngram_size for one in wanted.values()):
             history.bar_repeats(ngram_size, longest)
 
 
-def _penalties(rows: SampledRows) -> dict[int, Penalties]:
+def _penalties(rows: SamplingMetadata) -> dict[int, Penalties]:
     return {tree: one.penalties for tree, one in rows.settings.items() if one.penalties}
 
 
 class _History:
     """Of the rows `own`, as [rows, length]. What lies past a row's own length is stale."""
 
-    def __init__(self, scores: Tensor, rows: SampledRows, own: Tensor, length: int, most_nodes: int) -> None:
+    def __init__(self, scores: Tensor, rows: SamplingMetadata, own: Tensor, length: int, most_nodes: int) -> None:
         self._scores, self._size, self._firsts = scores.view(-1), scores.shape[1], own[:, None] * scores.shape[1]
-        self._tokens = rows.known_tokens[:, :length][rows.seats[own]]
+        self._tokens = rows.known_tokens[:, :length][rows.req_indices[own]]
         if most_nodes:
             nodes, roots = torch.arange(most_nodes, device=own.device), rows.roots[own, None]
             is_ancestor = rows.ancestors[rows.rows[own], None] >> nodes & 1
@@ -110,11 +110,11 @@ class _History:
         seen = self._scores[entries]
         self._scores[entries] = torch.where(seen < 0, seen * repetition, seen / repetition)
 
-    def lower_replied(self, presence: Tensor, frequency: Tensor, reply_start: Tensor) -> None:
-        replied = self._known & (self._places >= reply_start)
+    def lower_replied(self, presence: Tensor, frequency: Tensor, output_start: Tensor) -> None:
+        replied = self._known & (self._places >= output_start)
         self._add(replied, -frequency)
         entries = self._firsts + torch.where(replied, self._tokens, self._last)
-        self._scores[entries] -= presence * (self._lengths > reply_start)
+        self._scores[entries] -= presence * (self._lengths > output_start)
 
     def bar_repeats(self, ngram_size: Tensor, longest: int) -> None:
         """A token is barred if the tokens before it, as far as an n-gram goes, are the row's last ones."""

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from ...kernels.interface import NO_TOKEN, Ops
 from ...parallel.group import Group
-from ..batch.async_output import Report, bits, floats
-from ..batch.sampling_metadata import SampledRows
-from ..core.scheduler_output import Accepted, Candidate, StepResult
+from ..batch.async_output import AsyncOutput, bits, floats
+from ..batch.sampling_metadata import SamplingMetadata
+from ..core.scheduler_output import BeamCandidate, ModelRunnerOutput, SampledTokens
 from .acceptance import Acceptance, DraftLogits
 from .logprobs import logprob_table, read_logprobs
 from .masks import apply_masks
 from .penalties import add_biases, bar_early_tokens, penalize, suppress
 
-Processor = Callable[[Tensor, SampledRows], None]
+Processor = Callable[[Tensor, SamplingMetadata], None]
 """Changes the float32 scores of the trees that ask for it, in place. A row's result depends on its own path alone."""
 
 _PROCESSORS: tuple[Processor, ...] = (add_biases, suppress, bar_early_tokens, penalize, apply_masks)
@@ -29,10 +29,12 @@ class Sampler:
     def __init__(self, ops: Ops, rule: Acceptance, tp: Group) -> None:
         self._ops, self._rule, self._tp = ops, rule, tp
 
-    def sample(self, logits: Tensor, rows: SampledRows, drafted: DraftLogits | None, report: Report) -> Tensor:
+    def sample(
+        self, logits: Tensor, rows: SamplingMetadata, drafted: DraftLogits | None, report: AsyncOutput
+    ) -> Tensor:
         """Returns each row's token, and then the paths as `Ops.accept` gives them."""
         ops, scores = self._ops, self._scores(logits, rows)
-        tokens = ops.sample(scores, rows.table, rows.seats, rows.positions)
+        tokens = ops.sample(scores, rows.table, rows.req_indices, rows.positions)
         # The first rank's word holds, whatever another computed. Only it has the penalties and the masks.
         outcome = self._tp.broadcast(torch.stack(self._rule.accept(ops, scores, rows, tokens, drafted)))
         report.add(outcome, partial(_read_paths, rows))
@@ -45,7 +47,7 @@ class Sampler:
             report.add(self._candidates(logits[wanted], scores[wanted], count), partial(_read_candidates, trees))
         return outcome
 
-    def _scores(self, logits: Tensor, rows: SampledRows) -> Tensor:
+    def _scores(self, logits: Tensor, rows: SamplingMetadata) -> Tensor:
         beams = [tree for tree, one in rows.settings.items() if one.candidates]
         if not (beams or rows.guided or any(one.penalties for one in rows.settings.values())):
             return logits
@@ -63,20 +65,20 @@ class Sampler:
         return torch.stack([top.indices.int(), bits(top.values), bits(logprobs)], 1)
 
 
-def _read_paths(rows: SampledRows, outcome: np.ndarray, result: StepResult) -> None:
+def _read_paths(rows: SamplingMetadata, outcome: np.ndarray, result: ModelRunnerOutput) -> None:
     tokens, paths = outcome.tolist()
     for start, end in pairwise(rows.tree_starts.tolist()):
         if end - start == 1:
-            one = Accepted([tokens[start]])
+            one = SampledTokens([tokens[start]])
         else:
             path = [row for row in paths[start:end] if row >= 0]
-            one = Accepted([tokens[start + row] for row in path], [row - 1 for row in path[1:]])
+            one = SampledTokens([tokens[start + row] for row in path], [row - 1 for row in path[1:]])
         if one.tokens[-1] == NO_TOKEN:
             one.tokens, one.failed = one.tokens[:-1], True
         result.accepted.append(one)
 
 
-def _read_logprobs(rows: SampledRows, tops: dict[int, int], table: np.ndarray, result: StepResult) -> None:
+def _read_logprobs(rows: SamplingMetadata, tops: dict[int, int], table: np.ndarray, result: ModelRunnerOutput) -> None:
     for tree, top in tops.items():
         accepted = result.accepted[tree]
         path = [0, *(node + 1 for node in accepted.nodes)][: len(accepted.tokens)]
@@ -84,7 +86,7 @@ def _read_logprobs(rows: SampledRows, tops: dict[int, int], table: np.ndarray, r
         table = table[rows.tree_starts[tree + 1] - rows.tree_starts[tree] :]
 
 
-def _read_candidates(trees: list[int], table: np.ndarray, result: StepResult) -> None:
+def _read_candidates(trees: list[int], table: np.ndarray, result: ModelRunnerOutput) -> None:
     for tree, (tokens, scores, logprobs) in zip(trees, table, strict=True):
-        found = map(Candidate, tokens.tolist(), floats(scores), floats(logprobs))
+        found = map(BeamCandidate, tokens.tolist(), floats(scores), floats(logprobs))
         result.accepted[tree].candidates = [one for one in found if math.isfinite(one.score)]

@@ -4,8 +4,8 @@ import contextlib
 from dataclasses import dataclass, replace
 
 from ..core.outputs import Finish, RequestUpdate, TokenLogprobs
-from ..core.scheduler_output import Accepted, Candidate
-from ..structured_output.grammar_state import GuideError
+from ..core.scheduler_output import BeamCandidate, SampledTokens
+from ..structured_output.grammar_state import GrammarError
 from .commit import commit_token
 from .sequence import Sequence
 
@@ -25,7 +25,7 @@ class _Ending:
     finish: Finish
 
 
-class Search:
+class BeamSearch:
     """A beam that has made its offer waits for the others. `receivers` are the requests, which never run themselves."""
 
     def __init__(self, first: Sequence, token_bytes: list[bytes]) -> None:
@@ -33,14 +33,14 @@ class Search:
         self.receivers, self._settings, self._token_bytes = [first], first.request.beams, token_bytes
         self._root, self._steps = _copy_of(first, 0), 0
         self._trails = {self._root: _Trail()}
-        self._offers: dict[Sequence, Accepted] = {}
+        self._offers: dict[Sequence, SampledTokens] = {}
         self._endings: list[_Ending] = []
 
     @property
     def beams(self) -> list[Sequence]:
         return list(self._trails)
 
-    def offer(self, beam: Sequence, accepted: Accepted) -> bool:
+    def offer(self, beam: Sequence, accepted: SampledTokens) -> bool:
         """Returns whether all have now made theirs."""
         self._offers[beam] = accepted
         return len(self._offers) == len(self._trails)
@@ -56,7 +56,7 @@ class Search:
             if len(children) == width or (place >= width and beam.tokens_left == 1):
                 break
             child, trail = _copy_of(beam, len(children)), self._extended(beam, candidate)
-            with contextlib.suppress(GuideError):  # its grammar failed, so it alone goes no further
+            with contextlib.suppress(GrammarError):  # its grammar failed, so it alone goes no further
                 if (finish := commit_token(child, candidate.token, self._token_bytes)) is None:
                     children.append((child, beam))
                     trails[child] = trail
@@ -82,7 +82,7 @@ class Search:
         finish = replace(ending.finish, metrics=metrics, cumulative_logprob=ending.trail.logprob)
         return replace(update, tokens=list(ending.reply), logprobs=list(ending.trail.logprobs), finish=finish)
 
-    def _extended(self, beam: Sequence, candidate: Candidate) -> _Trail:
+    def _extended(self, beam: Sequence, candidate: BeamCandidate) -> _Trail:
         trail = self._trails[beam]
         logprobs = (
             *trail.logprobs,
@@ -93,7 +93,10 @@ class Search:
 
 def _copy_of(sequence: Sequence, place: int) -> Sequence:
     copy = Sequence(sequence.request, (*sequence.rank[:2], place), sequence.arrived_at, list(sequence.tokens))
-    copy.recent_text, copy.guide = sequence.recent_text, sequence.guide and sequence.guide.fork()
+    copy.recent_text, copy.grammar_matcher = (
+        sequence.recent_text,
+        sequence.grammar_matcher and sequence.grammar_matcher.fork(),
+    )
     if len(copy.rank) == len(sequence.rank):  # all beams count their preemptions together
         copy.metrics = sequence.metrics
     return copy

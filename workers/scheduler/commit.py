@@ -7,8 +7,8 @@ from .sequence import Sequence
 def commit_token(sequence: Sequence, token: int, token_bytes: list[bytes]) -> Finish | None:
     """Raises `GuideError` if the request's grammar has failed."""
     request, stopping = sequence.request, sequence.request.stopping
-    if sequence.guide:
-        sequence.guide.advance(token)
+    if sequence.grammar_matcher:
+        sequence.grammar_matcher.advance(token)
     sequence.tokens.append(token)
     if token in stopping.token_ids:
         return Finish("stop", sequence.metrics, stop=token)

@@ -7,21 +7,27 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from ..core.encoding import Encoding
 from ..core.mrope import grid_positions
 from ..core.request import Image
-from ..core.scheduler_output import Overlay
+from ..core.scheduler_output import ImageSlice
 from .sequence import Sequence
 
 _IDLE_WAIT_S = 0.01  # short, since new requests are read only between steps
 
 
-class ImageFeed:
+class EncoderCacheManager:
     def __init__(self, encode: Callable[[Image, bytes], Encoding]) -> None:
         self._encode = encode
         self._held: dict[Sequence, dict[Image, Encoding]] = {}
 
     def ready_rows(self, sequence: Sequence, wanted: int) -> int:
-        start, held, request = sequence.computed + sequence.launched, self._held.get(sequence, {}), sequence.request
+        start, held, request = (
+            sequence.num_computed_tokens + sequence.launched,
+            self._held.get(sequence, {}),
+            sequence.request,
+        )
         ahead = [image for image in request.images if image.places[-1] >= start]
-        held = self._held[sequence] = {one: held.get(one) or self._encode(one, request.namespace) for one in ahead}
+        held = self._held[sequence] = {
+            one: held.get(one) or self._encode(one, request.cache_namespace) for one in ahead
+        }
         late = (image for image, one in held.items() if not one.states.done() or one.states.exception())
         return min([wanted, *(max(0, image.places[0] - start) for image in late)])
 
@@ -37,11 +43,11 @@ class ImageFeed:
         pending = [one.states for held in self._held.values() for one in held.values() if not one.states.done()]
         wait(pending, _IDLE_WAIT_S, FIRST_COMPLETED)
 
-    def overlay(self, segment: int, sequence: Sequence, start: int, end: int) -> Overlay:
+    def overlay(self, segment: int, sequence: Sequence, start: int, end: int) -> ImageSlice:
         rows, states = list[int](), b""
         for image, encoding in self._held.get(sequence, {}).items():
             first, last = bisect_left(image.places, start), bisect_left(image.places, end)
             if first < last:
                 rows += [place - start for place in image.places[first:last]]
                 states += encoding.states.result()[first:last].tobytes()
-        return Overlay(segment, rows, states, grid_positions(sequence.request.images, start, end).tobytes())
+        return ImageSlice(segment, rows, states, grid_positions(sequence.request.images, start, end).tobytes())

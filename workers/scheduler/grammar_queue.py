@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from ..core.outputs import Finish, RequestMetrics, RequestUpdate
 from ..core.request import Request
-from ..structured_output.grammar_state import GuideError
-from ..structured_output.manager import Guides
-from ..structured_output.matcher import Guide
+from ..structured_output.grammar_state import GrammarError
+from ..structured_output.manager import StructuredOutputManager
+from ..structured_output.matcher import GrammarMatcher
 from .scheduler import Scheduler
 
 _IDLE_WAIT_S = 0.005  # short, since new requests are read only between steps
@@ -18,12 +18,12 @@ _IDLE_WAIT_S = 0.005  # short, since new requests are read only between steps
 class _Arrival:
     request: Request
     arrived_at: float
-    guide: Future[Guide]
+    grammar_matcher: Future[GrammarMatcher]
     awaits_from: int | None
 
 
-class Intake:
-    def __init__(self, guides: Guides, scheduler: Scheduler) -> None:
+class GrammarQueue:
+    def __init__(self, guides: StructuredOutputManager, scheduler: Scheduler) -> None:
         self._guides, self._scheduler = guides, scheduler
         self._waiting: dict[str, _Arrival] = {}
         guides.warm_up()
@@ -35,8 +35,8 @@ class Intake:
         return request_id in self._waiting
 
     def add(self, request: Request, waited: float = 0.0, awaits_from: int | None = None) -> None:
-        if guide := self._guides.start(request):
-            self._waiting[request.id] = _Arrival(request, time.monotonic() - waited, guide, awaits_from)
+        if grammar_matcher := self._guides.start(request):
+            self._waiting[request.id] = _Arrival(request, time.monotonic() - waited, grammar_matcher, awaits_from)
         else:
             self._scheduler.add(request, waited, awaits_from=awaits_from)
 
@@ -45,11 +45,11 @@ class Intake:
         if arrival := self._waiting.get(request_id):
             arrival.awaits_from = None
         elif sequence := self._scheduler.find(request_id):
-            self._scheduler.roster.unpark(sequence)
+            self._scheduler.queues.unpark(sequence)
 
     def abort(self, request_id: str) -> None:
         if arrival := self._waiting.pop(request_id, None):
-            arrival.guide.cancel()
+            arrival.grammar_matcher.cancel()
         self._scheduler.abort(request_id)
 
     def abandon(self) -> None:
@@ -59,15 +59,15 @@ class Intake:
     def release(self, idle: bool) -> list[RequestUpdate]:
         """Passes on those that are ready, and returns the ends of those that never will be."""
         if idle and self._waiting:
-            wait([arrival.guide for arrival in self._waiting.values()], _IDLE_WAIT_S, FIRST_COMPLETED)
+            wait([arrival.grammar_matcher for arrival in self._waiting.values()], _IDLE_WAIT_S, FIRST_COMPLETED)
         ends, now = {}, time.monotonic()
         for request_id, arrival in list(self._waiting.items()):
             request, waited = arrival.request, now - arrival.arrived_at
-            if arrival.guide.done():
+            if arrival.grammar_matcher.done():
                 del self._waiting[request_id]
                 try:
-                    self._scheduler.add(request, waited, arrival.guide.result(), arrival.awaits_from)
-                except GuideError as error:
+                    self._scheduler.add(request, waited, arrival.grammar_matcher.result(), arrival.awaits_from)
+                except GrammarError as error:
                     ends[request_id] = Finish("error", RequestMetrics(), message=str(error))
             elif request.timeout and waited >= request.timeout:
                 self.abort(request_id)

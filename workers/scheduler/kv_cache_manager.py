@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import takewhile
 
-from ..core.block_hasher import Prefixes
+from ..core.block_hasher import BlockHasher
 from .block_pool import BlockPool
 from .sequence import Sequence
 
 
-class Allocator:
+class KVCacheManager:
     def __init__(
         self,
         pool: BlockPool,
@@ -19,9 +19,9 @@ class Allocator:
         pinned: Iterable[tuple[int, ...]] = (),
     ) -> None:
         """The whole blocks of `pinned` prompts stay cached once computed, and every namespace shares them."""
-        self.pool, self.prefixes = pool, Prefixes.pinning(pinned, block_size)
+        self.pool, self.block_hasher = pool, BlockHasher.pinning(pinned, block_size)
         self._size, self._window, self._caching = block_size, window, prefix_caching
-        self._pinned = self.prefixes.pinned
+        self._pinned = self.block_hasher.pinned
         self._leaving: deque[list[int]] = deque()  # for each step in flight, the blocks that it is the last to touch
 
     def step_launched(self) -> None:
@@ -59,7 +59,11 @@ class Allocator:
         for block in shared:
             self.pool.share(block)
         sequence.blocks = [0] * first + shared + [self.pool.allocate() for _ in range(new)]
-        sequence.first_block, sequence.published, sequence.computed = first, len(found), len(found) * self._size
+        sequence.first_block, sequence.published, sequence.num_computed_tokens = (
+            first,
+            len(found),
+            len(found) * self._size,
+        )
         sequence.drafted = (first + len(list(takewhile(self.pool.drafted.__contains__, shared)))) * self._size
         return True
 
@@ -73,11 +77,11 @@ class Allocator:
         for block in child.blocks[first:]:
             self.pool.share(block)
         child.first_block, child.published, child.hashes = first, full, parent.hashes[:full]
-        child.computed, child.drafted = length, min(parent.drafted, length)
+        child.num_computed_tokens, child.drafted = length, min(parent.drafted, length)
 
     def unshare(self, sequence: Sequence) -> tuple[int, int] | None:
         """Gives it a block of its own for its next token, of which one must be free. Returns the copy that takes."""
-        if sequence.computed % self._size and self.pool.holders(shared := sequence.blocks[-1]) > 1:
+        if sequence.num_computed_tokens % self._size and self.pool.holders(shared := sequence.blocks[-1]) > 1:
             sequence.blocks[-1] = self.pool.allocate()
             self.pool.release([shared])
             return shared, sequence.blocks[-1]
@@ -86,7 +90,7 @@ class Allocator:
 
     def reserve(self, sequence: Sequence, rows: int) -> int:
         """Make room for up to `rows` tokens after all that the steps in flight may leave, and return how many fit."""
-        start = sequence.computed + sequence.launched + sequence.slack
+        start = sequence.num_computed_tokens + sequence.launched + sequence.slack
         if (missing := start + rows - len(sequence.blocks) * self._size) <= 0:
             return rows
         sequence.blocks += [self.pool.allocate() for _ in range(min(self._blocks_for(missing), self.pool.available))]
@@ -99,7 +103,7 @@ class Allocator:
 
     def settle(self, sequence: Sequence) -> None:
         """After a step: cache the blocks that it filled, and free those of rejected drafts and behind the window."""
-        full = sequence.computed // self._size
+        full = sequence.num_computed_tokens // self._size
         if sequence.published < full and (self._caching or sequence.internal):
             for index in range(sequence.published, full):
                 digest = self._hash(sequence, index)
@@ -110,14 +114,14 @@ class Allocator:
             self.pool.release(sequence.blocks[end:])
             del sequence.blocks[end:]
             sequence.sent_blocks = min(sequence.sent_blocks, end)
-        if self._window and (first := self._first_needed(sequence.computed)) > sequence.first_block:
+        if self._window and (first := self._first_needed(sequence.num_computed_tokens)) > sequence.first_block:
             self._free(sequence, sequence.blocks[sequence.first_block : first])
             sequence.first_block = first
 
     def release(self, sequence: Sequence) -> None:
         self._free(sequence, sequence.blocks[sequence.first_block :])
         sequence.blocks = []
-        sequence.first_block = sequence.published = sequence.computed = sequence.drafted = 0
+        sequence.first_block = sequence.published = sequence.num_computed_tokens = sequence.drafted = 0
 
     def _free(self, sequence: Sequence, blocks: list[int]) -> None:
         if sequence.launched:
@@ -142,7 +146,7 @@ class Allocator:
         return found[:usable]
 
     def _hash(self, sequence: Sequence, index: int) -> bytes:
-        self.prefixes.extend(sequence.hashes, sequence.tokens, sequence.request, index + 1)
+        self.block_hasher.extend(sequence.hashes, sequence.tokens, sequence.request, index + 1)
         return sequence.hashes[index]
 
     def _blocks_for(self, tokens: int) -> int:

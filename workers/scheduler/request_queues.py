@@ -7,29 +7,29 @@ from operator import attrgetter
 from ..core.mrope import final_shift
 from ..core.outputs import PromptScores
 from ..core.request import Request
-from ..core.scheduler_output import Admission, StepLimits
-from .kv_cache_manager import Allocator
-from .lora_slots import AdapterSeats
+from ..core.scheduler_output import BatchLimits, NewRequestData
+from .kv_cache_manager import KVCacheManager
+from .lora_slots import LoRASlots
 from .sequence import Sequence
 
 _by_rank = attrgetter("rank")
 
 
-class Roster:
-    def __init__(self, allocator: Allocator, limits: StepLimits) -> None:
+class RequestQueues:
+    def __init__(self, kv_cache_manager: KVCacheManager, limits: BatchLimits) -> None:
         self.running: list[Sequence] = []  # both in order of rank
         self.waiting: list[Sequence] = []
         self.preemptions = 0
-        self._allocator, self._step_tokens = allocator, limits.rows
-        self._free_seats = list(reversed(range(limits.seats)))
-        self._adapters = AdapterSeats(limits.adapters)
-        self._admissions: dict[Sequence, Admission] = {}
+        self._kv_cache_manager, self._step_tokens = kv_cache_manager, limits.rows
+        self._free_req_indices = list(reversed(range(limits.max_num_seqs)))
+        self._adapters = LoRASlots(limits.adapters)
+        self._new_reqs: dict[Sequence, NewRequestData] = {}
 
     @property
     def may_preempt(self) -> bool:
         if self.waiting and self.running and self.waiting[0].request.priority < self.running[-1].request.priority:
             return True
-        return self._allocator.pool.available < len(self.running)
+        return self._kv_cache_manager.pool.available < len(self.running)
 
     @property
     def backlog_tokens(self) -> int:
@@ -41,12 +41,12 @@ class Roster:
 
     def remove(self, sequence: Sequence) -> None:
         """From wherever it is, if it is anywhere."""
-        if sequence.seat >= 0:
+        if sequence.req_index >= 0:
             self.running.remove(sequence)
-            self._allocator.release(sequence)
-            self._admissions.pop(sequence, None)
-            self._free_seats.append(sequence.seat)
-            sequence.seat, sequence.parked, sequence.stalled, sequence.awaits_from = -1, False, False, None
+            self._kv_cache_manager.release(sequence)
+            self._new_reqs.pop(sequence, None)
+            self._free_req_indices.append(sequence.req_index)
+            sequence.req_index, sequence.parked, sequence.stalled, sequence.awaits_from = -1, False, False, None
         elif self.waiting[(at := bisect.bisect_left(self.waiting, sequence.rank, key=_by_rank)) : at + 1] == [sequence]:
             del self.waiting[at]
 
@@ -62,7 +62,7 @@ class Roster:
     def make_room(self) -> None:
         """Every running sequence gets room for one more token, at the cost of those that rank last."""
         for sequence in self.running:  # which shrinks from its end
-            while sequence.seat >= 0 and not sequence.parked and not self._allocator.reserve(sequence, 1):
+            while sequence.req_index >= 0 and not sequence.parked and not self._kv_cache_manager.reserve(sequence, 1):
                 self.preempt(self.running[-1])
 
     def admit(self) -> None:
@@ -78,9 +78,9 @@ class Roster:
                 and (slots_are_awaited or not self._adapters.can_take(adapter, self.running))
             ):
                 at, slots_are_awaited = at + 1, True  # only the base model's requests pass, so a slot will come free
-            elif self._free_seats and self._should_wait(sequence, relative):
+            elif self._free_req_indices and self._should_wait(sequence, relative):
                 return
-            elif self._free_seats and self._take_blocks(sequence, relative):
+            elif self._free_req_indices and self._take_blocks(sequence, relative):
                 del self.waiting[at]
             elif self.running and self.running[-1].request.priority > sequence.request.priority:
                 self.preempt(self.running[-1])
@@ -106,40 +106,40 @@ class Roster:
     def branch(self, parents: list[Sequence], children: list[tuple[Sequence, Sequence]]) -> None:
         """Each child, given with its parent, has one token more. The parents leave."""
         for child, parent in children:
-            if parent.seat >= 0:
-                self._allocator.fork(child, parent, parent.computed)
+            if parent.req_index >= 0:
+                self._kv_cache_manager.fork(child, parent, parent.num_computed_tokens)
         for parent in parents:
             self.remove(parent)
         for child, _ in children:
-            if child.computed and self._free_seats and self._allocator.pool.available:
-                self._seat(child, self._allocator.unshare(child))
+            if child.num_computed_tokens and self._free_req_indices and self._kv_cache_manager.pool.available:
+                self._start_running(child, self._kv_cache_manager.unshare(child))
             else:
-                self._allocator.release(child)
+                self._kv_cache_manager.release(child)
                 self.enqueue(child)
 
     def shares_its_prefill(self, sequence: Sequence) -> bool:
         """If so it stops before the prompt's last token, which every sample computes for itself."""
         return bool(self.waiting) and self._relative_of(self.waiting[0]) is sequence
 
-    def take_admissions(self) -> list[Admission]:
-        admissions, self._admissions = list(self._admissions.values()), {}
-        return admissions
+    def take_new_reqs(self) -> list[NewRequestData]:
+        new_reqs, self._new_reqs = list(self._new_reqs.values()), {}
+        return new_reqs
 
     def _relative_of(self, sequence: Sequence) -> Sequence | None:
         """A running sample of the same prompt, whose KV for it this one can take."""
-        if not sequence.request.family or sequence.has_reply:
+        if not sequence.request.parent_id or sequence.has_output:
             return None
         for other in self.running:
-            if other.request.family == sequence.request.family and not other.request.reply:
-                return other if self._allocator.can_fork(other, len(sequence.tokens) - 1) else None
+            if other.request.parent_id == sequence.request.parent_id and not other.request.reply:
+                return other if self._kv_cache_manager.can_fork(other, len(sequence.tokens) - 1) else None
         return None
 
     def _should_wait(self, sequence: Sequence, relative: Sequence | None) -> bool:
         if self.running and self.running[0].internal and not sequence.internal:
             return True
-        if relative and relative.computed < len(sequence.tokens) - 1:
+        if relative and relative.num_computed_tokens < len(sequence.tokens) - 1:
             return True
-        if relative and (admission := self._admissions.get(relative)) and admission.copy:
+        if relative and (new_req := self._new_reqs.get(relative)) and new_req.copy:
             return True
         active = (one for one in self.running if not (one.parked or one.stalled))
         ahead = (one for one in active if one.rank < sequence.rank or one.pending == 1)
@@ -147,26 +147,26 @@ class Roster:
 
     def _take_blocks(self, sequence: Sequence, relative: Sequence | None) -> bool:
         """A spare block for each running sequence keeps a newcomer from being pushed out again at once."""
-        allocator, spare, copy = self._allocator, len(self.running), None
+        kv_cache_manager, spare, copy = self._kv_cache_manager, len(self.running), None
         if relative is None:
-            if not allocator.admit(sequence, spare):
+            if not kv_cache_manager.admit(sequence, spare):
                 return False
-        elif allocator.pool.available <= spare:
+        elif kv_cache_manager.pool.available <= spare:
             return False
         else:
-            allocator.fork(sequence, relative, len(sequence.tokens) - 1)
-            copy, sequence.scored = allocator.unshare(sequence), relative.scored
+            kv_cache_manager.fork(sequence, relative, len(sequence.tokens) - 1)
+            copy, sequence.scored = kv_cache_manager.unshare(sequence), relative.scored
             sequence.scores = relative.scores and PromptScores(list(relative.scores.logprobs))
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = relative.cached_tokens if relative else sequence.computed
-        missing = 0 if relative else len(sequence.request.prompt) - sequence.computed
+            sequence.cached_tokens = relative.cached_tokens if relative else sequence.num_computed_tokens
+        missing = 0 if relative else len(sequence.request.prompt) - sequence.num_computed_tokens
         sequence.parked = sequence.awaits_from is not None and missing >= max(1, sequence.awaits_from)
         sequence.awaits_from = sequence.awaits_from if sequence.parked else None
-        self._seat(sequence, copy)
+        self._start_running(sequence, copy)
         return True
 
-    def _seat(self, sequence: Sequence, copy: tuple[int, int] | None) -> None:
-        sequence.seat = self._free_seats.pop()
+    def _start_running(self, sequence: Sequence, copy: tuple[int, int] | None) -> None:
+        sequence.req_index = self._free_req_indices.pop()
         bisect.insort(self.running, sequence, key=_by_rank)
         self._describe(sequence, copy)
 
@@ -175,15 +175,22 @@ class Roster:
         request, sequence.sent_blocks = sequence.request, len(sequence.blocks)
         memory = _memory_of(request)
         adapter = self._adapters.take(request.adapter, self.running) if request.adapter else None
-        self._admissions[sequence] = Admission(
-            sequence.seat, request.sampling, [*sequence.tokens], sequence.computed, [*sequence.blocks], memory, copy,
-            final_shift(request.images), adapter,
-        )  # fmt: skip
+        self._new_reqs[sequence] = NewRequestData(
+            sequence.req_index,
+            request.sampling,
+            [*sequence.tokens],
+            sequence.num_computed_tokens,
+            [*sequence.blocks],
+            memory,
+            copy,
+            final_shift(request.images),
+            adapter,
+        )
 
 
 def _memory_of(request: Request) -> int:
     """Whose entries in token recycling's table the request reads and writes. With 0 it has none."""
     if request.max_drafts == 0:
         return 0
-    owner = request.namespace if request.remembers_replies else request.id.encode()
+    owner = request.cache_namespace if request.remembers_replies else request.id.encode()
     return int.from_bytes(hashlib.blake2b(owner, digest_size=7).digest()) | 1

@@ -8,27 +8,27 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ..core.draft_tree import DraftTree
-from ..core.metrics import Tally
+from ..core.metrics import EngineMetrics
 from ..core.outputs import Finish, RequestUpdate
 from ..core.request import Request, Sampling, Stopping
 from ..core.scheduler_output import (
-    PLAIN,
-    Accepted,
-    Draft,
-    Reading,
-    Segment,
-    StepLimits,
-    StepPlan,
-    StepResult,
-    Transfers,
+    NO_DRAFTS,
+    BatchLimits,
+    DraftPlan,
+    KVTransfers,
+    ModelRunnerOutput,
+    PromptScoreSpec,
+    SampledTokens,
+    ScheduledRequest,
+    SchedulerOutput,
 )
-from ..structured_output.grammar_state import GuideError
-from ..structured_output.matcher import Guide
-from .beam_search import Search
+from ..structured_output.grammar_state import GrammarError
+from ..structured_output.matcher import GrammarMatcher
+from .beam_search import BeamSearch
 from .commit import commit_token
-from .encoder_cache import ImageFeed
-from .kv_cache_manager import Allocator
-from .request_queues import Roster
+from .encoder_cache import EncoderCacheManager
+from .kv_cache_manager import KVCacheManager
+from .request_queues import RequestQueues
 from .sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _FIRST_OF_ALL = -(2**32)
 
 
 @dataclass(slots=True)
-class Chunk:
+class ScheduledSequence:
     sequence: Sequence
     count: int
     samples: bool
@@ -50,17 +50,17 @@ class Scheduler:
 
     def __init__(
         self,
-        allocator: Allocator,
-        limits: StepLimits,
+        kv_cache_manager: KVCacheManager,
+        limits: BatchLimits,
         token_bytes: list[bytes],
         on_end: Callable[[Request, list[int]], None],
         clock: Callable[[], float] = time.monotonic,
         pinned_prompts: Iterable[tuple[int, ...]] = (),
         decodes: bool = True,
-        images: ImageFeed | None = None,
+        images: EncoderCacheManager | None = None,
     ) -> None:
-        self.tally, self._decodes, self._images = Tally(), decodes, images
-        self.allocator, self._limits, self._arrivals = allocator, limits, itertools.count()
+        self.engine_metrics, self._decodes, self._images = EngineMetrics(), decodes, images
+        self.kv_cache_manager, self._limits, self._arrivals = kv_cache_manager, limits, itertools.count()
         self._token_bytes, self._on_end, self._clock = token_bytes, on_end, clock
         self._pins = [
             Request(f"pin {index}", prompt, Sampling(), Stopping(1), max_drafts=0, priority=_FIRST_OF_ALL)
@@ -69,35 +69,43 @@ class Scheduler:
         self._start_empty()
 
     def _start_empty(self) -> None:
-        self.roster = Roster(self.allocator, self._limits)
+        self.queues = RequestQueues(self.kv_cache_manager, self._limits)
         self._sequences: dict[str, Sequence] = {}
         self._with_deadlines: dict[str, Sequence] = {}
         self.adapters: Counter[str] = Counter()  # how many requests name each
-        self._searches: dict[str, Search] = {}
-        self._in_flight: deque[tuple[list[Chunk], StepPlan]] = deque()
+        self._searches: dict[str, BeamSearch] = {}
+        self._in_flight: deque[tuple[list[ScheduledSequence], SchedulerOutput]] = deque()
         for pin in self._pins:
             self.add(pin)
 
     def add(
-        self, request: Request, waited: float = 0.0, guide: Guide | None = None, awaits_from: int | None = None
+        self,
+        request: Request,
+        waited: float = 0.0,
+        grammar_matcher: GrammarMatcher | None = None,
+        awaits_from: int | None = None,
     ) -> None:
-        """`guide` has already followed the request's reply so far."""
+        """`grammar_matcher` has already followed the request's reply so far."""
         rank = (request.priority, next(self._arrivals))
         sequence = self._sequences[request.id] = Sequence(request, rank, self._clock() - waited, list(request.prompt))
         for token in request.reply:  # so that a stop string which began in them is still found
             commit_token(sequence, token, self._token_bytes)
-        sequence.guide, sequence.awaits_from, sequence.internal = guide, awaits_from, request.priority == _FIRST_OF_ALL
+        sequence.grammar_matcher, sequence.awaits_from, sequence.internal = (
+            grammar_matcher,
+            awaits_from,
+            request.priority == _FIRST_OF_ALL,
+        )
         if request.adapter:
             self.adapters[request.adapter.name] += 1
         if request.timeout:
             self._with_deadlines[request.id] = sequence
         if request.beams is None:
-            self.roster.enqueue(sequence)
-        elif search := self._searches.get(request.family):
+            self.queues.enqueue(sequence)
+        elif search := self._searches.get(request.parent_id):
             search.receivers.append(sequence)
         else:
-            search = self._searches[request.family] = Search(sequence, self._token_bytes)
-            self.roster.enqueue(search.beams[0])
+            search = self._searches[request.parent_id] = BeamSearch(sequence, self._token_bytes)
+            self.queues.enqueue(search.beams[0])
 
     def find(self, request_id: str) -> Sequence | None:
         return self._sequences.get(request_id)
@@ -110,7 +118,7 @@ class Scheduler:
         """An exception may have come between any two lines, so nothing is trusted, the prefix cache included."""
         for sequence in self._sequences.values():
             self._on_end(sequence.request, sequence.tokens)
-        self.allocator.clear()
+        self.kv_cache_manager.clear()
         self._start_empty()
 
     def expire(self) -> list[RequestUpdate]:
@@ -131,87 +139,91 @@ class Scheduler:
 
     def can_look_ahead(self) -> bool:
         """Not if the host must choose or mask a next token, or preempt: blocks come free only when a step has ended."""
-        if self._searches or self.roster.may_preempt or self._hands_over_next:
+        if self._searches or self.queues.may_preempt or self._hands_over_next:
             return False
-        return not any(one.owed and one.is_guided for one in self.roster.running if one.guide)
+        return not any(one.owed and one.is_constrained for one in self.queues.running if one.grammar_matcher)
 
     @property
     def _hands_over_next(self) -> bool:
-        return not self._decodes and any(one.owed for one in self.roster.running)
+        return not self._decodes and any(one.owed for one in self.queues.running)
 
-    def schedule(self) -> list[Chunk]:
-        roster, chunks, prefilling = self.roster, [], []
-        roster.make_room()
-        roster.admit()
-        for sequence in roster.running:  # decoding never waits
+    def schedule(self) -> list[ScheduledSequence]:
+        queues, chunks, prefilling = self.queues, [], []
+        queues.make_room()
+        queues.admit()
+        for sequence in queues.running:  # decoding never waits
             if sequence.parked:
                 sequence.admitted_at = sequence.admitted_at or self._clock()
             elif (pending := sequence.pending) > 1:
                 prefilling.append(sequence)
             elif pending and (not sequence.owed or sequence.tokens_left > 1):  # else the step in flight surely ends it
-                chunks.append(Chunk(sequence, 1, self._decodes or not sequence.has_reply))
+                chunks.append(ScheduledSequence(sequence, 1, self._decodes or not sequence.has_output))
         budget = self._limits.rows - len(chunks)
         for sequence in prefilling:
-            wanted = sequence.pending - roster.shares_its_prefill(sequence)
+            wanted = sequence.pending - queues.shares_its_prefill(sequence)
             if self._images and sequence.request.images:
                 wanted = self._images.ready_rows(sequence, wanted)
                 sequence.stalled = not wanted
-            if count := self.allocator.reserve(sequence, min(wanted, budget)):
-                chunks.append(Chunk(sequence, count, count == sequence.pending))
+            if count := self.kv_cache_manager.reserve(sequence, min(wanted, budget)):
+                chunks.append(ScheduledSequence(sequence, count, count == sequence.pending))
                 budget -= count
         if self._images:
             self._images.keep_only(prefilling)
             if prefilling and not chunks and not self._in_flight:
                 self._images.rest()
-        if not chunks and (idle_beam := roster.last_idle_beam()):
-            roster.preempt(idle_beam)
+        if not chunks and (idle_beam := queues.last_idle_beam()):
+            queues.preempt(idle_beam)
             return self.schedule()
         return chunks
 
-    def plan(self, chunks: list[Chunk], drafts: list[Draft], transfers: Transfers | None = None) -> StepPlan:
+    def plan(
+        self, chunks: list[ScheduledSequence], drafts: list[DraftPlan], transfers: KVTransfers | None = None
+    ) -> SchedulerOutput:
         """Drafts take what blocks are free, and never push a sequence out."""
         plan, now = (
-            StepPlan(self.roster.take_admissions(), [], transfers=transfers or Transfers([], [], [])),
+            SchedulerOutput(self.queues.take_new_reqs(), [], transfers=transfers or KVTransfers([], [], [])),
             self._clock(),
         )
         for index, (chunk, draft) in enumerate(zip(chunks, drafts, strict=True)):
             sequence, count = chunk.sequence, chunk.count
             if draft.slots:
-                draft = draft.within(self.allocator.reserve(sequence, count + draft.slots) - count)
+                draft = draft.within(self.kv_cache_manager.reserve(sequence, count + draft.slots) - count)
             if (sent := sequence.sent_blocks) < len(sequence.blocks):
-                plan.new_blocks.extend((sequence.seat, *entry) for entry in enumerate(sequence.blocks[sent:], sent))
+                plan.new_blocks.extend(
+                    (sequence.req_index, *entry) for entry in enumerate(sequence.blocks[sent:], sent)
+                )
                 sequence.sent_blocks = len(sequence.blocks)
-            start = sequence.computed + sequence.launched + sequence.slack
-            plan.segments.append(Segment(sequence.seat, start, count, chunk.samples, draft))
+            start = sequence.num_computed_tokens + sequence.launched + sequence.slack
+            plan.scheduled_reqs.append(ScheduledRequest(sequence.req_index, start, count, chunk.samples, draft))
             if sequence.admitted_at is None:
                 sequence.admitted_at = now
-            if sequence.request.scoring and not sequence.has_reply:
-                plan.readings.append(_reading(index, chunk, start))
+            if sequence.request.scoring and not sequence.has_output:
+                plan.prompt_score_specs.append(_reading(index, chunk, start))
             if self._images and sequence.request.images and start < len(sequence.request.prompt) - 1:
-                plan.overlays.append(self._images.overlay(index, sequence, start, start + count))
-            if sequence.guide and chunk.samples and sequence.is_guided:
-                plan.guides[index] = sequence.guide
+                plan.image_slices.append(self._images.overlay(index, sequence, start, start + count))
+            if sequence.grammar_matcher and chunk.samples and sequence.is_constrained:
+                plan.grammar_matchers[index] = sequence.grammar_matcher
             sequence.launched += count
             sequence.owed += chunk.samples
             sequence.slack += draft.depth
         self._in_flight.append((chunks, plan))
-        self.allocator.step_launched()
+        self.kv_cache_manager.step_launched()
         if len(self._in_flight) == 1:
             self._note_drafted()
         return plan
 
-    def commit(self, result: StepResult) -> list[RequestUpdate]:
+    def commit(self, result: ModelRunnerOutput) -> list[RequestUpdate]:
         """The oldest step in flight."""
         (chunks, plan), outcomes, updates = self._in_flight.popleft(), iter(result.accepted), list[RequestUpdate]()
         now = self._clock()
         for digest, why in result.lost_adapters.items():  # first, so that the KV made without it is never cached
             users = [one for one in self._sequences.values() if (own := one.request.adapter) and own.digest == digest]
             updates += self._fail(users, why)
-        self.allocator.step_ended()
+        self.kv_cache_manager.step_ended()
         for index, scores in result.scores.items():
             if so_far := chunks[index].sequence.scores:
                 so_far.merge(scores)
-        for chunk, segment in zip(chunks, plan.segments, strict=True):
+        for chunk, segment in zip(chunks, plan.scheduled_reqs, strict=True):
             sequence, accepted = chunk.sequence, next(outcomes) if chunk.samples else None
             if sequence.ended:
                 continue
@@ -221,14 +233,14 @@ class Scheduler:
             if accepted and sequence.first_token_at is None:
                 self._note_first_token(sequence, now)
             if accepted is None or sequence.request.beams:
-                sequence.computed += chunk.count
-                self.allocator.settle(sequence)
+                sequence.num_computed_tokens += chunk.count
+                self.kv_cache_manager.settle(sequence)
                 updates += self._advance_search(sequence, accepted) if accepted else ()
                 continue
             update = self._commit_tokens(sequence, accepted, segment.draft, now)
             if not (update.finish and update.finish.reason == "error"):
-                sequence.computed = len(sequence.tokens) - 1
-                self.allocator.settle(sequence)
+                sequence.num_computed_tokens = len(sequence.tokens) - 1
+                self.kv_cache_manager.settle(sequence)
             if update.finish:
                 self._end(sequence, update.finish.reason)
             if not sequence.internal:
@@ -242,28 +254,28 @@ class Scheduler:
         sequence.scores, sequence.scored = first.scores, len(sequence.request.prompt) - 1
         sequence.cached_tokens, sequence.metrics.disaggregated = first.cached_tokens, True
         self._note_first_token(sequence, now := self._clock())
-        update = self._commit_tokens(sequence, Accepted(first.tokens, logprobs=first.logprobs), PLAIN, now)
+        update = self._commit_tokens(sequence, SampledTokens(first.tokens, logprobs=first.logprobs), NO_DRAFTS, now)
         if update.finish:
             self._end(sequence, update.finish.reason)
         return update
 
     def note_imported(self, sequence: Sequence, tokens: int) -> None:
         """The next step begins by giving so many of a parked sequence's tokens their KV."""
-        sequence.computed = tokens
-        self.allocator.settle(sequence)
+        sequence.num_computed_tokens = tokens
+        self.kv_cache_manager.settle(sequence)
 
     def take_over(self, sequence: Sequence, cached: int, drafted: int, drafts: DraftTree) -> None:
         """All of its prompt has come, from `cached` on, and the drafter's KV up to `drafted`."""
         if drafted > cached:
             own = sequence.drafted
-            self.allocator.note_drafted(sequence, cached, drafted)
+            self.kv_cache_manager.note_drafted(sequence, cached, drafted)
             sequence.drafted = drafted if own >= cached else own
         sequence.handed_drafts = drafts or None
 
     def _note_first_token(self, sequence: Sequence, now: float) -> None:
         sequence.first_token_at, request = now, sequence.request
         if not sequence.internal and len(sequence.tokens) == len(request.prompt):  # no later beam, and not resumed
-            self.tally.count_start(len(request.prompt), sequence.cached_tokens or 0, now - sequence.arrived_at)
+            self.engine_metrics.count_start(len(request.prompt), sequence.cached_tokens or 0, now - sequence.arrived_at)
 
     def _note_drafted(self) -> None:
         """Where a step's drafter stops reading is known as soon as every step before it has been committed."""
@@ -271,9 +283,11 @@ class Scheduler:
         for index, draft in plan.drafted:
             if (work := draft.model) and not (sequence := chunks[index].sequence).ended:
                 end = len(sequence.tokens) if work.depth else work.end
-                self.allocator.note_drafted(sequence, end - work.tokens, end)
+                self.kv_cache_manager.note_drafted(sequence, end - work.tokens, end)
 
-    def _commit_tokens(self, sequence: Sequence, accepted: Accepted, draft: Draft, now: float) -> RequestUpdate:
+    def _commit_tokens(
+        self, sequence: Sequence, accepted: SampledTokens, draft: DraftPlan, now: float
+    ) -> RequestUpdate:
         scores = None if sequence.metrics.steps else sequence.scores
         update = RequestUpdate(sequence.request.id, [], [], sequence.cached_tokens or 0, None, scores)
         failure = "the model's logits were not finite" if accepted.failed else ""
@@ -283,7 +297,7 @@ class Scheduler:
                 update.tokens.append(token)
                 if update.finish:
                     break
-        except GuideError as error:
+        except GrammarError as error:
             failure = str(error)
         except Exception:
             logger.exception("request %s failed", update.id)
@@ -293,38 +307,38 @@ class Scheduler:
         if accepted.logprobs:
             update.logprobs += accepted.logprobs[: len(update.tokens)]
         if sequence.last_token_at is not None:
-            self.tally.inter_token_latency.add(now - sequence.last_token_at)
+            self.engine_metrics.inter_token_latency.add(now - sequence.last_token_at)
         sequence.last_token_at, sequence.handed_drafts = now, None
         sequence.metrics.steps += 1
-        self.tally.generation_tokens += 0 if sequence.internal else len(update.tokens)
-        sources, nodes = accepted.sources(draft.guesses) if draft.rows else [], accepted.nodes[: len(update.tokens)]
+        self.engine_metrics.generation_tokens += 0 if sequence.internal else len(update.tokens)
+        sources, nodes = accepted.sources(draft.host_drafts) if draft.rows else [], accepted.nodes[: len(update.tokens)]
         if draft.rows:
             sequence.count_drafts(sources, nodes)
-            self.tally.count_drafts(sources, nodes)
+            self.engine_metrics.count_drafts(sources, nodes)
         if sequence.request.reports_sources:
             update.sources = [*(sources[node].label for node in nodes), "target"][: len(update.tokens)]
         return update
 
-    def _advance_search(self, beam: Sequence, accepted: Accepted) -> list[RequestUpdate]:
-        search = self._searches[beam.request.family]
+    def _advance_search(self, beam: Sequence, accepted: SampledTokens) -> list[RequestUpdate]:
+        search = self._searches[beam.request.parent_id]
         if not search.offer(beam, accepted):
             return []
         parents = search.beams
-        self.roster.branch(parents, search.choose())
+        self.queues.branch(parents, search.choose())
         updates = [] if search.beams else [search.result_for(receiver) for receiver in search.receivers]
         for update in updates:
-            self.tally.generation_tokens += len(update.tokens)
+            self.engine_metrics.generation_tokens += len(update.tokens)
             self._end(self._sequences[update.id], update.finish.reason if update.finish else "error")
         return updates
 
     def _end(self, sequence: Sequence, reason: str) -> None:
         request, leaving = sequence.request, [sequence]
         if request.beams:
-            search = self._searches[request.family]
+            search = self._searches[request.parent_id]
             search.receivers.remove(sequence)
-            leaving = [] if search.receivers else self._searches.pop(request.family).beams
+            leaving = [] if search.receivers else self._searches.pop(request.parent_id).beams
         for one in leaving:
-            self.roster.remove(one)
+            self.queues.remove(one)
             one.ended = True
         del self._sequences[request.id]
         if request.adapter:
@@ -332,13 +346,13 @@ class Scheduler:
         self._with_deadlines.pop(request.id, None)
         sequence.close_timings(self._clock())
         if not sequence.internal:
-            self.tally.count_end(
+            self.engine_metrics.count_end(
                 reason, sequence.metrics, len(sequence.tokens) - len(request.prompt) - len(request.reply)
             )
         self._on_end(request, sequence.tokens)
 
 
-def _reading(segment: int, chunk: Chunk, start: int) -> Reading:
+def _reading(segment: int, chunk: ScheduledSequence, start: int) -> PromptScoreSpec:
     """After a preemption, rows that were scored come again."""
     sequence, scoring = chunk.sequence, chunk.sequence.request.scoring
     assert scoring is not None
@@ -346,4 +360,4 @@ def _reading(segment: int, chunk: Chunk, start: int) -> Reading:
     rows = max(0, min(chunk.count - first, sequence.unscored))
     sequence.scored += rows
     last = (scoring.hidden_state, scoring.logits) if chunk.samples else (False, None)
-    return Reading(segment, first, rows, scoring.logprobs, *last, scoring.state_sum)
+    return PromptScoreSpec(segment, first, rows, scoring.logprobs, *last, scoring.state_sum)

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..core.draft_tree import MAX_NODES, DraftTree, Source
+from ..core.draft_tree import MAX_NODES, DraftSource, DraftTree
 from ..core.outputs import PromptScores, RequestMetrics
 from ..core.request import Request
-from ..structured_output.matcher import Guide
+from ..structured_output.matcher import GrammarMatcher
 
 
 @dataclass(slots=True, eq=False)
@@ -15,9 +15,9 @@ class Sequence:
     rank: tuple[int, ...]  # priority, then order of arrival, then its place among beams; lower goes first
     arrived_at: float
     tokens: list[int]
-    computed: int = 0  # how many of the tokens have KV
+    num_computed_tokens: int = 0  # how many of the tokens have KV
     drafted: int = 0  # how many have the model drafter's KV too, which lags while it rests
-    seat: int = -1
+    req_index: int = -1
     blocks: list[int] = field(default_factory=list)
     first_block: int = 0  # entries of `blocks` before this one fell behind the window, and are not held
     sent_blocks: int = 0  # entries of `blocks` that the device has
@@ -30,7 +30,7 @@ class Sequence:
     last_token_at: float | None = None
     ended: bool = False
     internal: bool = False  # it computes a pinned prompt, and nobody waits for its reply
-    guide: Guide | None = None
+    grammar_matcher: GrammarMatcher | None = None
     scores: PromptScores | None = None
     scored: int = 0  # rows of the prompt that steps have been asked to score
     # The steps in flight compute `launched` known tokens, surely give `owed` more, and may accept `slack` drafts.
@@ -46,12 +46,14 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.stops = [stop.encode() for stop in self.request.stopping.strings]
-        self.scores = PromptScores() if self.request.scoring and not self.has_reply and not self.request.reply else None
+        self.scores = (
+            PromptScores() if self.request.scoring and not self.has_output and not self.request.reply else None
+        )
 
     @property
     def pending(self) -> int:
         """Known tokens that no step has taken yet."""
-        return len(self.tokens) + self.owed - self.computed - self.launched
+        return len(self.tokens) + self.owed - self.num_computed_tokens - self.launched
 
     @property
     def length(self) -> int:
@@ -68,27 +70,29 @@ class Sequence:
         return len(self.request.prompt) + self.request.stopping.max_tokens - len(self.tokens)
 
     @property
-    def has_reply(self) -> bool:
+    def has_output(self) -> bool:
         return self.length > len(self.request.prompt)
 
     @property
     def unscored(self) -> int:
         """Rows of the prompt that must still be computed for their scores, cached or not."""
         scoring = self.request.scoring
-        wanted = scoring is not None and (scoring.logprobs is not None or scoring.state_sum) and not self.has_reply
+        wanted = scoring is not None and (scoring.logprobs is not None or scoring.state_sum) and not self.has_output
         return len(self.request.prompt) - 1 - self.scored if wanted else 0
 
     @property
-    def is_guided(self) -> bool:
+    def is_constrained(self) -> bool:
         """Whether a mask may apply in the next step."""
-        return self.guide is not None and not self.guide.idle_for(self.owed + self.slack + MAX_NODES)
+        return self.grammar_matcher is not None and not self.grammar_matcher.idle_for(
+            self.owed + self.slack + MAX_NODES
+        )
 
-    def count_drafts(self, sources: list[Source], committed_nodes: Collection[int]) -> None:
-        metrics, predicted = self.metrics, sum(sources[node] is Source.PREDICTION for node in committed_nodes)
+    def count_drafts(self, sources: list[DraftSource], committed_nodes: Collection[int]) -> None:
+        metrics, predicted = self.metrics, sum(sources[node] is DraftSource.PREDICTION for node in committed_nodes)
         metrics.draft_tokens += len(sources)
         metrics.accepted_tokens += len(committed_nodes)
         metrics.accepted_prediction_tokens += predicted
-        metrics.rejected_prediction_tokens += sources.count(Source.PREDICTION) - predicted
+        metrics.rejected_prediction_tokens += sources.count(DraftSource.PREDICTION) - predicted
 
     def close_timings(self, now: float) -> None:
         first_token = now if self.first_token_at is None else self.first_token_at

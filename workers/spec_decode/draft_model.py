@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..core.errors import StartupError
-from ..layers.decoder_layer import PassInputs
-from ..layers.weight_loader import Parameters
+from ..layers.decoder_layer import ForwardBatch
+from ..layers.weight_loader import WeightLoader
 from ..models.decoder import Decoder
 from .drafter import Drafter
 
@@ -19,16 +19,16 @@ class DraftModel:
     decoder: Decoder
     vocab_size: int  # the target's: rows beyond it are padding, and must never be drafted
 
-    def forward(self, embedded: Tensor, before: Tensor, inputs: PassInputs) -> Tensor:
+    def forward(self, embedded: Tensor, before: Tensor, inputs: ForwardBatch) -> Tensor:
         return self.decoder.forward(embedded, inputs).final
 
     def logits(self, states: Tensor) -> Tensor:
         return self.decoder.head.logits(states)[:, : self.vocab_size].contiguous()
 
 
-def load_draft_model(checkpoint: Checkpoint, target: Decoder, parameters: Parameters) -> Drafter:
-    decoder = Decoder(checkpoint.architecture, parameters, min(checkpoint.max_model_len, target.max_length))
-    module = DraftModel(decoder, target.architecture.vocab_size)
+def load_draft_model(checkpoint: Checkpoint, target: Decoder, loader: WeightLoader) -> Drafter:
+    decoder = Decoder(checkpoint.model_config, loader, min(checkpoint.max_model_len, target.max_length))
+    module = DraftModel(decoder, target.model_config.vocab_size)
     return Drafter([module], decoder.embedding, decoder.kv_shape, decoder.max_length)
 
 

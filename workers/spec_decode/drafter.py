@@ -12,25 +12,25 @@ from typing import Protocol
 from torch import Tensor
 
 from ...kernels.interface import KVShape
-from ..layers.decoder_layer import PassInputs
+from ..layers.decoder_layer import ForwardBatch
 from ..layers.embedding import TokenTable
-from ..models.decoder import States
+from ..models.decoder import ModelOutput
 
 
 class Module(Protocol):
-    def forward(self, embedded: Tensor, before: Tensor, inputs: PassInputs) -> Tensor:
+    def forward(self, embedded: Tensor, before: Tensor, inputs: ForwardBatch) -> Tensor:
         """Each row's state, from its token and, for a head, the state at the position `before`. Both may be changed."""
 
     def logits(self, states: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class Features:
+class HiddenStateTap:
     """What a head reads from the target."""
 
     width: int
     taps: tuple[int, ...] = ()  # layers whose input it wants
-    join: Callable[[States], Tensor] = lambda states: states.final
+    join: Callable[[ModelOutput], Tensor] = lambda states: states.final
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,6 @@ class Drafter:
     embedding: TokenTable
     kv_shape: Callable[[int], KVShape]  # for a block size
     max_length: int
-    features: Features | None = None  # a draft model reads only tokens
+    features: HiddenStateTap | None = None  # a draft model reads only tokens
     token_ids: Tensor | None = None  # of a reduced vocabulary
     name: str = "a model drafter"

@@ -6,35 +6,33 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.families import Config
-from ..checkpoint.model_config import Architecture
+from ..checkpoint.model_config import ModelConfig
 from ..core.errors import StartupError
-from ..layers.decoder_layer import DecoderLayer, Norm, PassInputs, kv_shape, plain_layer
+from ..layers.decoder_layer import DecoderLayer, ForwardBatch, RMSNorm, kv_shape, plain_layer
 from ..layers.embedding import load_token_table
-from ..layers.weight_loader import Parameters
-from ..models.decoder import Decoder, States
-from .drafter import Drafter, Features
+from ..layers.weight_loader import WeightLoader
+from ..models.decoder import Decoder, ModelOutput
+from .drafter import Drafter, HiddenStateTap
 from .head_config import embedding_of, read_block, refuse_unless
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
 class Eagle3:
-    def __init__(self, config: Config, block: Architecture, target: Decoder, parameters: Parameters) -> None:
-        hidden, cos_sin = block.hidden_size, parameters.rotations(block.rope, target.max_length)
-        first = "layers.0" if "layers.0.hidden_norm.weight" in parameters.weights else "midlayer"
+    def __init__(self, config: Config, block: ModelConfig, target: Decoder, loader: WeightLoader) -> None:
+        hidden, cos_sin = block.hidden_size, loader.rotations(block.rope, target.max_length)
+        first = "layers.0" if "layers.0.hidden_norm.weight" in loader.weights else "midlayer"
         self._embedding_norm, self._state_norm, self._norm = (
-            Norm(name, hidden, block.norm_eps, parameters)
+            RMSNorm(name, hidden, block.norm_eps, loader)
             for name in (f"{first}.input_layernorm", f"{first}.hidden_norm", "norm")
         )
-        self._first = DecoderLayer(block, 0, first, cos_sin, parameters, inputs=2 * hidden)
-        self._rest = [
-            plain_layer(block, at, f"layers.{at}", cos_sin, parameters) for at in range(1, len(block.windows))
-        ]
+        self._first = DecoderLayer(block, 0, first, cos_sin, loader, inputs=2 * hidden)
+        self._rest = [plain_layer(block, at, f"layers.{at}", cos_sin, loader) for at in range(1, len(block.windows))]
         self.vocab_size = config.get("draft_vocab_size") or block.vocab_size
-        self._head = load_token_table("lm_head.weight", self.vocab_size, hidden, parameters, is_head=True)
+        self._head = load_token_table("lm_head.weight", self.vocab_size, hidden, loader, is_head=True)
         self._normed_residual, self._normed_output = config.get("norm_before_residual"), config.get("norm_output")
 
-    def forward(self, embedded: Tensor, before: Tensor, inputs: PassInputs) -> Tensor:
+    def forward(self, embedded: Tensor, before: Tensor, inputs: ForwardBatch) -> Tensor:
         normed = self._state_norm(before)
         residual = normed if self._normed_residual else before
         update = self._first.forward(torch.cat([self._embedding_norm(embedded), normed], 1), residual, inputs)
@@ -49,23 +47,23 @@ class Eagle3:
 class Fusion:
     """Reduces the tapped states to one. It runs with the target, so that only its narrow result is kept."""
 
-    def __init__(self, config: Config, taps: tuple[int, ...], block: Architecture, parameters: Parameters) -> None:
-        self._ops, self._taps, hidden, eps = parameters.ops, taps, block.hidden_size, block.norm_eps
+    def __init__(self, config: Config, taps: tuple[int, ...], block: ModelConfig, loader: WeightLoader) -> None:
+        self._ops, self._taps, hidden, eps = loader.ops, taps, block.hidden_size, block.norm_eps
         self._whole_norm = (
-            Norm("input_norm", len(taps) * hidden, eps, parameters) if config.get("norm_before_fc") else None
+            RMSNorm("input_norm", len(taps) * hidden, eps, loader) if config.get("norm_before_fc") else None
         )
         self._norms = [
-            Norm(f"fc_norm.{at}", hidden, eps, parameters) for at in range(len(taps)) if config.get("fc_norm")
+            RMSNorm(f"fc_norm.{at}", hidden, eps, loader) for at in range(len(taps)) if config.get("fc_norm")
         ]
-        self._fc = parameters.whole("fc", hidden, len(taps) * hidden, bias="fc.bias" in parameters.weights)
+        self._fc = loader.whole("fc", hidden, len(taps) * hidden, bias="fc.bias" in loader.weights)
 
-    def __call__(self, states: States) -> Tensor:
+    def __call__(self, states: ModelOutput) -> Tensor:
         parts = [states.tapped[layer] for layer in self._taps]
         joined = torch.cat([norm(part) for norm, part in zip(self._norms, parts, strict=False)] or parts, 1)
         return self._ops.linear(self._whole_norm(joined) if self._whole_norm else joined, *self._fc)
 
 
-def load_eagle3(stored: Config, target: Decoder, parameters: Parameters) -> Drafter:
+def load_eagle3(stored: Config, target: Decoder, loader: WeightLoader) -> Drafter:
     config, block = stored | (stored.get("eagle_config") or {}), read_block(stored, target)
     refuse_unless(config, "use_aux_hidden_state", True)
     refuse_unless(config, "use_aux_norm", False)
@@ -73,12 +71,12 @@ def load_eagle3(stored: Config, target: Decoder, parameters: Parameters) -> Draf
     refuse_unless(config, "logit_scale", 1)
     if config.get("norm_before_fc"):
         refuse_unless(config, "fc_norm", False)
-    taps = _taps(stored, len(target.architecture.windows))
-    module, fusion = Eagle3(config, block, target, parameters), Fusion(config, taps, block, parameters)
-    embedding, token_ids = embedding_of(block, target, parameters), _token_ids(module.vocab_size, block, parameters)
-    parameters.weights.leave("t2d")
-    parameters.weights.check_all_taken()
-    shape, features = partial(kv_shape, block, parameters), Features(block.hidden_size, taps, fusion)
+    taps = _taps(stored, len(target.model_config.windows))
+    module, fusion = Eagle3(config, block, target, loader), Fusion(config, taps, block, loader)
+    embedding, token_ids = embedding_of(block, target, loader), _token_ids(module.vocab_size, block, loader)
+    loader.weights.leave("t2d")
+    loader.weights.check_all_taken()
+    shape, features = partial(kv_shape, block, loader), HiddenStateTap(block.hidden_size, taps, fusion)
     return Drafter([module], embedding, shape, target.max_length, features, token_ids)
 
 
@@ -91,10 +89,10 @@ def _taps(config: Config, layers: int) -> tuple[int, ...]:
     return tuple(taps)
 
 
-def _token_ids(size: int, block: Architecture, parameters: Parameters) -> Tensor | None:
-    if size == block.vocab_size and "d2t" not in parameters.weights:
+def _token_ids(size: int, block: ModelConfig, loader: WeightLoader) -> Tensor | None:
+    if size == block.vocab_size and "d2t" not in loader.weights:
         return None
-    ids = torch.arange(size) + parameters.weights.take_ids("d2t", size)  # it holds offsets
+    ids = torch.arange(size) + loader.weights.take_ids("d2t", size)  # it holds offsets
     if ids.min() < 0 or ids.max() >= block.vocab_size or len(ids.unique()) < size:
         raise StartupError("its d2t does not map draft tokens to distinct tokens of the model")
-    return ids.to(parameters.ops.device, torch.int32)
+    return ids.to(loader.ops.device, torch.int32)

@@ -11,7 +11,7 @@ from ..checkpoint.files import ModelFiles
 from ..checkpoint.weights import Weights, open_weights
 from ..core.config import EngineConfig, SpeculativeConfig
 from ..core.errors import StartupError
-from ..layers.weight_loader import Parameters
+from ..layers.weight_loader import WeightLoader
 from ..models.decoder import Decoder
 from .draft_model import check_tokenizer, load_draft_model
 from .drafter import Drafter
@@ -19,7 +19,7 @@ from .eagle import load_eagle
 from .eagle3 import load_eagle3
 from .mtp import load_mtp
 
-Loader = Callable[[Decoder, Parameters], Drafter]
+Loader = Callable[[Decoder, WeightLoader], Drafter]
 
 
 def find_drafter(config: EngineConfig, checkpoint: Checkpoint) -> Callable[[Decoder], Drafter] | None:
@@ -36,14 +36,14 @@ def find_drafter(config: EngineConfig, checkpoint: Checkpoint) -> Callable[[Deco
 
     def load(target: Decoder) -> Drafter:
         with _blaming(name):
-            drafter = loader(target, target.parameters.reading(weights))
+            drafter = loader(target, target.loader.reading(weights))
         return replace(drafter, name=speculation.model or name)
 
     return load
 
 
 def _own(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Loader, Weights] | None:
-    model, method = checkpoint.architecture, config.speculative_config.method
+    model, method = checkpoint.model_config, config.speculative_config.method
     if method in ("auto", "mtp") and model.mtp and model.mtp_modules:
         weights = open_weights(checkpoint, config.load_format)
         # Fine-tunes drop the modules and keep the setting.

@@ -7,8 +7,8 @@ from ..core.draft_tree import DraftTree
 from ..core.request import Request
 
 
-class Proposer(Protocol):
-    def propose(self, request: Request, tokens: list[int], floors: Sequence[float], max_depth: int) -> DraftTree:
+class HostProposer(Protocol):
+    def propose(self, request: Request, tokens: list[int], min_probs: Sequence[float], max_depth: int) -> DraftTree:
         """Guess at what follows `tokens`, the prompt and the reply so far, which only ever grow.
 
         The tree has at most `len(floors)` nodes, and node n is of no use unless its survival reaches `floors[n]`.

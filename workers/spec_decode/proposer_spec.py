@@ -6,7 +6,7 @@ from ..scheduler.sequence import Sequence
 
 
 @dataclass(frozen=True)
-class Reach:
+class ProposerSpec:
     state_readers: int  # how many of its modules read hidden states; each has its first KV one position later
     max_length: int
     block_size: int

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .stand_ins import StandIns, Table
-from .vocabulary import Lexicon, Mask, allows
+from .vocabulary import GrammarVocabulary, Mask, allows
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -17,15 +17,15 @@ if TYPE_CHECKING:
 _Trail = tuple["_Trail", int] | None  # the tokens so far, the last one outermost
 
 
-class GuideError(Exception):
+class GrammarError(Exception):
     """The request cannot go on. Others are not affected."""
 
 
-def new_matcher(lexicon: Lexicon, grammar: str) -> "LLMatcher":
+def new_matcher(grammar_vocab: GrammarVocabulary, grammar: str) -> "LLMatcher":
     """Compiles the grammar, without the GIL."""
     from llguidance import LLMatcher, LLParserLimits
 
-    return LLMatcher(lexicon.for_llguidance(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    return LLMatcher(grammar_vocab.for_llguidance(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
 
 def error_of(matcher: "LLMatcher") -> str:
@@ -35,8 +35,8 @@ def error_of(matcher: "LLMatcher") -> str:
 class CompiledGrammar:
     """All copies of a matcher share one lexer, which grows as they run and fails for all when one passes a limit."""
 
-    def __init__(self, lexicon: Lexicon, stand_ins: StandIns, grammar: str) -> None:
-        self.lexicon = lexicon
+    def __init__(self, grammar_vocab: GrammarVocabulary, stand_ins: StandIns, grammar: str) -> None:
+        self.grammar_vocab = grammar_vocab
         self.stand_ins = stand_ins
         self.has_json = "%json" in grammar
         self._grammar = grammar
@@ -46,7 +46,7 @@ class CompiledGrammar:
     def origin(self) -> "LLMatcher":
         """Only ever copied."""
         if (origin := self._origin) is None:
-            origin = self._origin = new_matcher(self.lexicon, self._grammar)
+            origin = self._origin = new_matcher(self.grammar_vocab, self._grammar)
         return origin
 
     def discard(self, origin: "LLMatcher") -> None:
@@ -79,14 +79,14 @@ class GrammarState:
         return GrammarState(self._grammar, self._origin, matcher, trail)
 
     def next(self) -> tuple[Mask, bool]:
-        """The tokens that may follow, and whether the text may end here. Raises `GuideError`."""
+        """The tokens that may follow, and whether the text may end here. Raises `GrammarError`."""
         # Not a cached_property: in Python 3.11 its one lock would make a step wait for a background thread.
         self._next = self._next or self._compute_next()
         return self._next
 
     def _compute_next(self) -> tuple[Mask, bool]:
-        lexicon = self._grammar.lexicon
-        end = len(lexicon.token_bytes)
+        grammar_vocab = self._grammar.grammar_vocab
+        end = len(grammar_vocab.token_bytes)
         mask = np.empty(end // 32 + 1, np.int32)
         self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
         if self._matcher.is_error():  # it may be the doing of another branch or request
@@ -94,18 +94,18 @@ class GrammarState:
             self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
         if self._matcher.is_error():
             self._grammar.discard(self._origin)
-            raise GuideError(f"the grammar cannot go on: {error_of(self._matcher)}")
+            raise GrammarError(f"the grammar cannot go on: {error_of(self._matcher)}")
         if complete := allows(mask, end):
             mask.view(np.uint32)[-1] ^= 1 << (end & 31)
-        mask = mask[: lexicon.words]
+        mask = mask[: grammar_vocab.words]
         if slashes := self._accepted(self._escaped_slashes(self._trail)):
-            mask |= lexicon.mask_of(slashes)
+            mask |= grammar_vocab.mask_of(slashes)
         return mask, complete
 
     def _escaped_slashes(self, trail: _Trail) -> Table:
         if not self._grammar.has_json:
             return {}
-        if _ends_in_escape(trail, self._grammar.lexicon):
+        if _ends_in_escape(trail, self._grammar.grammar_vocab):
             return self._grammar.stand_ins.slashes_after_backslash
         return self._grammar.stand_ins.slashes
 
@@ -140,17 +140,17 @@ class OpeningState(GrammarState):
         grammar = self._grammar
         if grammar.opening_mask is None:
             mask, complete = super()._compute_next()
-            spaced = grammar.lexicon.mask_of(self._accepted(grammar.stand_ins.without_space))
+            spaced = grammar.grammar_vocab.mask_of(self._accepted(grammar.stand_ins.without_space))
             grammar.opening_mask = (mask & ~grammar.stand_ins.space_first | spaced), complete
         return grammar.opening_mask
 
 
-def _ends_in_escape(trail: _Trail, lexicon: Lexicon) -> bool:
+def _ends_in_escape(trail: _Trail, grammar_vocab: GrammarVocabulary) -> bool:
     """Whether the text ends with an odd number of backslashes."""
     backslashes = 0
     while trail:
         trail, token = trail
-        text = lexicon.token_bytes[token]
+        text = grammar_vocab.token_bytes[token]
         before = text.rstrip(b"\\")
         backslashes += len(text) - len(before)
         if before:

@@ -7,7 +7,7 @@ _USUAL_INDENT = b"  "
 _MAX_DEPTH = 64
 
 
-class Layout(NamedTuple):
+class JsonStyle(NamedTuple):
     place: str = "start"  # "key", "string" or "scalar" inside one; else what came last; "other" if this is no JSON
     brackets: bytes = b""  # those that are open
     gap: bytes = b""  # the white space just read
@@ -16,7 +16,7 @@ class Layout(NamedTuple):
     indent: bytes | None = None  # of one level; empty if all is on one line
     space: bytes = b" "  # after a colon
 
-    def read(self, text: bytes) -> "Layout":
+    def read(self, text: bytes) -> "JsonStyle":
         place, brackets, gap, length, escaped, indent, space = self
         for index in range(len(text) if place != "other" else 0):
             byte = text[index : index + 1]
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
                 gap = (gap + byte)[-_MAX_DEPTH:]
                 continue
             if (not brackets and byte not in _CLOSERS) or len(brackets) > _MAX_DEPTH:
-                return Layout("other")
+                return JsonStyle("other")
             if place == "opened" and indent is None:
                 indent = gap[1:] if gap.startswith(b"\n") else b""
             elif place == "colon":
@@ -46,7 +46,7 @@ class Layout(NamedTuple):
             else:
                 place, length = "scalar", length + 1 if place == "scalar" else 1
             gap = b""
-        return Layout(place, brackets, gap, length, escaped, indent, space)
+        return JsonStyle(place, brackets, gap, length, escaped, indent, space)
 
     def continuations(self) -> list[bytes]:
         """Likeliest first. Each runs on a little, so that its first token is split off as it would be in a text."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from ..core.draft_tree import NO_DRAFT, ROOT, DraftTree, Source
-from .grammar_state import GuideError
-from .matcher_state import Position
-from .predictor import Guesser
+from ..core.draft_tree import NO_DRAFT, ROOT, DraftSource, DraftTree
+from .grammar_state import GrammarError
+from .matcher_state import MatcherState
+from .predictor import GrammarPredictor
 from .reasoning_state import Phase
 from .vocabulary import Mask, tokens_in
 
@@ -19,27 +19,27 @@ _GRAFTED = 1 << 30  # in place of a node of the given tree
 class _Candidate(NamedTuple):
     """The likeliest sorts first, and the given tree's order breaks ties."""
 
-    negated_survival: float
+    negated_path_prob: float
     given: int
     parent: int
     token: int
     depth: int
 
 
-class Guide:
+class GrammarMatcher:
     """Positions are kept until the reply passes them, so steering, masking and committing work each out only once."""
 
-    def __init__(self, root: Position, guesser: Guesser) -> None:
+    def __init__(self, root: MatcherState, guesser: GrammarPredictor) -> None:
         self._root, self._guesser = root, guesser
         # False once a branch has failed: recovering compiles the grammar again, which must not recur in every step.
         self.takes_drafts = True
 
     def advance(self, token: int) -> None:
-        """Call it before the token joins the reply: after `GuideError` it must not, since it had no valid mask."""
+        """Call it before the token joins the reply: after `GrammarError` it must not, since it had no valid mask."""
         if (child := self._root.after(token)) is None:
-            raise GuideError(self._root.failure or f"token {token} breaks the grammar or the thinking budget")
-        if self._root.guesses:
-            self._guesser.learn(self._root.guesses, token)
+            raise GrammarError(self._root.failure or f"token {token} breaks the grammar or the thinking budget")
+        if self._root.host_drafts:
+            self._guesser.learn(self._root.host_drafts, token)
         self._root = child
 
     def resume(self, reply: Sequence[int]) -> None:
@@ -54,9 +54,9 @@ class Guide:
                 self.advance(reply[done])
                 done += 1
 
-    def fork(self) -> "Guide":
+    def fork(self) -> "GrammarMatcher":
         """Another guide at the same point, which goes its own way."""
-        return Guide(self._root, self._guesser)
+        return GrammarMatcher(self._root, self._guesser)
 
     def idle_for(self, tokens: int) -> bool:
         """Whether no mask applies now, nor after any `tokens` more."""
@@ -83,40 +83,42 @@ class Guide:
         """The nodes that may follow their parents, and have no forbidden ancestor."""
         return [node for node, position in enumerate(self._positions(tokens, parents)[1:]) if position]
 
-    def _positions(self, tokens: Sequence[int], parents: Sequence[int]) -> list[Position | None]:
-        positions: list[Position | None] = [self._root]
+    def _positions(self, tokens: Sequence[int], parents: Sequence[int]) -> list[MatcherState | None]:
+        positions: list[MatcherState | None] = [self._root]
         for token, parent in zip(tokens, parents, strict=True):
             above = positions[1 + parent]
             positions.append(above and above.after(token))
         return positions
 
-    def steer(self, tree: DraftTree, max_nodes: int, max_depth: int, floor: float = 0.05) -> DraftTree:
+    def steer(self, tree: DraftTree, max_nodes: int, max_depth: int, min_prob: float = 0.05) -> DraftTree:
         """Drops forbidden branches, and grafts forced and likely tokens whose survival reaches `floor`."""
         if self.idle_for(max_depth):
             return tree.best(max_nodes)
         if not self.takes_drafts:
             return NO_DRAFT
         offered: dict[int, dict[int, tuple[float, int]]] = defaultdict(dict)
-        for index, chance in enumerate(tree.chances()):
-            offered[tree.parents[index]].setdefault(tree.tokens[index], (chance, index))
+        for index, prob in enumerate(tree.probs()):
+            offered[tree.parents[index]].setdefault(tree.tokens[index], (prob, index))
 
         steered, frontier, positions = DraftTree(), list[_Candidate](), {ROOT: self._root}
-        node, given, survival, depth = ROOT, ROOT, 1.0, 0
+        node, given, path_prob, depth = ROOT, ROOT, 1.0, 0
         while len(steered) < max_nodes:
             if depth < max_depth:
-                for token, (chance, index) in self._options(positions[node], offered[given]).items():
-                    if index != _GRAFTED or survival * chance >= max(floor, 1e-6):
-                        heapq.heappush(frontier, _Candidate(-survival * chance, index, node, token, depth + 1))
+                for token, (prob, index) in self._options(positions[node], offered[given]).items():
+                    if index != _GRAFTED or path_prob * prob >= max(min_prob, 1e-6):
+                        heapq.heappush(frontier, _Candidate(-path_prob * prob, index, node, token, depth + 1))
             if not frontier or not self.takes_drafts:
                 break
-            negated_survival, given, parent, token, depth = heapq.heappop(frontier)
-            survival, child = -negated_survival, positions[parent].after(token)
+            negated_path_prob, given, parent, token, depth = heapq.heappop(frontier)
+            path_prob, child = -negated_path_prob, positions[parent].after(token)
             assert child is not None
-            node = steered.add(token, parent, survival, Source.GRAMMAR if given == _GRAFTED else tree.sources[given])
+            node = steered.add(
+                token, parent, path_prob, DraftSource.GRAMMAR if given == _GRAFTED else tree.sources[given]
+            )
             positions[node] = child
         return steered
 
-    def _options(self, position: Position, offered: dict[int, tuple[float, int]]) -> dict[int, tuple[float, int]]:
+    def _options(self, position: MatcherState, offered: dict[int, tuple[float, int]]) -> dict[int, tuple[float, int]]:
         """The tokens worth drafting after a position, each with its chance and its node in the given tree."""
         if (only := _only_token(position)) is not None:
             return {only: (1.0, offered.get(only, (0.0, _GRAFTED))[1])}
@@ -125,17 +127,17 @@ class Guide:
             return {}
         options = {token: offer for token, offer in offered.items() if position.permits(token)}
         if position.state and position.mask is not None and position.section.phase is not Phase.REASONING:
-            if position.guesses is None:
-                position.guesses = self._guesser.guesses(position.state, position.layout, position.mask)
-            for guess in position.guesses:
-                chance, index = options.get(guess.token, (0.0, _GRAFTED))
-                options[guess.token] = 1 - (1 - chance) * (1 - self._guesser.chance(guess)), index
-            total = max(1.0, sum(chance for chance, _ in options.values()))
-            options = {token: (chance / total, index) for token, (chance, index) in options.items()}
+            if position.host_drafts is None:
+                position.host_drafts = self._guesser.host_drafts(position.state, position.layout, position.mask)
+            for guess in position.host_drafts:
+                prob, index = options.get(guess.token, (0.0, _GRAFTED))
+                options[guess.token] = 1 - (1 - prob) * (1 - self._guesser.prob(guess)), index
+            total = max(1.0, sum(prob for prob, _ in options.values()))
+            options = {token: (prob / total, index) for token, (prob, index) in options.items()}
         return options
 
 
-def _only_token(position: Position) -> int | None:
+def _only_token(position: MatcherState) -> int | None:
     """An end token does not count: drafting it gains nothing, since its parent's row gives it anyway."""
     tokens = None if position.mask is None else tokens_in(position.mask, 1)
     return tokens[0] if tokens and tokens[0] not in position.rules.ends else None

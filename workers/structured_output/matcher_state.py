@@ -4,37 +4,37 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..core.request import Thinking
-from .grammar_state import GrammarState, GuideError
-from .json_style import Layout
-from .predictor import Guess
-from .reasoning_markers import Markers
-from .reasoning_state import Phase, Section
-from .vocabulary import Lexicon, Mask, allows
+from .grammar_state import GrammarError, GrammarState
+from .json_style import JsonStyle
+from .predictor import GrammarDraft
+from .reasoning_markers import ReasoningMarkers
+from .reasoning_state import Phase, ReasoningState
+from .vocabulary import GrammarVocabulary, Mask, allows
 
 
 @dataclass(frozen=True)
 class Constraints:
     """What all the positions of one request share."""
 
-    lexicon: Lexicon
+    grammar_vocab: GrammarVocabulary
     thinking: Thinking | None
-    markers: Markers | None
+    markers: ReasoningMarkers | None
     grammar: GrammarState | None  # before the answer's first token
     ends: frozenset[int]  # the model's EOS is one even under `ignore_eos`, where it pads the reply and adds no text
     ends_mask: Mask
 
 
 @dataclass(eq=False)
-class Position:
+class MatcherState:
     rules: Constraints
-    section: Section
+    section: ReasoningState
     state: GrammarState | None  # None with no grammar, after an end token, or on the way to the start marker
-    layout: Layout = Layout()
+    layout: JsonStyle = JsonStyle()
     spent: int = 0  # tokens of reasoning
     failure: str = ""  # set with `mask`
-    guesses: list[Guess] | None = None
+    host_drafts: list[GrammarDraft] | None = None
     _computed: tuple[Mask | None] | None = None
-    _children: dict[int, "Position"] = field(default_factory=dict)
+    _children: dict[int, "MatcherState"] = field(default_factory=dict)
 
     @property
     def mask(self) -> Mask | None:
@@ -42,7 +42,7 @@ class Position:
         if self._computed is None:
             try:
                 self._computed = (self._mask(),)
-            except GuideError as error:
+            except GrammarError as error:
                 self._computed, self.failure = (None,), str(error)
         return self._computed[0]
 
@@ -55,26 +55,26 @@ class Position:
         return None
 
     def permits(self, token: int) -> bool:
-        if not 0 <= token < len(self.rules.lexicon.token_bytes):
+        if not 0 <= token < len(self.rules.grammar_vocab.token_bytes):
             return False
         return not self.failure if self.mask is None else allows(self.mask, token)
 
-    def after(self, token: int) -> "Position | None":
+    def after(self, token: int) -> "MatcherState | None":
         """None if the token may not follow."""
         if token not in self._children and self.permits(token):
             self._children[token] = self._child(token)
         return self._children.get(token)
 
-    def after_answer(self, tokens: Sequence[int]) -> "Position":
+    def after_answer(self, tokens: Sequence[int]) -> "MatcherState":
         """Skips over a part of the answer that is known to be valid, with no masks and one copy of the matcher."""
         assert self.state and self.section.phase is Phase.ANSWER
-        text = b"".join(self.rules.lexicon.token_bytes[token] for token in tokens)
-        return Position(self.rules, self.section, self.state.after(*tokens), self.layout.read(text))
+        text = b"".join(self.rules.grammar_vocab.token_bytes[token] for token in tokens)
+        return MatcherState(self.rules, self.section, self.state.after(*tokens), self.layout.read(text))
 
     def _mask(self) -> Mask | None:
         rules, (phase, held) = self.rules, self.section
         if (closing := self.closing_token) is not None:
-            return rules.lexicon.mask_of([closing])
+            return rules.grammar_vocab.mask_of([closing])
         if rules.grammar is None:
             return None
         if rules.markers is None or phase is Phase.ANSWER:
@@ -90,17 +90,19 @@ class Position:
         mask, complete = state.next()
         return mask | self.rules.ends_mask if complete else mask
 
-    def _child(self, token: int) -> "Position":
+    def _child(self, token: int) -> "MatcherState":
         rules, state, before = self.rules, self.state, self.section.phase
         if state and before is not Phase.REASONING and token in rules.ends and state.next()[1]:
-            return Position(rules, Section(Phase.ANSWER), None)
-        text, section = rules.lexicon.token_bytes[token], self.section
+            return MatcherState(rules, ReasoningState(Phase.ANSWER), None)
+        text, section = rules.grammar_vocab.token_bytes[token], self.section
         if rules.thinking and before is not Phase.ANSWER:
             section, _, answer = section.read(rules.thinking, text)
             if before is Phase.REASONING or section.phase is Phase.REASONING:
-                return Position(rules, section, rules.grammar, spent=self.spent + (before is Phase.REASONING))
+                return MatcherState(rules, section, rules.grammar, spent=self.spent + (before is Phase.REASONING))
             if before is Phase.GAP and text and not answer:
-                return Position(rules, section, rules.grammar)
+                return MatcherState(rules, section, rules.grammar)
         if state is None or not allows(state.next()[0], token):
-            return Position(rules, section, None)
-        return Position(rules, section if text else Section(Phase.ANSWER), state.after(token), self.layout.read(text))
+            return MatcherState(rules, section, None)
+        return MatcherState(
+            rules, section if text else ReasoningState(Phase.ANSWER), state.after(token), self.layout.read(text)
+        )

@@ -3,19 +3,21 @@
 from functools import cache
 
 from ..core.request import Thinking
-from .reasoning_state import MAX_GAP, Phase, Section
-from .vocabulary import Lexicon, Mask
+from .reasoning_state import MAX_GAP, Phase, ReasoningState
+from .vocabulary import GrammarVocabulary, Mask
 
 
-class Markers:
+class ReasoningMarkers:
     """Under a grammar no token may lie partly in the section and partly in the answer, which the masks here see to."""
 
-    def __init__(self, lexicon: Lexicon, thinking: Thinking) -> None:
-        self._lexicon, self._thinking = lexicon, thinking
+    def __init__(self, grammar_vocab: GrammarVocabulary, thinking: Thinking) -> None:
+        self._grammar_vocab, self._thinking = grammar_vocab, thinking
         last_bytes = {thinking.start[-1], thinking.end[-1]}
-        self._finishers = {text: token for text, token in lexicon.by_bytes.items() if not last_bytes.isdisjoint(text)}
-        self.newline_first = lexicon.mask_of(
-            token for token, text in enumerate(lexicon.token_bytes) if text[:1] == b"\n"
+        self._finishers = {
+            text: token for text, token in grammar_vocab.by_bytes.items() if not last_bytes.isdisjoint(text)
+        }
+        self.newline_first = grammar_vocab.mask_of(
+            token for token, text in enumerate(grammar_vocab.token_bytes) if text[:1] == b"\n"
         )
         # What can be held is a part of a marker, so these caches stay small.
         self.opening, self.reasoning, self.gap = cache(self._opening), cache(self._reasoning), cache(self._gap)
@@ -26,25 +28,25 @@ class Markers:
         for token in self._thinking.end_tokens:
             if written == held:
                 return token
-            written += self._lexicon.token_bytes[token]
-        return self._lexicon.longest_prefix(self._thinking.end[len(held) :])
+            written += self._grammar_vocab.token_bytes[token]
+        return self._grammar_vocab.longest_prefix(self._thinking.end[len(held) :])
 
     def _opening(self, held: bytes) -> Mask:
-        by_bytes, rest = self._lexicon.by_bytes, self._thinking.start[len(held.lstrip()) :]
+        by_bytes, rest = self._grammar_vocab.by_bytes, self._thinking.start[len(held.lstrip()) :]
         texts = [text for text in self._finishers if text.startswith(rest)]
         if rest not in by_bytes:
             texts += [rest[:length] for length in range(1, len(rest))]
         if not held:
             texts.append(b"\n")  # GLM begins with one
-        return self._lexicon.mask_of(by_bytes[text] for text in texts if text in by_bytes)
+        return self._grammar_vocab.mask_of(by_bytes[text] for text in texts if text in by_bytes)
 
     def _reasoning(self, held: bytes) -> Mask:
         """EOS is barred too: the reply would end without the answer that its grammar promises."""
-        section, token_bytes = Section(Phase.REASONING, held), self._lexicon.token_bytes
+        section, token_bytes = ReasoningState(Phase.REASONING, held), self._grammar_vocab.token_bytes
         overshooting = {text for text in self._finishers if section.read(self._thinking, text)[2]}
         barred = [token for token, text in enumerate(token_bytes) if text in overshooting] if overshooting else []
-        return ~self._lexicon.mask_of([*barred, *self._lexicon.eos_token_ids])
+        return ~self._grammar_vocab.mask_of([*barred, *self._grammar_vocab.eos_token_ids])
 
     def _gap(self, held: bytes) -> Mask:
-        by_bytes, texts = self._lexicon.by_bytes, (b"\n" * count for count in range(1, MAX_GAP - len(held) + 1))
-        return self._lexicon.mask_of(by_bytes[text] for text in texts if text in by_bytes)
+        by_bytes, texts = self._grammar_vocab.by_bytes, (b"\n" * count for count in range(1, MAX_GAP - len(held) + 1))
+        return self._grammar_vocab.mask_of(by_bytes[text] for text in texts if text in by_bytes)

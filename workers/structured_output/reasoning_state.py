@@ -16,36 +16,36 @@ class Phase(Enum):
     ANSWER = 3
 
 
-class Section(NamedTuple):
+class ReasoningState(NamedTuple):
     phase: Phase
     held: bytes = b""  # the part of a marker, or of the gap, that has been read
 
     @classmethod
-    def first(cls, thinking: Thinking | None) -> "Section":
+    def first(cls, thinking: Thinking | None) -> "ReasoningState":
         return cls(Phase.ANSWER if thinking is None else Phase.REASONING if thinking.opened else Phase.UNDECIDED)
 
-    def read(self, thinking: Thinking, text: bytes) -> tuple["Section", bytes, bytes]:
+    def read(self, thinking: Thinking, text: bytes) -> tuple["ReasoningState", bytes, bytes]:
         """The section after `text`, and what has become certain of the reasoning and of the answer."""
         phase, text, reasoning = self.phase, self.held + text, b""
         if phase is Phase.UNDECIDED:
             body = text.lstrip()
             if len(text) - len(body) > _MAX_LEAD or not thinking.start.startswith(body[: len(thinking.start)]):
-                return Section(Phase.ANSWER), b"", text
+                return ReasoningState(Phase.ANSWER), b"", text
             if len(body) < len(thinking.start):
-                return Section(phase, text), b"", b""
+                return ReasoningState(phase, text), b"", b""
             phase, text = Phase.REASONING, body[len(thinking.start) :]
         if phase is Phase.REASONING:
             reasoning, end, after = text.partition(thinking.end)
             if not end:
                 cut = start_of_unfinished(text, thinking.end)
-                return Section(phase, text[cut:]), text[:cut], b""
+                return ReasoningState(phase, text[cut:]), text[:cut], b""
             phase, text = Phase.GAP, after
         if phase is Phase.GAP:
             gap = min(MAX_GAP, len(text) - len(text.lstrip(b"\n")))
             if gap == len(text) < MAX_GAP:
-                return Section(phase, text), reasoning, b""
+                return ReasoningState(phase, text), reasoning, b""
             text = text[gap:]
-        return Section(Phase.ANSWER), reasoning, text
+        return ReasoningState(Phase.ANSWER), reasoning, text
 
 
 def start_of_unfinished(text: bytes, marker: bytes) -> int:

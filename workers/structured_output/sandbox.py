@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .grammar_state import error_of, new_matcher
-from .vocabulary import Lexicon
+from .vocabulary import GrammarVocabulary
 
 MAX_COMPILE_SECONDS = 3.0  # of CPU time, so that a busy machine gives the same verdict
 PROCESSES = 2
@@ -24,7 +24,7 @@ _STACK_BYTES = 1 << 20  # half of the least that a rank's thread has, so that wh
 _PROGRAM = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as trial; trial.serve()"
 
 
-class GrammarTrials:
+class GrammarSandbox:
     def __init__(self, folder: Path, token_bytes: list[bytes], eos_token_ids: frozenset[int]) -> None:
         self._vocabulary = folder, token_bytes, eos_token_ids
         self._idle = queue.LifoQueue[subprocess.Popen[bytes] | None]()  # None is a process yet to be started
@@ -83,8 +83,8 @@ def serve() -> None:
     """Answers on stdout until stdin closes, so it never outlives its parent."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    lexicon, verdict = Lexicon(*pickle.load(sys.stdin.buffer)), ""
-    lexicon.for_llguidance()
+    grammar_vocab, verdict = GrammarVocabulary(*pickle.load(sys.stdin.buffer)), ""
+    grammar_vocab.for_llguidance()
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread, contextlib.suppress(EOFError, BrokenPipeError):
         while True:
@@ -92,12 +92,12 @@ def serve() -> None:
             sys.stdout.flush()
             message = pickle.load(sys.stdin.buffer)
             signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_SECONDS)  # its signal ends the process
-            verdict = thread.submit(_problem, lexicon, message).result()
+            verdict = thread.submit(_problem, grammar_vocab, message).result()
             signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _problem(lexicon: Lexicon, grammar: str) -> str:
-    matcher = new_matcher(lexicon, grammar)
+def _problem(grammar_vocab: GrammarVocabulary, grammar: str) -> str:
+    matcher = new_matcher(grammar_vocab, grammar)
     warnings = matcher.get_grammar_warnings()  # of constraints that would be ignored
     matcher.compute_bitmask()
     problem = error_of(matcher) or "; ".join(warnings)[:500]

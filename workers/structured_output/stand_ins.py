@@ -3,7 +3,7 @@
 import re
 from functools import cached_property
 
-from .vocabulary import Lexicon, Mask
+from .vocabulary import GrammarVocabulary, Mask
 
 Table = dict[int, list[int]]  # from a token to those that the matcher gets in its place
 
@@ -11,8 +11,8 @@ _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 
 
 class StandIns:
-    def __init__(self, lexicon: Lexicon) -> None:
-        self._lexicon = lexicon
+    def __init__(self, grammar_vocab: GrammarVocabulary) -> None:
+        self._grammar_vocab = grammar_vocab
 
     @cached_property
     def slashes(self) -> Table:
@@ -26,7 +26,7 @@ class StandIns:
 
     @cached_property
     def space_first(self) -> Mask:
-        return self._lexicon.mask_of(token for token, text in self._texts.items() if text.startswith(b" "))
+        return self._grammar_vocab.mask_of(token for token, text in self._texts.items() if text.startswith(b" "))
 
     @cached_property
     def without_space(self) -> Table:
@@ -34,8 +34,12 @@ class StandIns:
 
     @property
     def _texts(self) -> dict[int, bytes]:
-        lexicon = self._lexicon
-        return {token: text for token, text in enumerate(lexicon.token_bytes) if token not in lexicon.eos_token_ids}
+        grammar_vocab = self._grammar_vocab
+        return {
+            token: text
+            for token, text in enumerate(grammar_vocab.token_bytes)
+            if token not in grammar_vocab.eos_token_ids
+        }
 
     def _slashes(self, before: bytes) -> Table:
         texts = {}
@@ -50,8 +54,8 @@ class StandIns:
         """Leaves out a text that the vocabulary cannot spell."""
         table = {}
         for token, text in texts.items():
-            parts = self._lexicon.spell_greedily(text)
-            if b"".join(self._lexicon.token_bytes[part] for part in parts) == text:
+            parts = self._grammar_vocab.spell_greedily(text)
+            if b"".join(self._grammar_vocab.token_bytes[part] for part in parts) == text:
                 table[token] = parts
         return table
 

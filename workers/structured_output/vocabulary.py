@@ -31,7 +31,7 @@ def tokens_in(mask: Mask, most: int) -> list[int] | None:
     return (words[bits >> 5] * 32 + (bits & 31)).tolist() if len(bits) <= most else None
 
 
-class Lexicon:
+class GrammarVocabulary:
     """Grammars read the same bytes as the detokenizer, so what they accept is exactly what the client gets."""
 
     def __init__(self, folder: Path, token_bytes: list[bytes], eos_token_ids: Iterable[int]) -> None:
@@ -111,9 +111,9 @@ class Lexicon:
 class _Speller(SimpleNamespace):
     """What llguidance takes for a tokenizer."""
 
-    def __init__(self, lexicon: Lexicon, **attributes: Any) -> None:
+    def __init__(self, grammar_vocab: GrammarVocabulary, **attributes: Any) -> None:
         super().__init__(**attributes)
-        self._spell = lexicon.spell
+        self._spell = grammar_vocab.spell
 
     def __call__(self, text: bytes) -> list[int]:
         return self._spell(text)

@@ -4,7 +4,7 @@ import base64
 from typing import Literal
 
 from ....workers.core.errors import InvalidRequest
-from ....workers.core.input_processor import RequestRules
+from ....workers.core.input_processor import InputProcessor
 from ....workers.core.outputs import RequestUpdate
 from ....workers.core.params import SamplingParams, Side
 from ....workers.core.request import Adapter
@@ -18,7 +18,7 @@ from .served_model import ServedModel
 from .unsupported import IN_EMBEDDINGS
 
 
-class EmbeddingBody(Body):
+class EmbeddingRequest(Body):
     unsupported = IN_EMBEDDINGS
 
     input: Prompts
@@ -37,7 +37,7 @@ class EmbeddingBody(Body):
 
 class Embeddings:
     def __init__(
-        self, body: EmbeddingBody, model: ServedModel, rules: RequestRules, caller: Caller, adapter: Adapter | None
+        self, body: EmbeddingRequest, model: ServedModel, rules: InputProcessor, caller: Caller, adapter: Adapter | None
     ) -> None:
         self._body, self._model, self.requests = body, model, []
         params = SamplingParams(

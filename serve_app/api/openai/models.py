@@ -24,17 +24,17 @@ _UNLOAD_TIMEOUT_S = 600
 _UNLOAD_PERIOD_S = 0.1
 
 
-class UnloadBody(Body):
+class UnloadLoRAAdapterRequest(Body):
     lora_name: str = Field(max_length=MAX_NAME_LENGTH)
 
 
-class LoadBody(UnloadBody):
+class LoadLoRAAdapterRequest(UnloadLoRAAdapterRequest):
     unsupported = {"load_inplace": (False,)}  # noqa: RUF012
 
     lora_path: str = Field(max_length=4096)
 
 
-class Catalog:
+class ServedModels:
     def __init__(self, config: ServerConfig, model: ServedModel, registry: Registry, router: Router) -> None:
         self._config, self._model, self._registry, self._router = config, model, registry, router
 
@@ -63,7 +63,7 @@ class Catalog:
         await self.adapter_for(name)
         return self._card(name or self._model.names[0])
 
-    async def load_adapter(self, body: LoadBody, http: Request) -> str:
+    async def load_adapter(self, body: LoadLoRAAdapterRequest, http: Request) -> str:
         root, name = self._folder_to_load_from(http), body.lora_name
         if name in self._model.names:
             raise InvalidRequest("lora_name", "is a name of the model itself")
@@ -72,7 +72,7 @@ class Catalog:
             raise InvalidRequest("lora_name", f"{name!r} {refused}")
         return f"Success: LoRA adapter {name!r} added successfully."
 
-    async def unload_adapter(self, body: UnloadBody, http: Request) -> str:
+    async def unload_adapter(self, body: UnloadLoRAAdapterRequest, http: Request) -> str:
         """New requests are refused at once. It answers when the others have ended, so its files may then go."""
         self._folder_to_load_from(http)
         if await self._registry.remove(name := body.lora_name) is None:
@@ -99,6 +99,6 @@ class Catalog:
         try:
             if not (folder := (root / path).resolve()).is_relative_to(root.resolve()):
                 raise AdapterError("must lie inside --lora-dir")
-            return describe_adapter(name, folder, self._model.architecture, self._config.engine.max_lora_rank)
+            return describe_adapter(name, folder, self._model.model_config, self._config.engine.max_lora_rank)
         except (AdapterError, OSError, ValueError, RuntimeError) as error:
             raise InvalidRequest("lora_path", str(error)) from None

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from ....workers.core.outputs import PromptScores, TokenLogprobs
 from ...generation.scores import finite_logprob, loss_of
 from .formats import Json
-from .schemas import GenerationBody
+from .schemas import BaseCompletionRequest
 from .served_model import ServedModel
 
 
-def describe_scores(body: GenerationBody, prompt: Sequence[int], scores: PromptScores, model: ServedModel) -> Json:
+def describe_scores(
+    body: BaseCompletionRequest, prompt: Sequence[int], scores: PromptScores, model: ServedModel
+) -> Json:
     fields: Json = {}
     if body.prompt_logprobs is not None:
         scored = zip(prompt[1:], scores.logprobs, strict=True)

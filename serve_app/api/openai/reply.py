@@ -15,8 +15,8 @@ from ..errors import ApiError
 from .formats import ChoiceFormat, Json
 from .message import MessageParts
 from .prompt_scores import describe_scores
-from .schemas import GenerationBody
-from .served_model import Order, ServedModel
+from .schemas import BaseCompletionRequest
+from .served_model import PreparedCall, ServedModel
 
 
 class _Choice:
@@ -29,7 +29,9 @@ class _Choice:
 
 
 class Reply:
-    def __init__(self, body: GenerationBody, order: Order, model: ServedModel, shape: type[ChoiceFormat]) -> None:
+    def __init__(
+        self, body: BaseCompletionRequest, order: PreparedCall, model: ServedModel, shape: type[ChoiceFormat]
+    ) -> None:
         self.requests, self.streamed = order.requests, body.stream
         self._body, self._model, self._shape, self._unfinished = body, model, shape, len(order.requests)
         self._counts_reasoning = model.reasoning is not None

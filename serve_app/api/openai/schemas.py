@@ -75,7 +75,7 @@ class ResponseFormat(Body):
         return {"json_object": True}
 
 
-class GenerationBody(Body):
+class BaseCompletionRequest(Body):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -213,7 +213,7 @@ class GenerationBody(Body):
         return self.prompt_logprobs, "prompt_logprobs"
 
     def sampling_params(self, **own: Any) -> SamplingParams:
-        shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
+        shared = BaseCompletionRequest.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
         translated: dict[str, Any] = {
             "max_tokens": self._max_tokens(),
             "prediction": self.prediction.text if self.prediction else None,
@@ -245,7 +245,7 @@ class GenerationBody(Body):
         return {"num_beams": self.n, "temperature": 0}  # a search with one beam is greedy
 
 
-class ChatBody(GenerationBody, Conversation):
+class ChatCompletionRequest(BaseCompletionRequest, Conversation):
     unsupported = IN_CHAT
 
     logprobs: bool = False
@@ -259,7 +259,7 @@ class ChatBody(GenerationBody, Conversation):
         return super().sampling_params(logprobs=self.top_logprobs if self.logprobs else None)
 
 
-class CompletionBody(GenerationBody):
+class CompletionRequest(BaseCompletionRequest):
     unsupported = IN_COMPLETIONS
 
     prompt: Prompts
@@ -283,7 +283,7 @@ class CompletionBody(GenerationBody):
         return super()._max_tokens() or default
 
 
-class TokenizeBody(Conversation):
+class TokenizeRequest(Conversation):
     unsupported = IN_TOKENIZE
 
     task_id: TaskId | None = None
@@ -302,6 +302,6 @@ class TokenizeBody(Conversation):
         return self
 
 
-class DetokenizeBody(Body):
+class DetokenizeRequest(Body):
     model: str | None = None
     tokens: TokenIds

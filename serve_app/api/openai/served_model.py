@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ....workers.checkpoint.checkpoint import Checkpoint
-from ....workers.checkpoint.model_config import Architecture
+from ....workers.checkpoint.model_config import ModelConfig
 from ....workers.checkpoint.vocabulary import Vocabulary, vocabulary_digest
 from ....workers.core.errors import InvalidRequest
-from ....workers.core.input_processor import RequestRules
+from ....workers.core.input_processor import InputProcessor
 from ....workers.core.request import Adapter, Image, Request, Thinking
 from ...generation.pooling import Pooling, read_pooling
 from ...images.placing import ImagePlacer
@@ -19,14 +19,14 @@ from ...text.offsets import TextOffsets
 from ...text.reasoning import ReasoningParser, require_parser_for_budget
 from ...text.spelling import spelling_for
 from ...text.tokenizer import Tokenizer
-from ...text.tools.calls import CallFormat
+from ...text.tools.calls import ToolParser
 from ...text.tools.parsers import TOOL_CALL_PARSERS
 from ...text.truncation import Truncation, truncation_for
 from .. import limits
 from ..auth import Caller, require_priority
 from ..errors import ApiError
 from .conversation import Conversation
-from .schemas import ChatBody, CompletionBody, TaskId
+from .schemas import ChatCompletionRequest, CompletionRequest, TaskId
 from .tool_use import ToolUse, plan_tool_use
 
 
@@ -40,7 +40,7 @@ class Echo:
 
 
 @dataclass(frozen=True)
-class Order:
+class PreparedCall:
     """What a body comes to."""
 
     requests: list[Request]  # one for each choice, in the order of their indices
@@ -55,9 +55,9 @@ class ServedModel:
     token_table: Vocabulary
     grammars: GrammarChecker
     reasoning: ReasoningParser | None
-    call_format: CallFormat | None
+    call_format: ToolParser | None
     tasks: Mapping[str, str]
-    architecture: Architecture
+    model_config: ModelConfig
     images: ImagePlacer
     pooling: Pooling
     created: int = field(default_factory=lambda: int(time.time()))
@@ -75,7 +75,7 @@ class ServedModel:
             ReasoningParser(parser, tokenizer, token_bytes) if parser else None,
             TOOL_CALL_PARSERS.get(config.tool_call_parser or ""),
             config.tasks,
-            checkpoint.architecture,
+            checkpoint.model_config,
             ImagePlacer(checkpoint, tokenizer),
             read_pooling(checkpoint, config.engine.pooling),
         )
@@ -125,12 +125,12 @@ class ServedModel:
 
     def order_for(
         self,
-        body: ChatBody | CompletionBody,
-        rules: RequestRules,
+        body: ChatCompletionRequest | CompletionRequest,
+        rules: InputProcessor,
         caller: Caller,
         adapter: Adapter | None,
         files: Sequence[bytes],
-    ) -> Order:
+    ) -> PreparedCall:
         params = body.sampling_params()
         if self.reasoning is None:
             require_parser_for_budget(params.thinking_token_budget, body.budget_field)
@@ -138,7 +138,7 @@ class ServedModel:
         truncation = truncation_for(params, rules, default_side="left")
         prediction = tuple(self.tokenizer.encode(params.prediction or "", "prediction", add_special_tokens=False))
         encoded: Iterable[list[int]]
-        if isinstance(body, ChatBody):
+        if isinstance(body, ChatCompletionRequest):
             limits.check_images(files, params.n)
             tokens, images = self.encode_conversation(body, body.task_id, files, truncation)
             prompt_field = "messages"
@@ -157,14 +157,14 @@ class ServedModel:
             lengths.append(len(prompt))
             limits.check_tokens(lengths, len(prediction), params, prompt_field)
             _require_room(len(prompt), body, rules, prompt_field)
-        limits.check_scores(lengths, params, body.prompt_top()[1], rules.vocab_size, self.architecture.hidden_size)
+        limits.check_scores(lengths, params, body.prompt_top()[1], rules.vocab_size, self.model_config.hidden_size)
 
         tool_use, grammar = None, grammar_for(*body.structure())
-        if isinstance(body, ChatBody):
+        if isinstance(body, ChatCompletionRequest):
             tool_use, grammar = plan_tool_use(body, self.call_format, grammar)
         limits.check_grammar(grammar, params.n * len(prompts))
         lark, requests = self.grammars.checked(grammar, (caller.tenant, params.cache_salt)), []
-        new_turn = isinstance(body, ChatBody) and not body.continue_final_message
+        new_turn = isinstance(body, ChatCompletionRequest) and not body.continue_final_message
         spelling = spelling_for(params, self.token_table, new_turn)
         for prompt in prompts:
             thinking = self._thinking(prompt, body, rules)
@@ -181,10 +181,10 @@ class ServedModel:
             )
         if body.return_token_sources:
             requests = [replace(request, reports_sources=True) for request in requests]
-        if isinstance(body, CompletionBody) and body.echo:
+        if isinstance(body, CompletionRequest) and body.echo:
             echoes = [self._echo(*pair, body, truncation) for pair in zip(body.prompts, prompts, strict=True)]
-            return Order(requests, None, echoes)
-        return Order(requests, tool_use, [])
+            return PreparedCall(requests, None, echoes)
+        return PreparedCall(requests, tool_use, [])
 
     def bytes_of(self, token: int) -> bytes:
         """As logprobs show it: a special token is spelt out."""
@@ -206,18 +206,20 @@ class ServedModel:
             raise InvalidRequest("task_id", f"{task_id!r:.200} is not one of this server's --system-prompts")
         return self.tasks[str(task_id)]
 
-    def _thinking(self, prompt: list[int], body: ChatBody | CompletionBody, rules: RequestRules) -> Thinking | None:
+    def _thinking(
+        self, prompt: list[int], body: ChatCompletionRequest | CompletionRequest, rules: InputProcessor
+    ) -> Thinking | None:
         if self.reasoning is None:
             return None
         budget = body.thinking_budget
-        if isinstance(body, CompletionBody):
+        if isinstance(body, CompletionRequest):
             return self.reasoning.for_continuation(rules.checked_ids("prompt", prompt), budget)
         if body.continue_final_message:
             return self.reasoning.for_prefill(prompt, last_text(body.messages[-1].for_template()), budget)
         return self.reasoning.for_new_turn(prompt, budget)
 
     def _echo(
-        self, prompt: str | list[int], tokens: list[int], body: CompletionBody, truncation: Truncation | None
+        self, prompt: str | list[int], tokens: list[int], body: CompletionRequest, truncation: Truncation | None
     ) -> Echo:
         may_be_cut = truncation and len(tokens) == truncation.max_tokens
         # As it was sent, if all of it is there: its tokens may add a BOS or a space, or be normalized.
@@ -228,7 +230,9 @@ class ServedModel:
         return Echo(b"".join(spellings).decode(errors="replace"), tokens, list(map(TextOffsets().add, spellings)))
 
 
-def _require_room(length: int, body: ChatBody | CompletionBody, rules: RequestRules, prompt_field: str) -> None:
+def _require_room(
+    length: int, body: ChatCompletionRequest | CompletionRequest, rules: InputProcessor, prompt_field: str
+) -> None:
     wanted = getattr(body, body.max_tokens_field)
     if length + (wanted or 1) > rules.max_length:
         name = prompt_field if length >= rules.max_length else body.max_tokens_field

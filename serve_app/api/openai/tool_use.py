@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from ....workers.core.errors import InvalidRequest
 from ...text.grammars import Grammar
-from ...text.tools.calls import CallFormat, Tools
+from ...text.tools.calls import ToolParser, Tools
 from ...text.tools.forcing import answer_or_calls, forced_calls, text_and_hermes_calls
 from ...text.tools.hermes import HERMES
 from ...text.tools.splitter import CallSplitter
 from .conversation import NamedToolChoice
-from .schemas import ChatBody
+from .schemas import ChatCompletionRequest
 
 
 @dataclass(frozen=True)
 class ToolUse:
-    call_format: CallFormat
+    call_format: ToolParser
     tools: Tools
     several: bool
 
@@ -23,7 +23,7 @@ class ToolUse:
 
 
 def plan_tool_use(
-    body: ChatBody, own_format: CallFormat | None, answer: Grammar | None
+    body: ChatCompletionRequest, own_format: ToolParser | None, answer: Grammar | None
 ) -> tuple[ToolUse | None, Grammar | None]:
     """`answer` is the grammar that the request gives its content. The one returned is for the whole reply."""
     choice, several = body.tool_choice, body.parallel_tool_calls

@@ -26,9 +26,17 @@ from .shapes import Output, bench_engine_shape, require_folder_of
 
 Round = tuple[str, Load, list[workloads.Prompt]]
 _FIXED_FOR_SHAPES = (
-    "dataset", "workload", "num_prompts", "concurrency", "max_tokens", "temperature", "extra_body",
-    "compare_speculation", "speculative_config", "deterministic",
-)  # fmt: skip
+    "dataset",
+    "workload",
+    "num_prompts",
+    "concurrency",
+    "max_tokens",
+    "temperature",
+    "extra_body",
+    "compare_speculation",
+    "speculative_config",
+    "deterministic",
+)
 Datasets = Annotated[list[Path] | None, typer.Option(help="JSONL prompts. Default: built-in ones.")]
 Workload = Annotated[
     str | None, typer.Option(help="Reported apart: any of chat,maths,summary,edit, or a dataset's categories.")

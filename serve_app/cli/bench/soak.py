@@ -17,7 +17,7 @@ import aiohttp
 import psutil
 import typer
 
-from ....benchmarks.soak.traffic import Outcome, Refused, Soak, SoakPlan
+from ....benchmarks.soak.traffic import Refused, Soak, SoakOutcome, SoakPlan
 from ....parallel.ports import free_port
 from ....workers.core.errors import CommandError
 from ...console.terminal import printable, say, stage
@@ -66,7 +66,7 @@ def bench_soak(
         raise CommandError(f"{outcome.fault_count} fault(s)")
 
 
-async def _soak(url: str, plan: SoakPlan, server: psutil.Process) -> tuple[Outcome, list[dict[str, int]]]:
+async def _soak(url: str, plan: SoakPlan, server: psutil.Process) -> tuple[SoakOutcome, list[dict[str, int]]]:
     def kill(replica: dict[str, Any]) -> None:
         """In turn a rank, and a replica's own actor, which takes its ranks with it."""
         family = server.children(recursive=True)
@@ -86,7 +86,7 @@ async def _soak(url: str, plan: SoakPlan, server: psutil.Process) -> tuple[Outco
     return await soak.run(lambda: watchers.append(asyncio.create_task(watch()))), memory
 
 
-def _summary(outcome: Outcome) -> str:
+def _summary(outcome: SoakOutcome) -> str:
     return f"{outcome.sent.total()} requests, {outcome.kills} kills, {outcome.fault_count} faults"
 
 

@@ -14,7 +14,7 @@ from ...settings.options import read_options
 from ..bench.shapes import Device
 
 if TYPE_CHECKING:
-    from ....kernels.checks.findings import Finding
+    from ....kernels.checks.findings import CheckResult
 
 _SHAPE_HELP = f"Check the kernels of one of {', '.join(SHAPES)}. Default: the first on a GPU, tiny on a CPU."
 
@@ -47,10 +47,10 @@ def doctor(
     print("", *measure_ceilings(found), sep="\n")
 
 
-def _findings(shape: ModelShape, config: EngineConfig) -> Iterator["Finding"]:
+def _findings(shape: ModelShape, config: EngineConfig) -> Iterator["CheckResult"]:
     from ....benchmarks.back_ends import back_end, kernel_shape
     from ....benchmarks.stepping import start
-    from ....kernels.checks.findings import Finding, check_kernels, one_line
+    from ....kernels.checks.findings import CheckResult, check_kernels, one_line
     from ....workers.engine.startup import pick_device
     from .two_ranks import check_collectives
 
@@ -64,5 +64,5 @@ def _findings(shape: ModelShape, config: EngineConfig) -> Iterator["Finding"]:
             reported = {finding.name for finding in kernels}
             yield from (finding for finding in engine.findings if finding.name not in reported or not finding.ok)
         except Exception as error:
-            yield Finding("starting an engine", False, one_line(error))
+            yield CheckResult("starting an engine", False, one_line(error))
     yield check_collectives(device)

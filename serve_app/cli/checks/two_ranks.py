@@ -11,17 +11,17 @@ from tempfile import TemporaryFile
 import torch
 
 from .... import __file__ as _package_file
-from ....kernels.checks.findings import Finding
+from ....kernels.checks.findings import CheckResult
 from ....parallel.group import Group
-from ....parallel.heartbeat import Pulse
-from ....parallel.layout import Layout
+from ....parallel.heartbeat import Heartbeat
+from ....parallel.layout import ParallelConfig
 from ....parallel.rendezvous import Member, Rendezvous, join
 
 _LOOPBACK = "127.0.0.1"
 _PATIENCE_SECONDS = 120
 
 
-def check_collectives(device: torch.device) -> Finding:
+def check_collectives(device: torch.device) -> CheckResult:
     on_gpus = device.type == "cuda" and torch.cuda.device_count() > 1
     name = f"collectives of two {'GPU' if on_gpus else 'CPU'} ranks"
     address = Rendezvous(_LOOPBACK, one_machine=True).address
@@ -40,11 +40,11 @@ def check_collectives(device: torch.device) -> Finding:
                 if code:
                     log.seek(0)
                     last_words = log.read().strip().rpartition("\n")[2] or f"it ended with the code {code}"
-                    return Finding(name, False, f"rank {rank}: {last_words}")
+                    return CheckResult(name, False, f"rank {rank}: {last_words}")
             if time.monotonic() > deadline:
-                return Finding(name, False, f"they did not finish in {_PATIENCE_SECONDS} s")
+                return CheckResult(name, False, f"they did not finish in {_PATIENCE_SECONDS} s")
             time.sleep(0.05)
-    return Finding(name, True, "give the known results")
+    return CheckResult(name, True, "give the known results")
 
 
 def wrong_collectives(pair: Group, device: torch.device) -> list[str]:
@@ -64,7 +64,7 @@ def wrong_collectives(pair: Group, device: torch.device) -> list[str]:
 def _run_rank(address: str, rank: int, device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    mesh = join(address, Layout(tp=2), Member(rank, _LOOPBACK, "here", device), Pulse())
+    mesh = join(address, ParallelConfig(tp=2), Member(rank, _LOOPBACK, "here", device), Heartbeat())
     wrong = wrong_collectives(mesh.tp, device)
     mesh.world.share(0, "farewells")  # neither leaves while the other still reads
     if wrong:

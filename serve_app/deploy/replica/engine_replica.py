@@ -16,11 +16,11 @@ from ray.serve.exceptions import DeploymentUnavailableError
 
 from ....workers.core.config import EngineConfig
 from ....workers.core.outputs import EngineStats
-from ....workers.rank.protocol import ReplicaCard
+from ....workers.rank.protocol import ReplicaInfo
 from ..embedded_ray import keep_replica_on_loopback
 from ..scaling import PRESSURE, pressure_of, target_requests
 from .logs import SERVE_LOG, log_to_stderr
-from .placement import Demand, reserve
+from .placement import ResourceRequest, reserve
 from .rank_group import RankGroup
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _HANDOVER_S = 5  # for Ray to give freed devices to the replica that waits for t
 @dataclass(frozen=True)
 class ReplicaSettings:
     engine: EngineConfig
-    demand: Demand
+    resources: ResourceRequest
     placement_timeout: float
     stall_timeout: float
     drain_timeout: float
@@ -46,7 +46,7 @@ class Holding:
 
     replica_id: str
     code_version: str | None
-    demand: Demand
+    resources: ResourceRequest
 
 
 async def ask_all(handle: Any, method: str, *arguments: object) -> list[Any]:
@@ -71,21 +71,21 @@ class EngineReplica:
         self._settings = settings
         self._context = serve.get_replica_context()
         self._stats: dict[int, EngineStats] = {}
-        placement = await reserve(settings.demand, settings.placement_timeout, on_wait=self._borrow_devices)
+        placement = await reserve(settings.resources, settings.placement_timeout, on_wait=self._borrow_devices)
         await self._start_ranks(placement)
 
     async def _start_ranks(self, placement: Any) -> None:
         settings = self._settings
-        ranks = RankGroup(settings.engine, settings.demand, placement, settings.stall_timeout)
+        ranks = RankGroup(settings.engine, settings.resources, placement, settings.stall_timeout)
         await ranks.start()
         self._ranks = ranks
         SERVE_LOG.info(ranks.summary)
 
-    async def card(self) -> ReplicaCard | None:
+    async def card(self) -> ReplicaInfo | None:
         if self._ranks is None or self._ranks.failure:
             return None
         name = self._context.replica_id.unique_id
-        return ReplicaCard(name, self._settings.engine.role, self._ranks.sites, self._ranks.endpoints)
+        return ReplicaInfo(name, self._settings.engine.role, self._ranks.sites, self._ranks.endpoints)
 
     async def summary(self) -> str | None:
         return self._ranks.summary if self._ranks else None
@@ -94,13 +94,15 @@ class EngineReplica:
         return self._settings.args_digest
 
     async def holding(self) -> Holding:
-        return Holding(self._context.replica_id.unique_id, self._context.code_version, self._settings.demand)
+        return Holding(self._context.replica_id.unique_id, self._context.code_version, self._settings.resources)
 
     async def _borrow_devices(self) -> None:
         """From a replica of an earlier version, if that would be enough."""
         siblings = serve.get_deployment_handle(self._context.deployment, self._context.app_name)
         for held in await ask_all(siblings, "holding"):
-            if held.code_version != self._context.code_version and self._settings.demand.fits_instead_of(held.demand):
+            if held.code_version != self._context.code_version and self._settings.resources.fits_instead_of(
+                held.resources
+            ):
                 await ask_all(siblings, "lend_devices", held.replica_id)
                 return
 
@@ -116,7 +118,7 @@ class EngineReplica:
                 await earlier
         await self._stop_ranks()
         await asyncio.sleep(_HANDOVER_S)
-        await self._start_ranks(await reserve(self._settings.demand, timeout=None))
+        await self._start_ranks(await reserve(self._settings.resources, timeout=None))
 
     async def _stop_ranks(self) -> None:
         ranks = self._ranks
@@ -131,8 +133,8 @@ class EngineReplica:
         if self._ranks is None or self._ranks.failure:
             return {}
         engine = self._settings.engine
-        seats = self._ranks.endpoints[0].rules.max_num_seqs
-        requests = target_requests(engine.role, seats, self._settings.target_ongoing_requests)
+        num_seqs = self._ranks.endpoints[0].rules.max_num_seqs
+        requests = target_requests(engine.role, num_seqs, self._settings.target_ongoing_requests)
         earlier = self._stats
         self._stats = dict(enumerate(await self._ranks.stats()))
         each = [pressure_of(now, earlier.get(rank), requests, engine.block_size) for rank, now in self._stats.items()]

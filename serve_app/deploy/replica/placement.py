@@ -26,13 +26,13 @@ def cluster_gpus() -> int:
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceRequest:
     ranks: int
     cpus: int  # for each rank
     gpus: int
 
     @classmethod
-    def of(cls, config: EngineConfig) -> "Demand":
+    def of(cls, config: EngineConfig) -> "ResourceRequest":
         gpus = int(config.device == "cuda" or (config.device == "auto" and cluster_gpus() > 0))
         return cls(config.layout.ranks, 1 if gpus else config.cpu_threads or 1, gpus)
 
@@ -44,7 +44,7 @@ class Demand:
     def bundle(self) -> dict[str, float]:
         return {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
 
-    def fits_instead_of(self, other: "Demand") -> bool:
+    def fits_instead_of(self, other: "ResourceRequest") -> bool:
         """By the cluster's totals, whatever nodes they are on."""
         free = ray.available_resources()
         freed = {name: each * other.ranks for name, each in other.bundle.items()}
@@ -61,13 +61,13 @@ class Demand:
 
 
 async def reserve(
-    demand: Demand, timeout: float | None, on_wait: Callable[[], Awaitable[None]] | None = None
+    resources: ResourceRequest, timeout: float | None, on_wait: Callable[[], Awaitable[None]] | None = None
 ) -> PlacementGroup:
     """It waits, since an autoscaler adds nodes for a group that is pending. The group goes with its creator.
 
     `on_wait` is called once, if the devices are not free.
     """
-    group = placement_group([demand.bundle] * demand.ranks, "PACK")
+    group = placement_group([resources.bundle] * resources.ranks, "PACK")
     start = time.monotonic()
     has_warned = False
     try:
@@ -79,9 +79,9 @@ async def reserve(
             if timeout is None:
                 continue
             if waited >= timeout:
-                raise StartupError(f"{demand.shortfall()}; gave up after the placement_timeout of {timeout:g} s")
+                raise StartupError(f"{resources.shortfall()}; gave up after the placement_timeout of {timeout:g} s")
             if waited >= _NOTICE_AFTER_S and not has_warned:
-                logger.warning("%s; waiting up to %g s for more nodes", demand.shortfall(), timeout)
+                logger.warning("%s; waiting up to %g s for more nodes", resources.shortfall(), timeout)
                 has_warned = True
     except BaseException:
         remove_placement_group(group)

@@ -16,10 +16,10 @@ from ....workers.core.config import EngineConfig
 from ....workers.core.errors import StartupError
 from ....workers.core.outputs import EngineStats
 from ....workers.rank.actor import CONCURRENCY_GROUPS, RUNTIME_ENV, RankActor
-from ....workers.rank.protocol import Endpoint, RankSite
+from ....workers.rank.protocol import Endpoint, RankInfo
 from ....workers.rank.ray_transport import NAMESPACE
 from ....workers.rank.watchdog import Watchdog
-from .placement import Demand
+from .placement import ResourceRequest
 
 logger = logging.getLogger(__name__)
 
@@ -30,15 +30,17 @@ _DRAIN_PERIOD_S = 0.5
 
 
 class RankGroup:
-    def __init__(self, config: EngineConfig, demand: Demand, placement: PlacementGroup, stall_timeout: float) -> None:
+    def __init__(
+        self, config: EngineConfig, resources: ResourceRequest, placement: PlacementGroup, stall_timeout: float
+    ) -> None:
         self.failure: str | None = None
         self.summary = ""
-        self.sites: list[RankSite] = []
+        self.sites: list[RankInfo] = []
         self.endpoints: list[Endpoint] = []
         self._config, self._placement, self._stall_timeout = config, placement, stall_timeout
         self._period = min(_LONGEST_PERIOD_S, stall_timeout / 5)
         self._now = 0.0  # counts the watch's own turns, so that a pause of this process is not laid to the ranks
-        self._watchdog = Watchdog(demand.ranks, self._now)
+        self._watchdog = Watchdog(resources.ranks, self._now)
         self._running: asyncio.Task[None] | None = None
         self._questions: dict[int, asyncio.Task[None]] = {}
         rank_class: Any = ray.remote(concurrency_groups=CONCURRENCY_GROUPS)(RankActor)  # type: ignore[call-overload]
@@ -46,12 +48,12 @@ class RankGroup:
             rank_class.options(
                 name=name,
                 namespace=NAMESPACE,
-                num_cpus=demand.cpus,
-                num_gpus=demand.gpus,
-                runtime_env=RUNTIME_ENV if demand.gpus else None,
+                num_cpus=resources.cpus,
+                num_gpus=resources.gpus,
+                runtime_env=RUNTIME_ENV if resources.gpus else None,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(placement, bundle),
             ).remote(name)
-            for bundle, name in enumerate(f"rank-{secrets.token_hex(8)}" for _ in range(demand.ranks))
+            for bundle, name in enumerate(f"rank-{secrets.token_hex(8)}" for _ in range(resources.ranks))
         ]
 
     async def start(self) -> None:
@@ -99,7 +101,7 @@ class RankGroup:
 
     async def _number_ranks(self) -> None:
         """Bundles are in no order. Ranks go node by node, the fullest first, so that few TP groups span two."""
-        sites: list[RankSite] = await asyncio.gather(*(actor.locate.remote() for actor in self._actors))
+        sites: list[RankInfo] = await asyncio.gather(*(actor.locate.remote() for actor in self._actors))
         crowd = Counter(site.node_id for site in sites)
         keys = [(-crowd[site.node_id], site.node_id, site.gpu or 0) for site in sites]
         order = sorted(range(len(sites)), key=keys.__getitem__)
@@ -133,8 +135,8 @@ class RankGroup:
     def _ask_everyone(self) -> None:
         async def ask(rank: int) -> None:
             with contextlib.suppress(ray.exceptions.RayError):
-                vitals = await self._actors[rank].vitals.remote()
-                self._watchdog.hear(rank, vitals, self._now)
+                health = await self._actors[rank].health.remote()
+                self._watchdog.hear(rank, health, self._now)
 
         for rank in range(len(self._actors)):
             if rank not in self._questions or self._questions[rank].done():

@@ -16,7 +16,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class CallFormat:
+class ToolParser:
     """Calls stand between `opener` and `closer`. With neither, they are the whole reply."""
 
     parse: Callable[[str, Tools], list[Call]]  # raises ValueError if the text is not, or not yet, a call

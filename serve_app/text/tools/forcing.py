@@ -7,21 +7,21 @@ import json
 from functools import partial
 
 from ..grammars import JSON_WHITESPACE, json_rule
-from .calls import DECODER, Call, CallFormat, Tools, call_from_json, make_call
+from .calls import DECODER, Call, ToolParser, Tools, call_from_json, make_call
 from .hermes import HERMES
 
 _ANY_TEXT = "TEXT: /(?s:.*)/"
 
 
-def forced_calls(tools: Tools, own_format: CallFormat | None, several: bool) -> tuple[str, CallFormat]:
+def forced_calls(tools: Tools, own_format: ToolParser | None, several: bool) -> tuple[str, ToolParser]:
     """A Lark grammar for at least one call and nothing else, and the format to read the reply in."""
     if own_format is HERMES:
         return _hermes("calls", tools, several), HERMES
     if len(tools) == 1 and not several:
         [name] = tools
-        return f"start: {_arguments(tools, name)}", CallFormat(partial(_parse_arguments, name), first_characters="{")
+        return f"start: {_arguments(tools, name)}", ToolParser(partial(_parse_arguments, name), first_characters="{")
     start = 'start: "[" WS? call' + ' ("," WS? call)*' * several + ' WS? "]"'
-    return f"{start}\n{_call_rules(tools)}", CallFormat(_parse_list, first_characters="[")
+    return f"{start}\n{_call_rules(tools)}", ToolParser(_parse_list, first_characters="[")
 
 
 def text_and_hermes_calls(tools: Tools) -> str:
@@ -30,7 +30,7 @@ def text_and_hermes_calls(tools: Tools) -> str:
     return f"{start}\n{_ANY_TEXT}\n{_call_rules(tools)}"
 
 
-def answer_or_calls(answer_rule: str, tools: Tools, own_format: CallFormat, several: bool) -> str:
+def answer_or_calls(answer_rule: str, tools: Tools, own_format: ToolParser, several: bool) -> str:
     """A reply that either follows the rule or calls tools, in a format that has an opener."""
     if own_format is HERMES:
         return f"{_hermes('answer | calls', tools, several)}\nanswer: {answer_rule}"

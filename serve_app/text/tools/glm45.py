@@ -2,7 +2,7 @@
 
 import re
 
-from .calls import Call, CallFormat, Tools
+from .calls import Call, ToolParser, Tools
 from .typed import typed_call
 
 # A value may hold its own closing tag, unless another key or the end follows that.
@@ -23,4 +23,4 @@ def _parse(text: str, tools: Tools) -> list[Call]:
     return [typed_call(name.strip(), arguments, tools)]
 
 
-GLM45 = CallFormat(_parse, "<tool_call>", "</tool_call>")
+GLM45 = ToolParser(_parse, "<tool_call>", "</tool_call>")

@@ -1,6 +1,6 @@
 """Llama 3: the whole reply is {"name": ..., "parameters": {...}}, or several with semicolons between them."""
 
-from .calls import DECODER, Call, CallFormat, Tools, call_from_json
+from .calls import DECODER, Call, ToolParser, Tools, call_from_json
 
 
 def _parse(text: str, tools: Tools) -> list[Call]:
@@ -12,4 +12,4 @@ def _parse(text: str, tools: Tools) -> list[Call]:
     return calls
 
 
-LLAMA3_JSON = CallFormat(_parse, first_characters="{")  # <|python_tag|> is a special token, and adds no text
+LLAMA3_JSON = ToolParser(_parse, first_characters="{")  # <|python_tag|> is a special token, and adds no text

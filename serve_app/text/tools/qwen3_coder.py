@@ -2,7 +2,7 @@
 
 import re
 
-from .calls import Call, CallFormat, Tools
+from .calls import Call, ToolParser, Tools
 from .typed import typed_call
 
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
@@ -22,4 +22,4 @@ def _parse(text: str, tools: Tools) -> list[Call]:
     return [typed_call(function[1], arguments, tools)]
 
 
-QWEN3_CODER = CallFormat(_parse, "<tool_call>", "</tool_call>")
+QWEN3_CODER = ToolParser(_parse, "<tool_call>", "</tool_call>")

@@ -1,6 +1,6 @@
 """Takes the tool calls out of one reply's text as it comes."""
 
-from .calls import Call, CallFormat, Tools
+from .calls import Call, ToolParser, Tools
 
 _MOST_CLOSERS = 16  # tried for one call, whose arguments may hold the closing tag
 
@@ -11,7 +11,7 @@ class CallSplitter:
     Only the white space next to a call is dropped. How the text is cut into pieces changes nothing.
     """
 
-    def __init__(self, call_format: CallFormat, tools: Tools, several: bool) -> None:
+    def __init__(self, call_format: ToolParser, tools: Tools, several: bool) -> None:
         self._format, self._tools, self._several = call_format, tools, several
         self._held = ""
         self._searched = self._closers = 0  # how far the held call has been searched for its end, and the ends tried

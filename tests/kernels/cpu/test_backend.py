@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from outrider.kernels.cpu.backend import NumbaOps
-from outrider.kernels.interface import NO_TOKEN, HeadNorms, KVShape
+from outrider.kernels.interface import NO_TOKEN, KVShape, QKNorm
 from outrider.kernels.reference import ReferenceOps
 from tests.kernels.scenes import (
     Piece,
@@ -100,7 +100,7 @@ groups, windows, seeds = st.sampled_from([1, 3, 7]), st.sampled_from([0, 0, 1, 5
 @given(shapes, groups, windows, st.booleans(), st.sampled_from([None, None, 2, 6]), seeds)
 def test_attention_matches_the_reference(shape, group, window, normed, rotary_dim, seed):
     torch.manual_seed(seed)
-    norms = HeadNorms(torch.rand(shape.head_dim), torch.rand(shape.head_dim), 1e-6) if normed else None
+    norms = QKNorm(torch.rand(shape.head_dim), torch.rand(shape.head_dim), 1e-6) if normed else None
     mine, theirs = (Attention(ops, shape, window, norms, rotary_dim) for ops in (ours, reference))
     first = [Piece(0, 0, 90), Piece(2, 0, 1 + seed % 40)]
     second = [Piece(2, 1 + seed % 40, 1, random_parents(seed % 64, seed)), Piece(1, 0, 5, (0, 0, 1)), Piece(0, 90, 1)]
@@ -192,7 +192,7 @@ def test_padding_changes_no_bit_of_the_real_rows_and_stays_in_its_block(window, 
         row_starts=ints([0, 0, 12, 12, 12, 17, 17, 17 + padding, 17 + padding]),
         kv_starts=ints([0] * 8),
         tree_starts=ints([0, 9, 0, 0, 5, 0, padding, 0]),
-        seats=ints([2, 0, 2, 2, 1, 2, 2, 2]),
+        req_indices=ints([2, 0, 2, 2, 1, 2, 2, 2]),
         block_tables=attend.tables,
         first_keys=None if first_key is None else ints([0] * 8),
     )

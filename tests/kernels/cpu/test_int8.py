@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from outrider.kernels.cpu.backend import NumbaOps
-from outrider.kernels.quantizing import quantize, widen
+from outrider.kernels.quantizing import dequantize, quantize
 from outrider.kernels.reference import ReferenceOps
 from tests.kernels.scenes import ints, random_choices, random_experts
 
@@ -29,7 +29,7 @@ def test_rounding_is_to_the_nearest_whatever_a_row_s_size(stored, group):
     before, rounded = weight.clone(), quantize(weight, stored, torch.float32, group)
     steps = rounded.scales.repeat_interleave(rounded.group, 1)[:, :1000]
     bound = steps * 0.5001 if stored == torch.int8 else torch.maximum(weight.abs() / 16, steps / 1000)
-    assert ((widen(rounded, torch.float32) - weight).abs() <= bound).all()
+    assert ((dequantize(rounded, torch.float32) - weight).abs() <= bound).all()
     assert rounded.values.float().abs().amax(1).unique().tolist() == [0, 127 if stored == torch.int8 else 448]
     assert torch.equal(weight, before)
 

@@ -29,10 +29,10 @@ from outrider.kernels.interface import (
     Candidates,
     Experts,
     Frontier,
-    HeadNorms,
     KVShape,
-    LowRanks,
+    LoRAStack,
     Matrix,
+    QKNorm,
     Routing,
     Scales,
 )
@@ -86,8 +86,8 @@ LATER_STEPS = [
     [Piece(0, 0, 1)],
     [Piece(0, 30_000, 1)],
     [Piece(0, 0, 512)],
-    [Piece(seat, 4095, 1, random_parents(15, seed=seat)) for seat in range(16)],
-    [*(Piece(seat, 100, 1) for seat in range(255)), Piece(255, 0, 4000)],
+    [Piece(req_index, 4095, 1, random_parents(15, seed=req_index)) for req_index in range(16)],
+    [*(Piece(req_index, 100, 1) for req_index in range(255)), Piece(255, 0, 4000)],
 ]
 
 
@@ -167,9 +167,9 @@ def launch_step(ops, pieces, shift=0, layer=0, window=0, model=LLAMA_8B):
         ops.add_rms_norm(activations(rows, model.hidden), update, torch.empty(model.hidden), 1e-5)
     qkv = activations(rows, (model.query_heads + 2 * model.kv_heads) * KV_SHAPE.head_dim)
     table = torch.empty(4, 3, dtype=torch.int32)
-    stack = LowRanks(activations(192, model.hidden).view(4, 3, 16, -1), qkv, table, table.float(), table)
+    stack = LoRAStack(activations(192, model.hidden).view(4, 3, 16, -1), qkv, table, table.float(), table)
     ops.add_low_rank(qkv, activations(rows, model.hidden), stack, tokens)
-    for norms in (None, HeadNorms(torch.empty(KV_SHAPE.head_dim), torch.empty(KV_SHAPE.head_dim), 1e-6)):
+    for norms in (None, QKNorm(torch.empty(KV_SHAPE.head_dim), torch.empty(KV_SHAPE.head_dim), 1e-6)):
         queries = ops.rotate_and_store(qkv, torch.empty(8, KV_SHAPE.head_dim), norms, layout, cache, layer)
     ops.attend(queries, layout, cache, layer, window)
     ops.silu_mul(activations(rows, 2 * model.intermediate))

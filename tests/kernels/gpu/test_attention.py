@@ -15,16 +15,16 @@ from outrider.kernels.gpu.tuning import AMPERE, HOPPER
 
 LAYER = 1
 MIXED = [
-    Piece(seat=3, start=70, known=1),
-    Piece(seat=0, start=0, known=37),
-    Piece(seat=4, start=61, known=1, parents=random_parents(11, seed=0)),
-    Piece(seat=1, start=0, known=1),
-    Piece(seat=2, start=58, known=9, parents=(0, 0, 1)),
+    Piece(req_index=3, start=70, known=1),
+    Piece(req_index=0, start=0, known=37),
+    Piece(req_index=4, start=61, known=1, parents=random_parents(11, seed=0)),
+    Piece(req_index=1, start=0, known=1),
+    Piece(req_index=2, start=58, known=9, parents=(0, 0, 1)),
 ]
 LONG = [
-    Piece(seat=1, start=700, known=1),
-    Piece(seat=2, start=5, known=1),
-    Piece(seat=0, start=510, known=1, parents=random_parents(9, seed=1)),
+    Piece(req_index=1, start=700, known=1),
+    Piece(req_index=2, start=5, known=1),
+    Piece(req_index=0, start=510, known=1, parents=random_parents(9, seed=1)),
 ]
 
 
@@ -52,8 +52,8 @@ class Scene:
         for piece, end in zip(pieces, ends, strict=True):
             first = max(min(piece.first_key or 0, piece.start), piece.start - window + 1 if window else 0)
             indices = torch.arange(first, end)
-            blocks = tables[piece.seat, indices // block_size]
-            stale_tables[piece.seat, indices // block_size] = blocks
+            blocks = tables[piece.req_index, indices // block_size]
+            stale_tables[piece.req_index, indices // block_size] = blocks
             vectors = torch.randn(2, len(indices), kv_heads, head_dim).to(ops.device, dtype)
             self.cache.data[LAYER, :, blocks * block_size + indices % block_size] = vectors
         self.layout = layout_of(pieces, stale_tables, block_size, ops.device)
@@ -112,7 +112,9 @@ def test_nothing_before_the_first_key_is_seen(ops, reference, window):
 @pytest.mark.parametrize("parents", [random_parents(63, seed=2), tuple(range(63))], ids=["bushy", "chain"])
 @in_both_modes
 def test_the_largest_tree(ops, reference, dtype, parents):
-    Scene(ops, [Piece(seat=0, start=20, known=1, parents=parents)], dtype, group=1, head_dim=128).check(ops, reference)
+    Scene(ops, [Piece(req_index=0, start=20, known=1, parents=parents)], dtype, group=1, head_dim=128).check(
+        ops, reference
+    )
 
 
 @pytest.mark.parametrize("window", [0, 300])
@@ -168,7 +170,7 @@ def pad(scene, sizes, max_segment_rows):
         row_starts=longer(layout.row_starts, [len(layout.positions) + end for end in accumulate(sizes)]),
         kv_starts=longer(layout.kv_starts, [0] * len(sizes)),
         tree_starts=longer(layout.tree_starts, sizes),
-        seats=longer(layout.seats, [0] * len(sizes)),
+        req_indices=longer(layout.req_indices, [0] * len(sizes)),
         max_segment_rows=max_segment_rows,
         max_kv_length=131_072,
     )

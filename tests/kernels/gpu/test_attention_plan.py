@@ -20,7 +20,9 @@ def plan(pieces, **bounds):
 
 
 def test_a_long_chunk_does_not_inflate_the_grid_of_the_decodes_beside_it():
-    narrow, wide = plan([*(Piece(seat, 900, 1) for seat in range(255)), Piece(255, 0, 2000), Piece(256, 0, 4000)])
+    narrow, wide = plan(
+        [*(Piece(req_index, 900, 1) for req_index in range(255)), Piece(255, 0, 2000), Piece(256, 0, 4000)]
+    )
     assert (narrow.tile, narrow.tiles, narrow.splits) == (HOPPER.decode, 257, 1)
     assert (wide.tile, wide.splits) == (HOPPER.prefill, 1)
     assert wide.tiles <= 6255 * 4 / 128 + 257
@@ -28,7 +30,7 @@ def test_a_long_chunk_does_not_inflate_the_grid_of_the_decodes_beside_it():
 
 @pytest.mark.parametrize(("known", "tile"), [(1, HOPPER.decode), (8, HOPPER.verify), (500, HOPPER.prefill)])
 def test_a_uniform_batch_takes_one_launch(known, tile):
-    assert [launch.tile for launch in plan([Piece(seat, 0, known) for seat in range(4)])] == [tile]
+    assert [launch.tile for launch in plan([Piece(req_index, 0, known) for req_index in range(4)])] == [tile]
 
 
 def test_a_small_padded_step_takes_one_launch():

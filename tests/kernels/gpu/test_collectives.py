@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from outrider.parallel.heartbeat import Pulse
-from outrider.parallel.layout import Layout
+from outrider.parallel.heartbeat import Heartbeat
+from outrider.parallel.layout import ParallelConfig
 from outrider.parallel.rendezvous import Member, Rendezvous, join, lone_nccl_group
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -36,7 +36,12 @@ def test_two_ranks_share_the_gpu(ordered):
     parts = torch.randn(2, 4, 64, device=DEVICE).bfloat16()
 
     def run(rank):
-        mesh = join(address, Layout(tp=2), Member(rank, "127.0.0.1", "a", DEVICE, ordered, shares_device=True), Pulse())
+        mesh = join(
+            address,
+            ParallelConfig(tp=2),
+            Member(rank, "127.0.0.1", "a", DEVICE, ordered, shares_device=True),
+            Heartbeat(),
+        )
         return mesh, every_collective(mesh.tp, parts[rank])
 
     with ThreadPoolExecutor(2) as pool:

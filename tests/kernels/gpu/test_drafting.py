@@ -8,13 +8,13 @@ from tests.kernels.scenes import ints, sampling_table
 SETTINGS = [(0.0, 5, 0.5, 0.5, 1), (1.0, 0, 1.0, 0.0, -(2**63)), (5.0, 3, 1.0, 0.0, 2), (2.0, 0, 0.9, 0.1, 3)]
 
 
-def check_drafts(ops, reference, logits, seats, token_ids, count):
-    table, positions = sampling_table(SETTINGS, ops.device), ints(range(9, 9 + len(seats)), ops.device)
-    arguments = (logits, table, ints(seats, ops.device), positions, token_ids, count)
-    (tokens, chances), expected = ops.top_drafts(*arguments), reference.top_drafts(*arguments)
+def check_drafts(ops, reference, logits, req_indices, token_ids, count):
+    table, positions = sampling_table(SETTINGS, ops.device), ints(range(9, 9 + len(req_indices)), ops.device)
+    arguments = (logits, table, ints(req_indices, ops.device), positions, token_ids, count)
+    (tokens, probs), expected = ops.top_drafts(*arguments), reference.top_drafts(*arguments)
     assert tokens.dtype == torch.int32
     assert torch.equal(tokens, expected[0])
-    assert_close(chances, expected[1], torch.float32)
+    assert_close(probs, expected[1], torch.float32)
     return tokens.tolist()
 
 
@@ -35,12 +35,12 @@ def test_the_lower_column_wins_a_tie(ops, reference):
     assert check_drafts(ops, reference, logits, [0], None, 5) == [[4100, 4200, 8500, 0, 1]]
 
 
-@pytest.mark.parametrize("seat", [0, 3], ids=["greedy", "filtered"])
-def test_rows_with_no_distribution_give_fillers(ops, reference, seat):
+@pytest.mark.parametrize("req_index", [0, 3], ids=["greedy", "filtered"])
+def test_rows_with_no_distribution_give_fillers(ops, reference, req_index):
     logits = torch.randn(4, 4200, device=ops.device)
     logits[0, 4150], logits[1, 17], logits[2], logits[3, :-1] = torch.nan, torch.inf, -torch.inf, -torch.inf
     token_ids = ints(range(1, 4201), ops.device)
-    assert check_drafts(ops, reference, logits, [seat] * 4, token_ids, 2) == [[0, 0]] * 3 + [[4200, 0]]
+    assert check_drafts(ops, reference, logits, [req_index] * 4, token_ids, 2) == [[0, 0]] * 3 + [[4200, 0]]
 
 
 @pytest.mark.parametrize(
@@ -56,6 +56,6 @@ def test_trees_grow_as_by_brute_force(ops, trees, guesses, levels):
     check_growth(ops, 0, trees, guesses, levels)
 
 
-@pytest.mark.parametrize("chance", [1 - 2**-24, 0.1])
-def test_rounding_never_puts_a_node_before_its_parent(ops, chance):
-    check_deepest_chain(ops, chance)
+@pytest.mark.parametrize("prob", [1 - 2**-24, 0.1])
+def test_rounding_never_puts_a_node_before_its_parent(ops, prob):
+    check_deepest_chain(ops, prob)

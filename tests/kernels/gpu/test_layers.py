@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from outrider.kernels.interface import HeadNorms, KVCache, KVShape, LowRanks
+from outrider.kernels.interface import KVCache, KVShape, LoRAStack, QKNorm
 from tests.kernels.gpu.tolerance import assert_close
 from tests.kernels.scenes import Piece, ints, layout_of, rotation_table, shuffled_tables
 
@@ -37,7 +37,7 @@ def test_add_low_rank_matches_the_reference_and_ignores_the_batch(ops, reference
         return (torch.randn(size) / 8).to(ops.device, dtype)
 
     ranks, bounds = ints([32, 0, 16, 16], ops.device).view(2, 2), ints([0, 131, 150], ops.device)
-    stack = LowRanks(random(2, 2, 32, 1100), random(2, 32, 150), ranks, 1 + random(2, 2).float(), bounds)
+    stack = LoRAStack(random(2, 2, 32, 1100), random(2, 32, 150), ranks, 1 + random(2, 2).float(), bounds)
     x, before, slots = random(19, 1100), random(19, 150), ints([1, 1, -1, 0] * 4 + [-1, 1, -1], ops.device)
     out, alone, expected = before.clone(), before[17:18].clone(), before.to(torch.float32, copy=True)
     ops.add_low_rank(out, x, stack, slots)
@@ -61,7 +61,7 @@ def test_rotate_and_store(ops, reference, dtype, query_heads, kv_heads, head_dim
     layout = layout_of([Piece(1, 6, 3), Piece(0, 2, 1, (0, 0))], shuffled_tables(2, 3), 4, ops.device)
     qkv = torch.randn(6, (query_heads + 2 * kv_heads) * head_dim).to(ops.device, dtype)
     cos_sin = rotation_table(12, rotary_dim).to(ops.device)
-    norms = HeadNorms(*(torch.randn(head_dim, device=ops.device) for _ in range(2)), 0.1) if with_norms else None
+    norms = QKNorm(*(torch.randn(head_dim, device=ops.device) for _ in range(2)), 0.1) if with_norms else None
     cache = ops.allocate_kv(KVShape(3, kv_heads, head_dim, 4, dtype), 6)
     expected_cache = KVCache(cache.data.fill_(torch.nan).clone(), cache.shape)
 

@@ -24,9 +24,14 @@ SETTINGS = [
 ]
 
 
-def sample_both(ops, reference, logits, settings, seats):
-    seats = ints(seats, ops.device)
-    arguments = (logits, sampling_table(settings, ops.device), seats, ints(range(9, 9 + len(seats)), ops.device))
+def sample_both(ops, reference, logits, settings, req_indices):
+    req_indices = ints(req_indices, ops.device)
+    arguments = (
+        logits,
+        sampling_table(settings, ops.device),
+        req_indices,
+        ints(range(9, 9 + len(req_indices)), ops.device),
+    )
     actual = ops.sample(*arguments)
     assert actual.dtype == torch.int32
     return actual.tolist(), reference.sample(*arguments).tolist()
@@ -34,10 +39,10 @@ def sample_both(ops, reference, logits, settings, seats):
 
 @pytest.mark.parametrize("logits_dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_every_setting_draws_the_reference_token(ops, reference, logits_dtype):
-    seats = [*reversed(range(len(SETTINGS))), 1]
-    padded = (2 * torch.randn(len(seats), 9008)).to(ops.device, logits_dtype)
+    req_indices = [*reversed(range(len(SETTINGS))), 1]
+    padded = (2 * torch.randn(len(req_indices), 9008)).to(ops.device, logits_dtype)
     padded[:, 9001:] = 100
-    actual, expected = sample_both(ops, reference, padded[:, :9001], SETTINGS, seats)
+    actual, expected = sample_both(ops, reference, padded[:, :9001], SETTINGS, req_indices)
     assert actual == expected
 
 
@@ -89,9 +94,9 @@ def troubled_rows(device):
     return logits
 
 
-@pytest.mark.parametrize("seat", [0, 1, 6], ids=["greedy", "plain", "filtered"])
-def test_rows_with_no_distribution_give_no_token(ops, reference, seat):
-    actual, expected = sample_both(ops, reference, troubled_rows(ops.device), SETTINGS, [seat] * 4)
+@pytest.mark.parametrize("req_index", [0, 1, 6], ids=["greedy", "plain", "filtered"])
+def test_rows_with_no_distribution_give_no_token(ops, reference, req_index):
+    actual, expected = sample_both(ops, reference, troubled_rows(ops.device), SETTINGS, [req_index] * 4)
     assert actual == expected == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 4999]
 
 

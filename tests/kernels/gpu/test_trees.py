@@ -10,7 +10,7 @@ SHAPES = [(), (0,), (0, 0, 2, 3, 4), tuple(range(63)), random_parents(63, seed=0
 
 
 def forest(device):
-    pieces = [Piece(seat, start=seat, known=2, parents=parents) for seat, parents in enumerate(SHAPES)]
+    pieces = [Piece(req_index, start=req_index, known=2, parents=parents) for req_index, parents in enumerate(SHAPES)]
     return trees_of(pieces, layout_of(pieces, shuffled_tables(len(pieces), 10), 8, device), device)
 
 

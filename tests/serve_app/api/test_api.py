@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from outrider.serve_app.api.auth import MAX_BODY_BYTES
-from outrider.serve_app.api.openai.schemas import ChatBody, CompletionBody
+from outrider.serve_app.api.openai.schemas import ChatCompletionRequest, CompletionRequest
 from tests.servers import bare_server, wait_until
 from tests.tiny import BOS, VOCAB
 
@@ -143,7 +143,7 @@ def test_a_stream_is_unharmed_by_bad_requests_beside_it(server):
     assert text == expected
 
 
-@pytest.mark.parametrize(("path", "schema"), [(CHAT, ChatBody), (COMPLETE, CompletionBody)])
+@pytest.mark.parametrize(("path", "schema"), [(CHAT, ChatCompletionRequest), (COMPLETE, CompletionRequest)])
 def test_every_optional_field_may_be_null(server, path, schema):
     nulls = dict.fromkeys([*schema.model_fields, *schema.unsupported, "user"])
     status, body, _ = server.call(path, nulls | {"messages": HELLO, "prompt": "x", "ignore_eos": True})

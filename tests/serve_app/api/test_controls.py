@@ -119,12 +119,12 @@ def test_what_lm_eval_sends_gets_transformers_loglikelihoods(server, models):
     prompts = [greedy, [*PROMPT, 7, 8, 9], random_prompt(100, 1)]
     body = {"model": "tiny", "prompt": prompts, "temperature": 0, "max_tokens": 1, "logprobs": 1, "seed": 1234}
     for _ in ("cold", "cached"):
-        choices, verdicts = server.client.completions.create(**body, echo=True).choices, []
+        choices, feedback = server.client.completions.create(**body, echo=True).choices, []
         for prompt, choice in zip(prompts, choices, strict=True):
             taken, tops = choice.logprobs.token_logprobs[40:-1], choice.logprobs.top_logprobs[40:-1]
             assert taken == pytest.approx(logprobs_of(models[1], prompt)[1][39:], abs=1e-3)
-            verdicts.append(all(one == max(top.values()) for one, top in zip(taken, tops, strict=True)))
-        assert verdicts == [True, False, False]
+            feedback.append(all(one == max(top.values()) for one, top in zip(taken, tops, strict=True)))
+        assert feedback == [True, False, False]
 
 
 @pytest.mark.parametrize("max_tokens", [0, 6])

@@ -9,14 +9,14 @@ import openai
 import pydantic
 import pytest
 
-from outrider.serve_app.routing.output_queue import Inbox
+from outrider.serve_app.routing.output_queue import OutputQueue
 from outrider.serve_app.routing.router import Router
 from outrider.serve_app.settings.options import read_options
 from outrider.workers.checkpoint.vocabulary import read_vocabulary
 from outrider.workers.core.errors import StartupError
 from outrider.workers.core.outputs import Finish, RequestMetrics, RequestUpdate
-from outrider.workers.structured_output.grammar_state import GuideError
-from outrider.workers.structured_output.manager import Guides
+from outrider.workers.structured_output.grammar_state import GrammarError
+from outrider.workers.structured_output.manager import StructuredOutputManager
 from tests.servers import bare_server
 from tests.tiny import EOS, TOOL_TEMPLATE, VOCAB
 
@@ -48,11 +48,11 @@ class Script:
 
     def __init__(self, model):
         self._bytes = read_vocabulary(model, VOCAB).token_bytes
-        self._guides, self.text, self.prompt = Guides(model, self._bytes, [EOS]), "", ""
+        self._guides, self.text, self.prompt = StructuredOutputManager(model, self._bytes, [EOS]), "", ""
 
     @contextlib.contextmanager
     def submit(self, requests):
-        inbox = Inbox()
+        inbox = OutputQueue()
         task = asyncio.create_task(self._reply(*requests, inbox))
         yield inbox
         task.cancel()
@@ -64,7 +64,7 @@ class Script:
         try:
             for token in tokens if future else ():
                 future.result().advance(token)
-        except GuideError:
+        except GrammarError:
             inbox.put(RequestUpdate(request.id, finish=Finish("error", RequestMetrics(), message="forbidden")))
             return
         *most, last = tokens[: request.stopping.max_tokens]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from outrider.kernels.checks.findings import Finding
+from outrider.kernels.checks.findings import CheckResult
 from outrider.kernels.reference import ReferenceOps
 from outrider.serve_app.cli.checks import two_ranks
 from outrider.serve_app.cli.main import main
@@ -33,16 +33,19 @@ def test_a_wrong_kernel_fails_it(outrider, monkeypatch):
     ops = ReferenceOps(torch.device("cpu"))
     ops.silu_mul = lambda gate_up: gate_up.chunk(2, 1)[0]
     monkeypatch.setattr("outrider.benchmarks.back_ends.back_end", lambda *_: ops)
-    monkeypatch.setattr(two_ranks, "check_collectives", lambda _: Finding("collectives", True, ""))
+    monkeypatch.setattr(two_ranks, "check_collectives", lambda _: CheckResult("collectives", True, ""))
     code, output, errors = outrider("doctor")
     assert code == 1 and "FAILED  silu_mul" in output and errors == "error: these checks failed: silu_mul\n"
 
 
 def test_collectives_that_reach_nobody_are_wrong():
     alone = SimpleNamespace(
-        rank=1, all_reduce=lambda x: x, broadcast=lambda x: x, all_gather=lambda x, dim: torch.cat([x, x], dim),
+        rank=1,
+        all_reduce=lambda x: x,
+        broadcast=lambda x: x,
+        all_gather=lambda x, dim: torch.cat([x, x], dim),
         reduce_scatter=lambda x: x.chunk(2)[1],
-    )  # fmt: skip
+    )
     assert len(two_ranks.wrong_collectives(alone, torch.device("cpu"))) == 4
 
 

@@ -7,7 +7,7 @@ import pytest
 from pydantic import model_validator
 
 from outrider import LLM, SamplingParams
-from outrider.serve_app.api.openai.schemas import CompletionBody
+from outrider.serve_app.api.openai.schemas import CompletionRequest
 from outrider.serve_app.jobs import input_lines
 from outrider.serve_app.jobs.input_lines import LineReader
 from outrider.workers.core.errors import CommandError
@@ -101,7 +101,7 @@ def test_a_field_that_would_not_be_honoured_is_refused_by_name(record, field):
 
 
 def test_a_field_that_the_api_gains_is_honoured_or_refused(monkeypatch):
-    class Later(CompletionBody):
+    class Later(CompletionRequest):
         heat: float | None = None
         colour: str | None = None
 
@@ -110,7 +110,7 @@ def test_a_field_that_the_api_gains_is_honoured_or_refused(monkeypatch):
             self.temperature = self.heat
             return self
 
-    monkeypatch.setattr(input_lines, "CompletionBody", Later)
+    monkeypatch.setattr(input_lines, "CompletionRequest", Later)
     assert read({"prompt": "a", "heat": 2}).params.temperature == 2
     with pytest.raises(CommandError, match="colour: is not supported"):
         read({"prompt": "a", "colour": "red"})

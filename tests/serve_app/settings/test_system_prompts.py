@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from outrider.serve_app.api.openai.schemas import ChatBody
+from outrider.serve_app.api.openai.schemas import ChatCompletionRequest
 from outrider.serve_app.api.openai.served_model import ServedModel
 from outrider.serve_app.deploy.pinning import pinned
 from outrider.serve_app.settings.options import read_options
@@ -136,4 +136,6 @@ def test_a_template_with_no_system_message_never_drops_a_task_silently(read, tem
     config = pinned(read("tasks: {a: Answer in one line.}", chat_template=template))
     assert len(config.engine.pinned_prompts) == 1
     with pytest.raises(InvalidRequest, match="system"):
-        ServedModel.load(config).encode_conversation(ChatBody(messages=[{"role": "user", "content": "hi"}]), "a", [])
+        ServedModel.load(config).encode_conversation(
+            ChatCompletionRequest(messages=[{"role": "user", "content": "hi"}]), "a", []
+        )

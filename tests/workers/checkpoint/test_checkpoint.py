@@ -135,7 +135,7 @@ def test_turning_on_yarn_keeps_the_stored_theta(tmp_path):
         Checkpoint(EngineConfig(model=str(tmp_path), hf_overrides=overrides))
         for overrides in (None, {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}})
     )
-    assert scaled.architecture.rope.frequencies[-1] == pytest.approx(plain.architecture.rope.frequencies[-1] / 4)
+    assert scaled.model_config.rope.frequencies[-1] == pytest.approx(plain.model_config.rope.frequencies[-1] / 4)
     assert scaled.max_model_len == 4 * plain.max_model_len
 
 

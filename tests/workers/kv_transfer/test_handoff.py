@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from outrider.workers.kv_transfer import worker as dock
-from outrider.workers.kv_transfer.messages import Baton, First, Landed, Order, Parcel, Reserve
+from outrider.workers.kv_transfer import worker as kv_worker
+from outrider.workers.kv_transfer.messages import ChunkReceived, FirstToken, KVChunk, KVRequest, Reserve, TransferDone
 from tests.ranks import in_thread
 from tests.servers import bare_server, wait_until
 from tests.tiny import random_prompt, save_model, save_tokenizer
@@ -44,12 +44,12 @@ def shared(request, pair):
 
 @pytest.fixture
 def split(shared):
-    shared.post.carried.clear()
+    shared.transport.carried.clear()
     yield shared
-    shared.post.tamper, shared.step_delay = lambda message: None, 0
+    shared.transport.tamper, shared.step_delay = lambda message: None, 0
     shared.wait_until_clean()
-    wait_until(lambda: not any(one.engine.side.open_handoffs for one in shared.replicas))
-    wait_until(lambda: not shared.replicas[0].engine.side._dock._arrived)
+    wait_until(lambda: not any(one.engine.connector.open_handoffs for one in shared.replicas))
+    wait_until(lambda: not shared.replicas[0].engine.connector._kv_worker._arrived)
 
 
 def fresh(body=BODY, **changes):
@@ -63,7 +63,7 @@ def ask(server, body):
 
 
 def sent(server, kind):
-    return [message for message in server.post.carried if isinstance(message, kind)]
+    return [message for message in server.transport.carried if isinstance(message, kind)]
 
 
 def hold(server, kind):
@@ -75,7 +75,7 @@ def hold(server, kind):
             held.set()
             released.wait(30)
 
-    server.post.tamper = tamper
+    server.transport.tamper = tamper
     return held, released
 
 
@@ -98,9 +98,9 @@ def test_the_reply_is_that_of_a_single_replica(split, single, fields):
     before = split.replicas[0].engine.stats().steps
     reply = ask(split, body := fresh(**fields))
     assert reply["choices"] == single(body) and reply["metrics"]["disaggregated"]
-    assert len(sent(split, Baton)) == 1
+    assert len(sent(split, TransferDone)) == 1
     ordered_at_once = split.config.pd_entrance == "decode"  # else the whole prompt may be ready by then
-    assert len(sent(split, Parcel)) >= (2 if ordered_at_once else 1)
+    assert len(sent(split, KVChunk)) >= (2 if ordered_at_once else 1)
     if "n" not in fields:  # decode made no step but for tokens
         assert split.replicas[0].engine.stats().steps - before <= reply["metrics"]["steps"]
 
@@ -108,11 +108,11 @@ def test_the_reply_is_that_of_a_single_replica(split, single, fields):
 def test_the_first_step_verifies_the_drafts_that_came(split):
     handed = 0
     for seed in range(4):
-        split.post.carried.clear()
+        split.transport.carried.clear()
         reply = ask(split, fresh(prompt=random_prompt(50, seed), temperature=0, return_token_sources=True))["choices"][
             0
         ]
-        [baton] = sent(split, Baton)
+        [baton] = sent(split, TransferDone)
         if baton.drafts.tokens[0] == reply["token_ids"][1]:
             assert [one["source"] for one in reply["token_sources"][:2]] == ["target", "draft_model"]
             handed += 1
@@ -122,16 +122,16 @@ def test_the_first_step_verifies_the_drafts_that_came(split):
 def test_only_missing_blocks_cross_and_some_prompts_stay(split, single):
     body = fresh()
     ask(split, body)
-    split.post.carried.clear()
+    split.transport.carried.clear()
     longer = body | {"prompt": BODY["prompt"] + random_prompt(40, 1)}
     assert ask(split, longer)["choices"] == single(longer)
-    assert min(parcel.first_block for parcel in sent(split, Parcel)) == 6
-    split.post.carried.clear()
+    assert min(parcel.first_block for parcel in sent(split, KVChunk)) == 6
+    split.transport.carried.clear()
     past_the_window = fresh(prompt=random_prompt(210))
     for stays in (longer, fresh(prompt=[1] * 19), fresh(num_beams=2, max_tokens=3), past_the_window):
         reply = ask(split, stays)
         assert reply["choices"] == single(stays) and not reply["metrics"]["disaggregated"]
-    assert not split.post.carried
+    assert not split.transport.carried
 
 
 def test_a_request_that_ends_on_its_first_token_transfers_nothing(split, single):
@@ -139,11 +139,11 @@ def test_a_request_that_ends_on_its_first_token_transfers_nothing(split, single)
     for body in (fresh(max_tokens=1, n=2), short | {"stop_token_ids": single(short)[0]["token_ids"][:1]}):
         reply = ask(split, body)
         assert reply["choices"] == single(body) and reply["metrics"]["disaggregated"]
-    assert not sent(split, Parcel)
+    assert not sent(split, KVChunk)
 
 
 def test_the_first_token_does_not_wait_for_a_late_draft(split, single):
-    held, released = hold(split, Baton)
+    held, released = hold(split, TransferDone)
     whole = split.stream(body := fresh())
     assert held.wait(30) and split.load() == (1, 0)
     steps = split.replicas[0].engine.stats().steps
@@ -154,7 +154,7 @@ def test_the_first_token_does_not_wait_for_a_late_draft(split, single):
     assert whole()[1] == single(body)[0]["token_ids"]
 
 
-@pytest.mark.parametrize("stage", [Order, Parcel, Landed, First, Baton])
+@pytest.mark.parametrize("stage", [KVRequest, KVChunk, ChunkReceived, FirstToken, TransferDone])
 def test_a_client_that_leaves_frees_both_sides(split, stage):
     held, released = hold(split, stage)
     with split.open_request(fresh(n=2, stream=True)):
@@ -173,9 +173,9 @@ def test_many_at_once_through_preemption(split, single):
 
 def has_third_block(message):
     """Where a piece begins depends on how far prefill had come when it was asked."""
-    if isinstance(message, Landed):
+    if isinstance(message, ChunkReceived):
         return 0 <= 2 - message.first_block < message.blocks
-    return isinstance(message, Parcel) and 0 <= 2 - message.first_block < message.pools[0][1].shape[1]
+    return isinstance(message, KVChunk) and 0 <= 2 - message.first_block < message.pools[0][1].shape[1]
 
 
 @pytest.mark.parametrize("entrance", ENTRANCES)
@@ -184,14 +184,14 @@ def test_decode_computes_whatever_does_not_come(pair, single, entrance):
     with bare_server(pair[0], **SPLIT, **lookup, pd_entrance=entrance, pd_timeout=1) as server:
         scored = fresh(echo=True)
         assert ask(server, scored)["choices"] == single(scored)
-        for lost in (has_third_block, lambda one: isinstance(one, First)):
-            server.post.tamper = lambda message, lost=lost: not lost(message)
+        for lost in (has_third_block, lambda one: isinstance(one, FirstToken)):
+            server.transport.tamper = lambda message, lost=lost: not lost(message)
             assert ask(server, fresh(scored))["choices"] == single(scored)
             server.wait_until_clean()
-        assert server.replicas[0].engine.tally.handoffs == {"done": 1, "given_up": 2}
+        assert server.replicas[0].engine.engine_metrics.handoffs == {"done": 1, "given_up": 2}
 
 
-@pytest.mark.parametrize(("entrance", "stage"), [("decode", Landed), ("prefill", Baton)])
+@pytest.mark.parametrize(("entrance", "stage"), [("decode", ChunkReceived), ("prefill", TransferDone)])
 def test_a_prefill_replica_that_is_killed_absent_or_has_other_weights(pair, single, tmp_path, entrance, stage):
     with bare_server(pair[0], **SPLIT, **PLAIN, pd_entrance=entrance, pd_timeout=600) as server:
         held, released = hold(server, stage)
@@ -216,7 +216,7 @@ def test_a_prefill_replica_that_is_killed_absent_or_has_other_weights(pair, sing
 
 def test_a_decode_replica_that_is_lost_frees_the_prefill_side(pair, single):
     with bare_server(pair[0], **SPLIT, **PLAIN, pd_entrance="prefill", num_replicas=2, pd_timeout=600) as server:
-        held, released = hold(server, Order)
+        held, released = hold(server, KVRequest)
         reply = in_thread(ask, server, fresh())
         assert held.wait(30)
         next(one for one in server.replicas if one.engine.stats().running).kill()
@@ -240,21 +240,21 @@ def test_kv_is_split_anew_between_tp_sizes(tmp_path, decode_tp, prefill_tp):
 
 
 def test_a_stuck_receiver_holds_up_exports_and_a_cancel_drops_what_is_queued(pair, single, monkeypatch):
-    monkeypatch.setattr(dock, "_PIECE_BYTES", 1)  # so that a piece is one block
-    monkeypatch.setattr(dock, "_PIECES_IN_TRANSIT", 3)
+    monkeypatch.setattr(kv_worker, "_PIECE_BYTES", 1)  # so that a piece is one block
+    monkeypatch.setattr(kv_worker, "_PIECES_IN_TRANSIT", 3)
     with bare_server(pair[0], **SPLIT, **PLAIN, pd_timeout=600) as server:
         prefill = server.replicas[1].engine
 
         def queued_parcels():
-            queues = prefill.side._dock.post._queues.values()
-            return sum(isinstance(letter.message, Parcel) for queue in queues for letter in list(queue))
+            queues = prefill.connector._kv_worker.transport._queues.values()
+            return sum(isinstance(letter.message, KVChunk) for queue in queues for letter in list(queue))
 
         for client_leaves in (False, True):
-            server.post.carried.clear()
-            held, released = hold(server, Parcel)
+            server.transport.carried.clear()
+            held, released = hold(server, KVChunk)
             with server.open_request(fresh()) as client:
                 assert held.wait(30)
-                wait_until(lambda: any(sequence.parked for sequence in prefill._scheduler.roster.running))
+                wait_until(lambda: any(sequence.parked for sequence in prefill._scheduler.queues.running))
                 wait_until(lambda: queued_parcels() == 2)
                 time.sleep(0.5)
                 assert queued_parcels() == 2  # and a third is held, of the prompt's seven
@@ -264,11 +264,11 @@ def test_a_stuck_receiver_holds_up_exports_and_a_cancel_drops_what_is_queued(pai
             wait_until(lambda: not queued_parcels())
             released.set()
             server.wait_until_clean()
-            wait_until(lambda: not prefill.side._dock._blocks_in_transit)
-            assert len(sent(server, Parcel)) == (1 if client_leaves else 7)
+            wait_until(lambda: not prefill.connector._kv_worker._blocks_in_transit)
+            assert len(sent(server, KVChunk)) == (1 if client_leaves else 7)
         reply = ask(server, fresh())
         assert reply["choices"] == single(BODY)
-        assert server.replicas[0].engine.tally.handoffs == {"done": 2, "given_up": 1}
+        assert server.replicas[0].engine.engine_metrics.handoffs == {"done": 2, "given_up": 1}
 
 
 def test_an_urgent_hand_off_preempts_no_sequence_in_flight(pair, single):
@@ -280,7 +280,7 @@ def test_an_urgent_hand_off_preempts_no_sequence_in_flight(pair, single):
         held, released = hold(server, Reserve)  # so that it is the mail that queues the request
         urgent = in_thread(ask, server, fresh(priority=-1))
         assert held.wait(30)
-        wait_until(lambda: server.replicas[0].engine.side.open_handoffs)
+        wait_until(lambda: server.replicas[0].engine.connector.open_handoffs)
         released.set()
         assert urgent.result(60)["choices"] == single(BODY)
         server.step_delay = 0

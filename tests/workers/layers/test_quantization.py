@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from outrider.benchmarks import perplexity
 from outrider.kernels.cpu.backend import NumbaOps
-from outrider.kernels.quantizing import quantize, widen
+from outrider.kernels.quantizing import dequantize, quantize
 from outrider.kernels.reference import ReferenceOps
 from outrider.parallel.mesh import lone_mesh
 from outrider.workers.checkpoint.checkpoint import Checkpoint
@@ -19,7 +19,7 @@ from outrider.workers.checkpoint.weights import open_weights
 from outrider.workers.core.errors import StartupError
 from outrider.workers.engine.loading import load_decoder
 from outrider.workers.layers.precision import Precision
-from outrider.workers.layers.weight_loader import Parameters
+from outrider.workers.layers.weight_loader import WeightLoader
 from outrider.workers.models.decoder import Decoder
 from outrider.workers.spec_decode.loading import find_drafter
 from tests.heads.formats import save_drafter
@@ -124,8 +124,8 @@ def as_on_a_gpu(folder, tp=1, quantized=None):
 
     def rank(mesh):
         precision = Precision(torch.float32, quantized, keeps_fp8=True, device=CPU)
-        parameters = Parameters(open_weights(checkpoint, "auto"), Recording(), precision, mesh)
-        return logits_of(Decoder(checkpoint.architecture, parameters, 256), PROMPT[:20], 20), parameters.ops.stored
+        parameters = WeightLoader(open_weights(checkpoint, "auto"), Recording(), precision, mesh)
+        return logits_of(Decoder(checkpoint.model_config, parameters, 256), PROMPT[:20], 20), parameters.ops.stored
 
     logits, stored = zip(*together(rank, meshes_for(checkpoint.layout)), strict=True)
     return logits[0], stored
@@ -138,7 +138,7 @@ def test_rounding_at_load_matches_transformers_with_rounded_weights(tmp_path, fa
     ours = {torch.int8: our_logits(tmp_path, quantization="int8"), FP8: as_on_a_gpu(tmp_path, quantized=FP8)[0]}
     for stored, logits in ours.items():
         rounded = {
-            name: widen(quantize(weight, stored, torch.float32), torch.float32)
+            name: dequantize(quantize(weight, stored, torch.float32), torch.float32)
             for name, weight in original.items()
             if is_projection(name, weight) or name == f"{head}.weight"
         }

@@ -66,7 +66,7 @@ def test_logits_match_one_rank_and_no_rank_holds_all(tmp_path, family, overrides
 
     def logits(mesh):
         decoder = load_decoder(config, checkpoint, NumbaOps(1), mesh)
-        return logits_of(decoder, prompts[mesh.dp.rank], len(prompts[0])), tuple(decoder.parameters.weights.checksums)
+        return logits_of(decoder, prompts[mesh.dp.rank], len(prompts[0])), tuple(decoder.loader.weights.checksums)
 
     results, checksums = zip(*together(logits, meshes_for(checkpoint.layout)), strict=True)
     assert_close(list(results), [one for one in expected for _ in range(tp)], atol=1e-4, rtol=0)
@@ -117,7 +117,7 @@ def test_layouts_that_the_model_cannot_take(tiny_model, mixture):
     with pytest.raises(StartupError, match="8 experts cannot be spread over 10 ranks"):
         Checkpoint(config_for(mixture, tensor_parallel_size=5, **SPREAD))
     dense = Checkpoint(config_for(tiny_model, **SPREAD))
-    assert not dense.layout.spread_experts and "has no experts" in dense.notices[0]
+    assert not dense.layout.expert_parallel and "has no experts" in dense.notices[0]
 
 
 def test_one_changed_weight_changes_the_fingerprint_and_ranks_that_differ_do_not_start(tmp_path):

@@ -7,12 +7,12 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from outrider import SamplingParams
 from outrider.kernels.cpu.backend import NumbaOps
-from outrider.workers.core.input_processor import GenerationDefaults, RequestRules
+from outrider.workers.core.input_processor import GenerationDefaults, InputProcessor
 from tests.kernels.scenes import ints, sampling_table
 
 DRAWS = 40_000
 LOGITS = 1.5 * torch.randn(1, 40, generator=torch.Generator().manual_seed(0))
-RULES = RequestRules(40, 100, 100, 1, GenerationDefaults())
+RULES = InputProcessor(40, 100, 100, 1, GenerationDefaults())
 ops = NumbaOps(2)
 
 
@@ -21,8 +21,8 @@ def draw(seeds, positions, logits=LOGITS, **settings):
         request.sampling for seed in seeds for request in RULES.requests([0], SamplingParams(seed=seed, **settings))
     ]
     table = sampling_table([(one.temperature, one.top_k, one.top_p, one.min_p, one.noise_key) for one in samplings])
-    seats, at = torch.cartesian_prod(ints(range(len(samplings))), ints(positions)).T.contiguous()
-    return ops.sample(logits.repeat(len(seats), 1), table, seats, at)
+    req_indices, at = torch.cartesian_prod(ints(range(len(samplings))), ints(positions)).T.contiguous()
+    return ops.sample(logits.repeat(len(req_indices), 1), table, req_indices, at)
 
 
 def assert_follows(tokens, probabilities):

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrider.workers.core.draft_tree import NO_DRAFT, ROOT, DraftTree, Source
+from outrider.workers.core.draft_tree import NO_DRAFT, ROOT, DraftSource, DraftTree
 from outrider.workers.core.request import Request, Sampling, Stopping
-from outrider.workers.core.scheduler_output import Accepted, Draft, StepLimits, StepResult
+from outrider.workers.core.scheduler_output import BatchLimits, DraftPlan, ModelRunnerOutput, SampledTokens
 from outrider.workers.scheduler.block_pool import BlockPool
-from outrider.workers.scheduler.kv_cache_manager import Allocator
+from outrider.workers.scheduler.kv_cache_manager import KVCacheManager
 from outrider.workers.scheduler.scheduler import Scheduler
 
 
@@ -25,15 +25,15 @@ def request(name, prompt, max_tokens=4, **fields):
 
 
 class Harness:
-    def __init__(self, blocks=64, size=4, seats=4, rows=32, window=0, caching=True, overlap=False):
+    def __init__(self, blocks=64, size=4, max_num_seqs=4, rows=32, window=0, caching=True, overlap=False):
         self.size, self.window, self.rows, self.now = size, window, rows, 0.0
         self.pool, self.ended, self.replies = BlockPool(blocks), [], {}
-        self.allocator = Allocator(self.pool, size, window, caching)
-        limits = StepLimits(seats, rows, rows)
+        self.kv_cache_manager = KVCacheManager(self.pool, size, window, caching)
+        limits = BatchLimits(max_num_seqs, rows, rows)
         self.scheduler = Scheduler(
-            self.allocator, limits, [], lambda one, _: self.ended.append(one.id), lambda: self.now
+            self.kv_cache_manager, limits, [], lambda one, _: self.ended.append(one.id), lambda: self.now
         )
-        self.kv, self.seats, self.overlap, self.in_flight = {}, {}, overlap, None
+        self.kv, self.req_states, self.overlap, self.in_flight = {}, {}, overlap, None
 
     def add(self, *requests):
         for one in requests:
@@ -47,15 +47,15 @@ class Harness:
             earlier = self.collect(*earlier)
         chunks = scheduler.schedule()
         assert sum(chunk.count for chunk in chunks) <= self.rows
-        assert chunks or earlier or not (scheduler.roster.running or scheduler.roster.waiting), "the scheduler is stuck"
-        drafts = [Draft(draft(chunk, chunk.sequence.tokens)) for chunk in chunks]
+        assert chunks or earlier or not (scheduler.queues.running or scheduler.queues.waiting), "the scheduler is stuck"
+        drafts = [DraftPlan(draft(chunk, chunk.sequence.tokens)) for chunk in chunks]
         self.in_flight = chunks, scheduler.plan(chunks, drafts)
         in_flight()
         if earlier:
             self.collect(*earlier)
         if not (self.overlap and chunks):
             self.in_flight = self.collect(*self.in_flight)
-            held = Counter(block for one in scheduler.roster.running for block in one.blocks[one.first_block :])
+            held = Counter(block for one in scheduler.queues.running for block in one.blocks[one.first_block :])
             assert all(self.pool.holders(block) == held[block] for block in range(self.pool.total))
             assert self.pool.available == self.pool.total - len(held)
         return [chunk.sequence.request.id for chunk in chunks]
@@ -65,38 +65,43 @@ class Harness:
             update.merge_into(self.replies)
 
     def collect(self, chunks, plan):
-        for one in plan.admissions:
-            self.seats[one.seat] = SimpleNamespace(
-                table=dict(enumerate(one.blocks)), text=one.tokens, length=one.computed
+        for one in plan.new_reqs:
+            self.req_states[one.req_index] = SimpleNamespace(
+                table=dict(enumerate(one.blocks)), text=one.tokens, length=one.num_computed_tokens
             )
-        for seat, place, block in plan.new_blocks:
-            self.seats[seat].table[place] = block
-        outcomes = [self.compute(chunk.sequence, segment) for chunk, segment in zip(chunks, plan.segments, strict=True)]
-        self.note(self.scheduler.commit(StepResult(list(filter(None, outcomes)), 0, 0, 0)))
+        for req_index, place, block in plan.new_blocks:
+            self.req_states[req_index].table[place] = block
+        outcomes = [
+            self.compute(chunk.sequence, segment) for chunk, segment in zip(chunks, plan.scheduled_reqs, strict=True)
+        ]
+        self.note(self.scheduler.commit(ModelRunnerOutput(list(filter(None, outcomes)), 0, 0, 0)))
 
     def compute(self, sequence, segment):
-        seat, guesses = self.seats[segment.seat], segment.draft.guesses.tokens
-        start, text = seat.length, seat.text[: seat.length + segment.known]
-        assert start <= segment.start and (text == seat.text) == segment.samples
+        req_index, host_drafts = self.req_states[segment.req_index], segment.draft.host_drafts.tokens
+        start, text = req_index.length, req_index.text[: req_index.length + segment.num_new_tokens]
+        assert start <= segment.start and (text == req_index.text) == segment.samples
         tokens, nodes = [], []
-        while segment.samples and (not tokens or guesses[len(nodes) : len(nodes) + 1] == tokens[-1:]):
+        while segment.samples and (not tokens or host_drafts[len(nodes) : len(nodes) + 1] == tokens[-1:]):
             nodes += [len(nodes)] * bool(tokens)
             tokens.append(next_token(text + tokens))
-        written = text + guesses
+        written = text + host_drafts
         first_seen = max(0, start + 1 - self.window) if self.window else 0
         for position in range(first_seen, len(written)):
-            block, source = seat.table[position // self.size], (sequence.request.namespace, written[: position + 1])
+            block, source = (
+                req_index.table[position // self.size],
+                (sequence.request.cache_namespace, written[: position + 1]),
+            )
             assert self.pool.holders(block), "a step touches a freed block"
             if position >= start:
                 assert self.pool.holders(block) == 1, "a write to a shared block"
                 self.kv[block, position % self.size] = source
             assert self.kv[block, position % self.size] == source
-        seat.text, seat.length = seat.text + tokens, len(text) + len(nodes)
-        return Accepted(tokens, nodes, []) if segment.samples else None
+        req_index.text, req_index.length = req_index.text + tokens, len(text) + len(nodes)
+        return SampledTokens(tokens, nodes, []) if segment.samples else None
 
     def drain(self, **hooks):
         for _ in range(20_000):
-            if not (self.step(**hooks) or self.scheduler.roster.running or self.scheduler.roster.waiting):
+            if not (self.step(**hooks) or self.scheduler.queues.running or self.scheduler.queues.waiting):
                 assert self.pool.available == self.pool.total
                 return
         pytest.fail("the requests never finished")
@@ -106,16 +111,16 @@ class Harness:
 @given(st.integers(0, 2**32), st.sampled_from([1, 4]), st.integers(4, 30), st.sampled_from([0, 0, 3, 9]), st.booleans())
 def test_blocks_balance_and_hold_the_right_kv_under_random_schedules(seed, size, blocks, window, caching):
     rng = random.Random(seed)
-    seats = rng.randint(1, 5)
-    harness = Harness(blocks, size, seats, rng.randint(seats, 20), window, caching, overlap=seed % 2)
-    longest, stem = harness.allocator.longest_sequence(60), rng.choices(range(3), k=60)
+    max_num_seqs = rng.randint(1, 5)
+    harness = Harness(blocks, size, max_num_seqs, rng.randint(max_num_seqs, 20), window, caching, overlap=seed % 2)
+    longest, stem = harness.kv_cache_manager.longest_sequence(60), rng.choices(range(3), k=60)
     requests, aborted = [], set()
 
     def draft(chunk, known):
         tree, text = DraftTree(), [*known, *[next_token(known)] * chunk.sequence.owed]
         for _ in range(rng.randint(0, 6) if chunk.samples else 0):
             text.append(next_token(text) if rng.random() < 0.8 else 9)
-            tree.add(text[-1], ROOT + len(tree), 1.0, Source.OWN_TEXT)
+            tree.add(text[-1], ROOT + len(tree), 1.0, DraftSource.OWN_TEXT)
         return tree
 
     def maybe_abort():
@@ -126,7 +131,7 @@ def test_blocks_balance_and_hold_the_right_kv_under_random_schedules(seed, size,
     for _ in range(40):
         if rng.random() < 0.5:
             prompt = [*stem[: rng.randrange(longest - 1)], rng.randrange(3)]
-            fields = {"priority": rng.randint(0, 2), "namespace": rng.choice([b"a", b"b"])}
+            fields = {"priority": rng.randint(0, 2), "cache_namespace": rng.choice([b"a", b"b"])}
             timeout = rng.choice([None, None, None, 5])
             requests.append(
                 request(len(requests), prompt, rng.randint(1, longest - len(prompt)), timeout=timeout, **fields)
@@ -154,7 +159,7 @@ def test_prefill_chunks_and_decodes_share_a_step():
 
 
 def test_a_lower_priority_value_goes_first_and_takes_the_seat_of_a_higher_one():
-    harness = Harness(seats=1)
+    harness = Harness(max_num_seqs=1)
     harness.add(request("batch", [1], priority=5))
     harness.step()
     harness.add(request("second", [1]), request("third", [1]), request("urgent", [1], priority=-1))
@@ -169,11 +174,11 @@ def test_nothing_is_preempted_for_a_request_that_only_waits_for_room_in_the_step
     harness.step()
     harness.add(request("long", [2] * 40), request("behind it", [3]))
     harness.drain()
-    assert harness.scheduler.roster.preemptions == 0
+    assert harness.scheduler.queues.preemptions == 0
 
 
 def test_deadlines_end_running_and_waiting_requests_and_timings_add_up():
-    harness = Harness(seats=1, rows=4)
+    harness = Harness(max_num_seqs=1, rows=4)
     harness.add(request("running", [1] * 6, 50, timeout=3), request("waiting", [1], timeout=2), request("last", [2], 2))
     for _ in range(6):
         harness.step()
@@ -190,19 +195,19 @@ def test_deadlines_end_running_and_waiting_requests_and_timings_add_up():
 
 def test_prefixes_are_shared_within_a_namespace_only():
     harness = Harness()
-    for name, namespace in enumerate([b"a", b"a", b"b"]):
-        harness.add(request(name, range(12), namespace=namespace))
+    for name, cache_namespace in enumerate([b"a", b"a", b"b"]):
+        harness.add(request(name, range(12), cache_namespace=cache_namespace))
         harness.drain()
     assert [harness.replies[name].cached_tokens for name in "012"] == [0, 8, 0]
 
 
 def test_a_sliding_window_runs_a_sequence_far_longer_than_the_pool():
     harness = Harness(blocks=4, window=10)
-    assert harness.allocator.longest_sequence(500) == 500
+    assert harness.kv_cache_manager.longest_sequence(500) == 500
     harness.add(request("long", [1] * 200, 200))
     harness.drain()
     assert len(harness.replies["long"].tokens) == 200
-    assert harness.scheduler.roster.preemptions == 0
+    assert harness.scheduler.queues.preemptions == 0
 
 
 def test_a_failure_while_committing_ends_that_request_only():

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 
 from outrider.workers.core.config import SpeculativeConfig
-from outrider.workers.core.draft_tree import ROOT, DraftTree, Source
+from outrider.workers.core.draft_tree import ROOT, DraftSource, DraftTree
 from outrider.workers.core.request import Request, Sampling, Stopping
-from outrider.workers.core.scheduler_output import Segment, StepLimits, StepPlan, StepResult
-from outrider.workers.scheduler.scheduler import Chunk
+from outrider.workers.core.scheduler_output import BatchLimits, ModelRunnerOutput, ScheduledRequest, SchedulerOutput
+from outrider.workers.scheduler.scheduler import ScheduledSequence
 from outrider.workers.scheduler.sequence import Sequence
 from outrider.workers.spec_decode.controller import controller as controller_module
-from outrider.workers.spec_decode.controller.controller import Controller
+from outrider.workers.spec_decode.controller.controller import SpeculationController
 from outrider.workers.spec_decode.controller.costs import StepCosts
 
 # Six rows for the price of one, and then a sixth of that price for each. Long steps make real time negligible.
@@ -23,21 +23,23 @@ class Chains:
 
     calls = 0
 
-    def propose(self, request, tokens, floors, max_depth):
+    def propose(self, request, tokens, min_probs, max_depth):
         self.calls += 1
         tree, rate = DraftTree(), float(request.id)
-        while len(tree) < min(len(floors), max_depth) and rate ** (len(tree) + 1) >= floors[len(tree)]:
-            tree.add(1, ROOT + len(tree), rate ** (len(tree) + 1), Source.OWN_TEXT)
+        while len(tree) < min(len(min_probs), max_depth) and rate ** (len(tree) + 1) >= min_probs[len(tree)]:
+            tree.add(1, ROOT + len(tree), rate ** (len(tree) + 1), DraftSource.OWN_TEXT)
         return tree
 
 
 def decoding(rate, length=10, **fields):
     request = replace(Request(str(rate), (0,) * length, Sampling(), Stopping(100)), **fields)
-    return Chunk(Sequence(request, (0, 0), 0.0, [0] * length, computed=length - 1), 1, True)
+    return ScheduledSequence(Sequence(request, (0, 0), 0.0, [0] * length, computed=length - 1), 1, True)
 
 
-def controller(proposer=None, per_key=0.0, limits=StepLimits(64, 256, 256), **config):  # noqa: B008
-    return Controller(proposer or Chains(), None, StepCosts(CURVE, per_key), limits, SpeculativeConfig(**config))
+def controller(proposer=None, per_key=0.0, limits=BatchLimits(64, 256, 256), **config):  # noqa: B008
+    return SpeculationController(
+        proposer or Chains(), None, StepCosts(CURVE, per_key), limits, SpeculativeConfig(**config)
+    )
 
 
 def drafted(chunks, **settings):
@@ -57,7 +59,7 @@ def test_under_load_no_draft_pays():
 
 
 def test_rows_are_not_free_beside_a_prefill_or_behind_a_long_context():
-    prefill = Chunk(replace(decoding(0.5, length=100).sequence, computed=0), 40, False)
+    prefill = ScheduledSequence(replace(decoding(0.5, length=100).sequence, computed=0), 40, False)
     assert drafted([decoding(0.15), prefill]) == [0, 0]
     assert drafted([decoding(0.15)], per_key=0.1) == [2]
     assert drafted([decoding(0.15, length=5000)], per_key=0.1) == [0]
@@ -67,7 +69,7 @@ def test_caps_of_the_server_the_request_and_the_step():
     assert drafted([decoding(0.9)], num_speculative_tokens=2) == [2]
     assert drafted([decoding(0.9, max_drafts=1), decoding(0.9, max_drafts=0)]) == [1, 0]
     assert drafted([decoding(0.9, stopping=Stopping(3))]) == [2]
-    assert drafted([decoding(0.9)], limits=StepLimits(4, 4, 4)) == [3]
+    assert drafted([decoding(0.9)], limits=BatchLimits(4, 4, 4)) == [3]
     assert drafted([decoding(0.1) for _ in range(16)], adaptive=False, num_speculative_tokens=3) == [3] * 16
 
 
@@ -96,7 +98,7 @@ def test_drafting_comes_back_at_once_when_the_load_falls(slow_clock):
 def test_rows_up_to_the_end_of_a_bucket_are_free_where_steps_are_padded():
     def rows(padded):
         costs = StepCosts({1: 600.0, 8: 620.0, 16: 700.0, 24: 1400.0}, 0.0, padded=padded)
-        control = Controller(Chains(), None, costs, StepLimits(64, 256, 256), SpeculativeConfig())
+        control = SpeculationController(Chains(), None, costs, BatchLimits(64, 256, 256), SpeculativeConfig())
         return 9 + sum(draft.rows for draft in control.draft([decoding(0.05) for _ in range(9)]))
 
     assert (rows(padded=False), rows(padded=True)) == (9, 16)
@@ -104,7 +106,9 @@ def test_rows_up_to_the_end_of_a_bucket_are_free_where_steps_are_padded():
 
 @pytest.mark.parametrize(("idle_seconds", "waits"), [(30.0, True), (400.0, False)])
 def test_lookup_holds_up_overlapped_steps_only_while_it_wins_back_the_wait(idle_seconds, waits):
-    control = Controller(Chains(), None, StepCosts(CURVE, 0.0), StepLimits(64, 256, 256), SpeculativeConfig(), True)
+    control = SpeculationController(
+        Chains(), None, StepCosts(CURVE, 0.0), BatchLimits(64, 256, 256), SpeculativeConfig(), True
+    )
     chunk, waited = decoding(0.25), []
     for _ in range(160):
         chunk.sequence.owed = chunk.sequence.launched = 1
@@ -112,8 +116,8 @@ def test_lookup_holds_up_overlapped_steps_only_while_it_wins_back_the_wait(idle_
         chunk.sequence.owed = chunk.sequence.launched = int(not waited[-1])
         [draft] = control.draft([chunk])
         assert bool(draft.rows) == waited[-1]
-        plan = StepPlan([], [Segment(0, 9, 1, True, draft)])
-        control.observe_step(plan, StepResult([], 0, 600.0, 0), idle_seconds if waited[-1] else None)
+        plan = SchedulerOutput([], [ScheduledRequest(0, 9, 1, True, draft)])
+        control.observe_step(plan, ModelRunnerOutput([], 0, 600.0, 0), idle_seconds if waited[-1] else None)
     assert sum(waited[-80:]) == (80 if waits else 5)
 
 

@@ -27,11 +27,11 @@ class Watching(NumbaOps):
         super().__init__(1)
         self.seen = []
 
-    def top_drafts(self, logits, table, seats, positions, token_ids, count):
+    def top_drafts(self, logits, table, req_indices, positions, token_ids, count):
         self._logits = torch.full((len(logits), VOCAB), -torch.inf)
         self._logits[:, slice(None) if token_ids is None else token_ids.long()] = logits
         self._positions = positions.tolist()
-        return super().top_drafts(logits, table, seats, positions, token_ids, count)
+        return super().top_drafts(logits, table, req_indices, positions, token_ids, count)
 
     def grow_trees(self, candidates, frontier, *rest):
         for column, logits, position in zip(frontier.columns[0].tolist(), self._logits, self._positions, strict=False):

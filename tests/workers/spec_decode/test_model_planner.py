@@ -6,11 +6,11 @@ from dataclasses import replace
 from outrider.workers.core.config import SpeculativeConfig
 from outrider.workers.core.draft_tree import NO_DRAFT
 from outrider.workers.core.request import Stopping
-from outrider.workers.core.scheduler_output import Accepted, StepLimits, StepResult, Verdict
-from outrider.workers.spec_decode.controller.controller import Controller
+from outrider.workers.core.scheduler_output import BatchLimits, DraftFeedback, ModelRunnerOutput, SampledTokens
+from outrider.workers.spec_decode.controller.controller import SpeculationController
 from outrider.workers.spec_decode.controller.costs import DrafterCosts, StepCosts
 from outrider.workers.spec_decode.controller.model_planner import ModelPlanner
-from outrider.workers.spec_decode.proposer_spec import Reach
+from outrider.workers.spec_decode.proposer_spec import ProposerSpec
 from tests.workers.spec_decode.test_controller import CURVE, Chains, decoding
 
 STEP = CURVE[1]
@@ -20,8 +20,8 @@ def controller(price, max_length=10**6, **config):
     """A pass of the drafter costs `price` of the target's."""
     costs, config = StepCosts(CURVE, 0.0), SpeculativeConfig(**config)
     passes = StepCosts({rows: price * seconds for rows, seconds in CURVE.items()}, 0.0)
-    planner = ModelPlanner(DrafterCosts(passes, price * STEP / 6, costs), Reach(0, max_length, 16, 256), config)
-    return Controller(Chains(), planner, costs, StepLimits(64, 256, 256), config)
+    planner = ModelPlanner(DrafterCosts(passes, price * STEP / 6, costs), ProposerSpec(0, max_length, 16, 256), config)
+    return SpeculationController(Chains(), planner, costs, BatchLimits(64, 256, 256), config)
 
 
 def current(lookup_rate=0.0, length=10):
@@ -36,13 +36,13 @@ def play(control, chunk, hit_rate, steps):
     for _ in range(steps):
         [draft] = control.draft([chunk])
         depths.append(draft.model.depth if draft.model else 0)
-        verdicts = []
-        while len(verdicts) < depths[-1] and (not verdicts or verdicts[-1].rank == 0):
-            verdicts.append(Verdict(0 if rng.random() < hit_rate else None, 0.7))
-        control.observe_verdicts([chunk], StepResult([Accepted([], [], [], verdicts=verdicts)], 0, 0, 0))
+        feedback = []
+        while len(feedback) < depths[-1] and (not feedback or feedback[-1].rank == 0):
+            feedback.append(DraftFeedback(0 if rng.random() < hit_rate else None, 0.7))
+        control.observe_feedback([chunk], ModelRunnerOutput([SampledTokens([], [], [], feedback=feedback)], 0, 0, 0))
         sequence.drafted = draft.model.end if draft.model else sequence.drafted
-        sequence.tokens += [0] * (1 + sum(verdict.rank == 0 for verdict in verdicts))
-        sequence.computed = len(sequence.tokens) - 1
+        sequence.tokens += [0] * (1 + sum(verdict.rank == 0 for verdict in feedback))
+        sequence.num_computed_tokens = len(sequence.tokens) - 1
     return depths
 
 
@@ -57,7 +57,7 @@ def test_it_is_skipped_while_lookup_is_confident_and_feeds_one_tree_while_it_is_
     control = controller(0.1)
     [confident], [unsure] = control.draft([current(0.97)]), control.draft([current(0.3)])
     assert (confident.model, confident.rows >= 5) == (None, True)
-    assert (unsure.rows, unsure.grows, len(unsure.guesses) > 0) == (5, True, True)
+    assert (unsure.rows, unsure.grows, len(unsure.host_drafts) > 0) == (5, True, True)
 
 
 def test_it_is_not_worth_a_gap_in_a_text_that_lookup_otherwise_races_through():
@@ -66,7 +66,7 @@ def test_it_is_not_worth_a_gap_in_a_text_that_lookup_otherwise_races_through():
         for _ in range(40):
             control.draft([chunk])
             chunk.sequence.tokens += [0] * tokens_a_step
-            chunk.sequence.computed = chunk.sequence.drafted = len(chunk.sequence.tokens) - 1
+            chunk.sequence.num_computed_tokens = chunk.sequence.drafted = len(chunk.sequence.tokens) - 1
         control._proposer.propose = lambda *_: NO_DRAFT
         return control.draft([chunk])[0].grows
 
@@ -111,5 +111,5 @@ def test_depth_shrinks_to_none_at_the_end_of_the_drafters_context_and_a_prefill_
     drafts = control.draft([current(length=length) for length in (10, 18, 20, 21)])
     assert [draft.model and draft.model.depth for draft in drafts] == [5, 3, 1, None]
     last_chunk = replace(decoding(0.0), count=4)
-    last_chunk.sequence.computed = 6
+    last_chunk.sequence.num_computed_tokens = 6
     assert [bool(draft.model) for draft in control.draft([last_chunk, current()])] == [False, True]

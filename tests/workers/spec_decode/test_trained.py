@@ -7,7 +7,7 @@ import pytest
 
 from outrider import SamplingParams
 from outrider.kernels.cpu.backend import NumbaOps
-from outrider.workers.kv_transfer.messages import Baton
+from outrider.workers.kv_transfer.messages import TransferDone
 from tests.heads.trained import TRAINED_KINDS, prompt, train_drafter
 from tests.ranks import Replica
 from tests.servers import bare_server
@@ -47,44 +47,48 @@ def trained(request, tmp_path_factory):
 
 @pytest.mark.parametrize("tp", [1, 2])
 def test_at_each_depth_cold_and_cached(trained, tp):
-    (target, speculation), tally = trained, Tally()
+    (target, speculation), engine_metrics = trained, Tally()
     replica = Replica(
-        target, ops_of=lambda rank: None if rank else tally, speculation=speculation, tensor_parallel_size=tp
+        target, ops_of=lambda rank: None if rank else engine_metrics, speculation=speculation, tensor_parallel_size=tp
     )
-    tally.paths.clear()
+    engine_metrics.paths.clear()
     for cached_tokens in (0, 32):
         assert {reply.cached_tokens for reply in replica.run(JOBS)} == {cached_tokens}
-        assert min(tally.rates()) > 0.8
+        assert min(engine_metrics.rates()) > 0.8
 
 
 def test_through_preemption_and_small_chunks(trained):
-    (target, speculation), tally = trained, Tally()
-    engine = engine_for(target, ops=tally, speculation=speculation, kv_cache_tokens=256, max_num_batched_tokens=24)
-    tally.paths.clear()
+    (target, speculation), engine_metrics = trained, Tally()
+    engine = engine_for(
+        target, ops=engine_metrics, speculation=speculation, kv_cache_tokens=256, max_num_batched_tokens=24
+    )
+    engine_metrics.paths.clear()
     run(engine, *JOBS)
-    assert engine.stats().preemptions > 0 and min(tally.rates()) > 0.8
+    assert engine.stats().preemptions > 0 and min(engine_metrics.rates()) > 0.8
 
 
 def test_on_a_later_branch_of_a_tree(trained):
-    (target, speculation), tally = trained, Tally()
+    (target, speculation), engine_metrics = trained, Tally()
     tree = speculation | {"num_speculative_tokens": 10, "tree_width": 2, "tree_depth": 3}
-    engine = engine_for(target, ops=tally, speculation=tree)
-    tally.paths.clear()
+    engine = engine_for(target, ops=engine_metrics, speculation=tree)
+    engine_metrics.paths.clear()
     assert answers(run(engine, *JOBS)) == answers(run(engine_for(target, speculation={"method": "none"}), *JOBS))
-    turned = [path for path in tally.paths if False in path[:2]]
+    turned = [path for path in engine_metrics.paths if False in path[:2]]
     assert len(turned) >= 5 and sum(path[-1] or len(path) == 3 for path in turned) > 0.7 * len(turned)  # it went on
-    assert min(tally.rates()) > 0.93  # which also needs the states of those branches to have moved with their KV
+    assert (
+        min(engine_metrics.rates()) > 0.93
+    )  # which also needs the states of those branches to have moved with their KV
 
 
 def test_sampled_forks_are_foreseen_through_the_targets_noise(trained):
-    (target, speculation), tally = trained, Tally()
-    engine = engine_for(target, ops=tally, speculation=speculation)
-    tally.paths.clear()
+    (target, speculation), engine_metrics = trained, Tally()
+    engine = engine_for(target, ops=engine_metrics, speculation=speculation)
+    engine_metrics.paths.clear()
     run(
         engine,
         *((text, replace(params, temperature=0.8, top_k=2, seed=seed)) for seed, (text, params) in enumerate(JOBS)),
     )
-    assert min(tally.rates()) > 0.8
+    assert min(engine_metrics.rates()) > 0.8
 
 
 @pytest.mark.parametrize(("entrance", "decode_tp", "prefill_tp"), [("decode", 1, 2), ("prefill", 2, 1)])
@@ -102,4 +106,8 @@ def test_from_the_first_step_after_a_handoff(trained, entrance, decode_tp, prefi
             metrics = [one["metrics"] for one in replies]
             assert all(one["disaggregated"] for one in metrics)
             assert sum(one["accepted_tokens"] for one in metrics) > least_accepted * 8 * (longest - 1) * 3 / 4
-        assert all(len(one.drafts) >= 3 and one.drafted == 40 for one in server.post.carried if isinstance(one, Baton))
+        assert all(
+            len(one.drafts) >= 3 and one.drafted == 40
+            for one in server.transport.carried
+            if isinstance(one, TransferDone)
+        )

@@ -18,12 +18,12 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from outrider.serve_app.text.grammars import grammar_for
 from outrider.serve_app.text.reasoning import ReasoningCounter, ReasoningSplitter
 from outrider.workers.checkpoint.vocabulary import read_vocabulary
-from outrider.workers.core.draft_tree import NO_DRAFT, ROOT, DraftTree, Source
+from outrider.workers.core.draft_tree import NO_DRAFT, ROOT, DraftSource, DraftTree
 from outrider.workers.core.request import Request, Sampling, Spelling, Stopping, Thinking
 from outrider.workers.rank.protocol import Submit, decode_command
-from outrider.workers.structured_output.grammar_state import GuideError
-from outrider.workers.structured_output.manager import Guides
-from outrider.workers.structured_output.vocabulary import Lexicon, allows, tokens_in
+from outrider.workers.structured_output.grammar_state import GrammarError
+from outrider.workers.structured_output.manager import StructuredOutputManager
+from outrider.workers.structured_output.vocabulary import GrammarVocabulary, allows, tokens_in
 from tests.tiny import save_sentencepiece
 
 PERSON = {
@@ -62,11 +62,11 @@ class Vocabulary:
         tokenizer.save(str(folder / "tokenizer.json"))
         self.folder, self.eos = folder, frozenset(map(tokenizer.token_to_id, ["<|end|>", "<|turn|>"]))
         self.bytes = read_vocabulary(folder, padded_to).token_bytes
-        self.lexicon = Lexicon(folder, self.bytes, self.eos)
-        self.guides, self.other_guides = (Guides(folder, self.bytes, self.eos) for _ in range(2))
+        self.grammar_vocab = GrammarVocabulary(folder, self.bytes, self.eos)
+        self.guides, self.other_guides = (StructuredOutputManager(folder, self.bytes, self.eos) for _ in range(2))
 
     def spell(self, text):
-        return self.lexicon.spell(text.encode())
+        return self.grammar_vocab.spell(text.encode())
 
     def text(self, tokens):
         return b"".join(self.bytes[token] for token in tokens).decode(errors="replace")
@@ -83,7 +83,7 @@ class Vocabulary:
         return self.guides.start(self.request(structure, thinking, reply=tuple(self.spell(text)), **fields)).result()
 
     def masks(self, guide, tree=NO_DRAFT):
-        out = np.zeros((1 + len(tree), self.lexicon.words), np.int32)
+        out = np.zeros((1 + len(tree), self.grammar_vocab.words), np.int32)
         guide.masks(tree.tokens, tree.parents, out)
         return out
 
@@ -106,7 +106,7 @@ def pick(vocabulary, mask, rng):
 def chain(tokens):
     tree = DraftTree()
     for token in tokens:
-        tree.add(token, len(tree) - 1, 0.9 ** (1 + len(tree)), Source.OWN_TEXT)
+        tree.add(token, len(tree) - 1, 0.9 ** (1 + len(tree)), DraftSource.OWN_TEXT)
     return tree
 
 
@@ -127,7 +127,7 @@ def test_every_node_has_the_mask_of_plain_decoding_and_every_reply_is_valid(voca
             for _ in range(6):
                 parent = rng.randrange(ROOT, len(tree))
                 token = pick(vocabulary, vocabulary.masks(guide, tree)[1 + parent], rng)
-                tree.add(token if rng.random() < 0.85 else rng.randrange(256), parent, 0.5, Source.OWN_TEXT)
+                tree.add(token if rng.random() < 0.85 else rng.randrange(256), parent, 0.5, DraftSource.OWN_TEXT)
             tree = guide.steer(tree, 8, 5) if rng.random() < 0.5 else tree
             rows, viable = vocabulary.masks(guide, tree), []
             for node in range(ROOT, len(tree)):
@@ -138,7 +138,7 @@ def test_every_node_has_the_mask_of_plain_decoding_and_every_reply_is_valid(voca
                         plain.advance(token)
                     expected = vocabulary.masks(plain)[0]
                     viable.append(node)
-                except GuideError:
+                except GrammarError:
                     expected, forbidden = np.full_like(rows[0], -1), forbidden + 1
                 assert np.array_equal(rows[1 + node], expected), path
             last = rng.choice(viable)
@@ -171,7 +171,7 @@ def test_sibling_branches_do_not_share_a_cached_mask(vocabulary):
     tree = DraftTree()
     for branch in ("a(c", "b(c"):
         for index, letter in enumerate(branch):
-            tree.add(*vocabulary.spell(letter), len(tree) - 1 if index else ROOT, 1.0, Source.OWN_TEXT)
+            tree.add(*vocabulary.spell(letter), len(tree) - 1 if index else ROOT, 1.0, DraftSource.OWN_TEXT)
     rows, [comma] = vocabulary.masks(vocabulary.guide({"grammar": TWINS}), tree), vocabulary.spell("),")
     assert allows(rows[3], comma) and not allows(rows[6], comma)
 
@@ -231,18 +231,24 @@ def test_a_guide_is_idle_only_while_no_mask_can_apply(vocabulary):
 
 
 def test_steering_prunes_keeps_the_order_and_grafts_what_json_makes_likely(vocabulary):
-    vocabulary.guides = Guides(vocabulary.folder, vocabulary.bytes, vocabulary.eos)  # it has not seen random replies
+    vocabulary.guides = StructuredOutputManager(
+        vocabulary.folder, vocabulary.bytes, vocabulary.eos
+    )  # it has not seen random replies
     guide, tree = vocabulary.guide({"json": PERSON}, text='{\n  "name": "'), DraftTree()
     [a], [b], [newline] = map(vocabulary.spell, "ab\n")
     for node in [(newline, ROOT, 0.4), (a, ROOT, 0.3), (a, 0, 0.3), (b, ROOT, 0.2), (b, 1, 0.1)]:
-        tree.add(*node, Source.PREDICTION)
+        tree.add(*node, DraftSource.PREDICTION)
     pruned = guide.steer(tree, 9, 9, floor=2)
-    assert (pruned.tokens, pruned.parents, set(pruned.sources)) == ([a, b, b], [ROOT, ROOT, 0], {Source.PREDICTION})
+    assert (pruned.tokens, pruned.parents, set(pruned.sources)) == (
+        [a, b, b],
+        [ROOT, ROOT, 0],
+        {DraftSource.PREDICTION},
+    )
 
     guide = vocabulary.guide({"json": PERSON}, text='{\n  "name": "Ada",')
     steered = guide.steer(NO_DRAFT, 5, 9)
-    assert (vocabulary.text(steered.tokens), set(steered.sources)) == ('\n  "tags": [', {Source.GRAMMAR})
-    assert steered.survivals == sorted(steered.survivals, reverse=True)
+    assert (vocabulary.text(steered.tokens), set(steered.sources)) == ('\n  "tags": [', {DraftSource.GRAMMAR})
+    assert steered.path_probs == sorted(steered.path_probs, reverse=True)
     assert max(len(path_to(guide.steer(NO_DRAFT, 9, 2), node)) for node in range(2)) == 2
 
 
@@ -256,10 +262,10 @@ def test_a_limit_passed_in_a_draft_fails_only_a_reply_that_goes_there(vocabulary
     for guide in (drafting, beside):
         guide.advance(y)
         assert vocabulary.allowed(guide) == {y, *vocabulary.eos}
-    with pytest.raises(GuideError, match="too many states"):
+    with pytest.raises(GrammarError, match="too many states"):
         for _ in range(200):
             doomed.advance(x)
-    with pytest.raises(GuideError, match="grammar cannot go on"):
+    with pytest.raises(GrammarError, match="grammar cannot go on"):
         vocabulary.guide({"grammar": "start: missing"})
 
 
@@ -280,8 +286,8 @@ def test_compiling_leaves_other_threads_running_and_is_cached_for_each_namespace
         ticks.append(time.monotonic())
         time.sleep(0.001)
     assert sum(spans[0][0] < tick < spans[0][1] for tick in ticks) > 5
-    for namespace in (b"", b"another"):
-        vocabulary.guides.start(replace(request, namespace=namespace)).result()
+    for cache_namespace in (b"", b"another"):
+        vocabulary.guides.start(replace(request, cache_namespace=cache_namespace)).result()
     assert len(threads) == 2 and threading.current_thread() not in threads
 
 
@@ -296,7 +302,7 @@ def test_a_json_string_takes_the_escapes_that_json_loads_takes_in_any_tokens(tmp
     tokenizer.decoder = decoders.Fuse()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     end = len(pieces) - 1
-    guides = Guides(tmp_path, read_vocabulary(tmp_path, len(pieces)).token_bytes, [end])
+    guides = StructuredOutputManager(tmp_path, read_vocabulary(tmp_path, len(pieces)).token_bytes, [end])
     request = Request("id", (1,), Sampling(), Stopping(9), grammar=grammar_for({"json": {"type": "string"}}).lark)
     guide = guides.start(request).result()
     for middle in itertools.product(range(end), repeat=3):
@@ -313,7 +319,7 @@ def test_a_json_string_takes_the_escapes_that_json_loads_takes_in_any_tokens(tmp
 def test_a_reply_whose_first_space_is_lost_resumes_under_its_grammar(tmp_path):
     vocabulary = read_vocabulary(tmp_path, save_sentencepiece(tmp_path))
     yes, no = (vocabulary.token_bytes.index(text) for text in (b" yes", b" no"))
-    guides = Guides(tmp_path, vocabulary.token_bytes, [1])
+    guides = StructuredOutputManager(tmp_path, vocabulary.token_bytes, [1])
     spelling = Spelling(strips_first_space=True)
     request = Request("id", (1,), Sampling(), Stopping(9), grammar='start: ("yes" | "no") /( no)+/', spelling=spelling)
     for reply in ((), (yes,), (yes, no)):
@@ -330,7 +336,7 @@ def test_forced_text_gets_no_space_from_a_sentencepiece_tokenizer(tmp_path):
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     tokenizer.add_special_tokens(["</s>"])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    guides = Guides(tmp_path, read_vocabulary(tmp_path, len(pieces)).token_bytes, [0])
+    guides = StructuredOutputManager(tmp_path, read_vocabulary(tmp_path, len(pieces)).token_bytes, [0])
     request = Request("id", (1,), Sampling(), Stopping(9), grammar='start: "yes yesé"')
     forced = guides.start(request).result().steer(DraftTree(), 9, 9, floor=1).tokens
     assert [pieces[token] for token in forced] == ["yes", "▁yes", "<0xC3>", "<0xA9>"]

@@ -13,12 +13,12 @@ from statistics import fmean
 from ...core.config import SpeculativeConfig
 from ...core.draft_tree import MAX_NODES, MAX_WIDTH, DraftTree
 from ...core.request import Request
-from ...core.scheduler_output import ModelWork, StepPlan, Verdict
+from ...core.scheduler_output import DrafterPlan, DraftFeedback, SchedulerOutput
 from ...scheduler.sequence import Sequence
-from ..proposer_spec import Reach
-from .acceptance_stats import TrackRecords
+from ..proposer_spec import ProposerSpec
+from .acceptance_stats import AcceptanceStats
 from .costs import DrafterCosts
-from .pricing import Outcome, StepPrices, rows_by_chunk
+from .pricing import PricedDrafts, StepPrices, rows_by_chunk
 
 _MARGIN = 0.04  # of a step's time that it must promise to save, since a forecast can be wrong
 _DEEPEST = 10
@@ -34,7 +34,7 @@ class Outlook:
     """A chunk, as far as drafts go."""
 
     sequence: Sequence
-    guesses: DraftTree
+    host_drafts: DraftTree
     nodes_allowed: int
 
 
@@ -42,17 +42,17 @@ class Outlook:
 class Step:
     outlooks: list[Outlook]
     prices: StepPrices
-    floors: list[float]
-    guessed: Outcome  # with the guesses alone
+    min_probs: list[float]
+    guessed: PricedDrafts  # with the guesses alone
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class DrafterChoice:
     depth: int
     width: int = 1
     joined: list[int] = field(default_factory=list)  # the chunks that the drafter runs for
     rows: Counter[int] = field(default_factory=Counter)  # of drafts, for every chunk
-    outcome: Outcome = Outcome(0.0, 1.0)
+    outcome: PricedDrafts = PricedDrafts(0.0, 1.0)
     saving: float = -1.0  # in plain steps, over the guesses alone
 
     @property
@@ -61,9 +61,9 @@ class Choice:
 
 
 class ModelPlanner:
-    def __init__(self, costs: DrafterCosts, reach: Reach, config: SpeculativeConfig) -> None:
-        self._costs, self._reach, self._config = costs, reach, config
-        self._records = TrackRecords()
+    def __init__(self, costs: DrafterCosts, proposer_spec: ProposerSpec, config: SpeculativeConfig) -> None:
+        self._costs, self._proposer_spec, self._config = costs, proposer_spec, config
+        self._records = AcceptanceStats()
         self._deepest = config.tree_depth or (_DEEPEST if config.adaptive else MAX_NODES)
         self._depth = min(3, self._deepest)  # the best one lately, around which the search goes
         self._steps = self._rest_until = self._probe_at = self._chosen_at = 0
@@ -77,7 +77,7 @@ class ModelPlanner:
             self._rest_until = self._judged_batch = 0
         return not self._config.adaptive or self._steps >= min(self._rest_until, self._probe_at)
 
-    def choose(self, step: Step) -> Choice | None:
+    def choose(self, step: Step) -> DrafterChoice | None:
         """Returns None unless the drafter is to run."""
         able = [index for index, outlook in enumerate(step.outlooks) if self._depth_allowed(outlook) > 0]
         if not (able and self._config.adaptive):
@@ -93,33 +93,35 @@ class ModelPlanner:
             self._records.of(sequence.request).note_step(self._steps, sequence.length, spent)
         return choice
 
-    def assign(self, outlooks: list[Outlook], choice: Choice) -> dict[int, ModelWork]:
+    def assign(self, outlooks: list[Outlook], choice: DrafterChoice) -> dict[int, DrafterPlan]:
         """A sequence that is too far behind for one pass only catches up."""
-        works: dict[int, ModelWork] = {}
-        reach, budget, width = self._reach, self._reach.rows, choice.width
+        works: dict[int, DrafterPlan] = {}
+        proposer_spec, budget, width = self._proposer_spec, self._proposer_spec.rows, choice.width
         choices = self._config.fixed_width or max(width, _CHOICES)
-        for index in sorted(choice.joined, key=lambda index: reach.unread(outlooks[index].sequence)):
-            if not budget or (len(works) + 1) * width > max(reach.rows, width):
+        for index in sorted(choice.joined, key=lambda index: proposer_spec.unread(outlooks[index].sequence)):
+            if not budget or (len(works) + 1) * width > max(proposer_spec.rows, width):
                 break
             outlook, sequence, nodes = outlooks[index], outlooks[index].sequence, choice.rows[index]
-            first_key, tokens = reach.first_key(sequence), reach.to_newest(sequence)
+            first_key, tokens = proposer_spec.first_key(sequence), proposer_spec.to_newest(sequence)
             if tokens is None or tokens > budget:
-                unread = reach.unread(sequence)
-                works[index] = ModelWork(sequence.length - unread, min(unread, budget), first_key, 0, 0, width, choices)
+                unread = proposer_spec.unread(sequence)
+                works[index] = DrafterPlan(
+                    sequence.length - unread, min(unread, budget), first_key, 0, 0, width, choices
+                )
             else:
                 depth = min(choice.depth, self._depth_allowed(outlook), nodes, MAX_NODES // width)
-                nodes = min(nodes, len(outlook.guesses) + choices * (1 + (depth - 1) * width))
+                nodes = min(nodes, len(outlook.host_drafts) + choices * (1 + (depth - 1) * width))
                 trust = self._records.of(sequence.request).trust
-                works[index] = ModelWork(
+                works[index] = DrafterPlan(
                     sequence.length - tokens, tokens, first_key, depth, nodes, width, choices, trust
                 )
             budget -= works[index].tokens
         return works
 
-    def observe_verdicts(self, request: Request, verdicts: Iterable[Verdict]) -> None:
-        self._records.of(request).learn(list(verdicts))
+    def observe_feedback(self, request: Request, feedback: Iterable[DraftFeedback]) -> None:
+        self._records.of(request).learn(list(feedback))
 
-    def observe_step(self, plan: StepPlan, seconds: float) -> None:
+    def observe_step(self, plan: SchedulerOutput, seconds: float) -> None:
         works = [work for _, work in plan.works]
         if works and all(work.depth and work.tokens <= _DEEPEST for work in works):
             self._costs.observe(plan.draft_rows, fmean(work.end for work in works), seconds)
@@ -127,13 +129,15 @@ class ModelPlanner:
     def observe_end(self, request: Request, tokens: list[int]) -> None:
         self._records.close(request, len(tokens))
 
-    def _fixed(self, step: Step, able: list[int]) -> Choice | None:
-        wanted = [one.nodes_allowed if index in able else len(one.guesses) for index, one in enumerate(step.outlooks)]
+    def _fixed(self, step: Step, able: list[int]) -> DrafterChoice | None:
+        wanted = [
+            one.nodes_allowed if index in able else len(one.host_drafts) for index, one in enumerate(step.outlooks)
+        ]
         rows = rows_by_chunk(step.prices.ranked([1 / (1 + node) for node in range(count)] for count in wanted))
         joined = [index for index in able if rows[index]]
-        return Choice(self._deepest, self._config.fixed_width or 1, joined, rows) if joined else None
+        return DrafterChoice(self._deepest, self._config.fixed_width or 1, joined, rows) if joined else None
 
-    def _search(self, step: Step, able: list[int]) -> Choice | None:
+    def _search(self, step: Step, able: list[int]) -> DrafterChoice | None:
         start, depths = time.perf_counter(), range(max(1, self._depth - 1), min(self._depth + 1, self._deepest) + 1)
         best = max((self._weigh(step, able, depth) for depth in depths), key=lambda choice: choice.saving)
         self._depth = best.depth if best.joined else self._depth
@@ -147,7 +151,7 @@ class ModelPlanner:
                 if self._backlog_seconds(sequence, best.depth) <= self._records.saving_to_come(sequence):
                     worthwhile.append(index)
             else:
-                tokens = 1 + sum(step.outlooks[index].guesses.survivals)
+                tokens = 1 + sum(step.outlooks[index].host_drafts.path_probs)
                 record.saving.add(-self._costs.catch_up_seconds(tokens, len(sequence.tokens)), tokens)
         if len(worthwhile) < len(best.joined):
             best = self._weigh(step, worthwhile, best.depth)
@@ -156,7 +160,7 @@ class ModelPlanner:
         self._rest_until, self._judged_batch = self._steps + _rest_after(start, step), len(step.outlooks)
         return None
 
-    def _probe(self, step: Step, able: list[int]) -> Choice | None:
+    def _probe(self, step: Step, able: list[int]) -> DrafterChoice | None:
         """Runs a drafter that would pay if its record were not so bad, as far as the time set aside for that goes."""
         if self._steps < self._probe_at:
             return None
@@ -170,41 +174,47 @@ class ModelPlanner:
         self._probe_seconds -= seconds
         return probe
 
-    def _weigh(self, step: Step, able: list[int], depth: int, hopeful: bool = False) -> Choice:
+    def _weigh(self, step: Step, able: list[int], depth: int, hopeful: bool = False) -> DrafterChoice:
         """The best step in which the drafter grows `depth` levels, for those of `able` that gain by it."""
-        survivals, joined, fixed_width = [one.guesses.survivals for one in step.outlooks], [], self._config.fixed_width
+        path_probs, joined, fixed_width = (
+            [one.host_drafts.path_probs for one in step.outlooks],
+            [],
+            self._config.fixed_width,
+        )
         for index in able:
             outlook = step.outlooks[index]
             record, levels = self._records.of(outlook.sequence.request), min(depth, self._depth_allowed(outlook))
-            forecast = record.forecast(outlook.guesses, levels, fixed_width != 1, step.floors[0], hopeful)
+            forecast = record.forecast(outlook.host_drafts, levels, fixed_width != 1, step.min_probs[0], hopeful)
             del forecast[outlook.nodes_allowed :]
-            if _worth(forecast, step.floors) > _worth(survivals[index], step.floors):
-                survivals[index] = forecast
+            if _worth(forecast, step.min_probs) > _worth(path_probs[index], step.min_probs):
+                path_probs[index] = forecast
                 joined.append(index)
         if not joined:
-            return Choice(depth)
+            return DrafterChoice(depth)
 
         sequences = [step.outlooks[index].sequence for index in joined]
         pace = fmean(self._records.of(sequence.request).pace for sequence in sequences)
-        nodes = step.prices.ranked(survivals)
+        nodes = step.prices.ranked(path_probs)
         outcomes = step.prices.outcomes(nodes)
         count = max(range(len(outcomes)), key=lambda count: outcomes[count].gain(pace))
         rows = rows_by_chunk(nodes[:count])
         if not (joined := [index for index in joined if rows[index]]):
-            return Choice(depth)
+            return DrafterChoice(depth)
         width = fixed_width or min(MAX_WIDTH, -(-sum(rows[index] for index in joined) // (len(joined) * depth)))
-        first_rows = sum(min(self._reach.unread(step.outlooks[index].sequence), depth + 1) for index in joined)
+        first_rows = sum(min(self._proposer_spec.unread(step.outlooks[index].sequence), depth + 1) for index in joined)
         passes, length = (first_rows, *[len(joined) * width] * (depth - 1)), fmean(len(one.tokens) for one in sequences)
         drafting = self._costs.seconds(passes, length) / step.prices.plain_seconds
-        outcome = Outcome(outcomes[count].tokens, outcomes[count].time + drafting)
-        return Choice(depth, width, joined, rows, outcome, outcome.gain(pace) - step.guessed.gain(pace))
+        outcome = PricedDrafts(outcomes[count].tokens, outcomes[count].time + drafting)
+        return DrafterChoice(depth, width, joined, rows, outcome, outcome.gain(pace) - step.guessed.gain(pace))
 
     def _backlog_seconds(self, sequence: Sequence, depth: int) -> float:
         """The tokens of the last step are part of any first pass."""
-        return self._costs.catch_up_seconds(max(0, self._reach.unread(sequence) - depth - 1), len(sequence.tokens))
+        return self._costs.catch_up_seconds(
+            max(0, self._proposer_spec.unread(sequence) - depth - 1), len(sequence.tokens)
+        )
 
     def _depth_allowed(self, outlook: Outlook) -> int:
-        return min(outlook.nodes_allowed, self._reach.depth(outlook.sequence))
+        return min(outlook.nodes_allowed, self._proposer_spec.depth(outlook.sequence))
 
 
 def _rest_after(start: float, step: Step) -> int:
@@ -213,6 +223,6 @@ def _rest_after(start: float, step: Step) -> int:
     return min(rest, _PROBE_EVERY * len(step.outlooks), _LONGEST_REST)
 
 
-def _worth(survivals: list[float], floors: list[float]) -> float:
+def _worth(path_probs: list[float], min_probs: list[float]) -> float:
     """Tokens gained, less the price of their rows."""
-    return sum(max(0.0, survival - floor) for survival, floor in zip(survivals, floors, strict=False))
+    return sum(max(0.0, path_prob - min_prob) for path_prob, min_prob in zip(path_probs, min_probs, strict=False))

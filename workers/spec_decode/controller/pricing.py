@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
-from ...scheduler.scheduler import Chunk
+from ...scheduler.scheduler import ScheduledSequence
 from .costs import StepCosts
 
 Node = tuple[float, int]
 """A survival, and the index of the chunk that the node is for."""
 
 
-class Outcome(NamedTuple):
+class PricedDrafts(NamedTuple):
     """What a step is expected to give and to take, where a plain one has 1 of each."""
 
     tokens: float
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 class StepPrices:
     """Prefill rows make drafts dearer, but are not time that drafts could save."""
 
-    def __init__(self, costs: StepCosts, chunks: list[Chunk], spare_rows: int) -> None:
+    def __init__(self, costs: StepCosts, chunks: list[ScheduledSequence], spare_rows: int) -> None:
         self._costs, self._rows, self._spare_rows = costs, sum(chunk.count for chunk in chunks), spare_rows
         self._keys = [costs.keys_seen(len(chunk.sequence.tokens)) for chunk in chunks]
         sampling = [keys for keys, chunk in zip(self._keys, chunks, strict=True) if chunk.samples]
@@ -38,31 +38,31 @@ class StepPrices:
         self._without_drafts = costs.seconds(self._rows, 0)
         self.plain_seconds = costs.seconds(len(sampling), sum(sampling))
 
-    def floors(self, count: int) -> list[float]:
+    def min_probs(self, count: int) -> list[float]:
         """The least survival at which the batch's n-th draft could pay, even with the help of cheap rows after it."""
         keys, token_seconds = min(self._keys), self.plain_seconds / self._plain_tokens
         added = [self._added_seconds(nodes, nodes * keys) for nodes in range(count + 1)]
-        floors, end = [], count
+        min_probs, end = [], count
         for node in reversed(range(count)):
             # The cheapest run of rows from here ends with this one or where the next one's does.
             alone, together = added[node + 1] - added[node], (added[end] - added[node]) / (end - node)
             if alone < together:
                 end = node + 1
-            floors.append(min(alone, together) / token_seconds)
-        return list(accumulate(reversed(floors), max, initial=0.01))[1:]
+            min_probs.append(min(alone, together) / token_seconds)
+        return list(accumulate(reversed(min_probs), max, initial=0.01))[1:]
 
-    def ranked(self, survivals: Iterable[list[float]]) -> list[Node]:
+    def ranked(self, path_probs: Iterable[list[float]]) -> list[Node]:
         """The nodes of all chunks, best first, as far as the step has rows for them."""
-        nodes = [(survival, index) for index, own in enumerate(survivals) for survival in own]
+        nodes = [(path_prob, index) for index, own in enumerate(path_probs) for path_prob in own]
         nodes.sort(key=lambda node: -node[0])
         return nodes[: self._spare_rows]
 
-    def outcomes(self, nodes: list[Node]) -> list[Outcome]:
+    def outcomes(self, nodes: list[Node]) -> list[PricedDrafts]:
         """With each prefix of `nodes`."""
-        outcomes, tokens, keys = [Outcome(1.0, 1.0)], 1.0, 0
-        for count, (survival, index) in enumerate(nodes, 1):
-            tokens, keys = tokens + survival / self._plain_tokens, keys + self._keys[index]
-            outcomes.append(Outcome(tokens, 1 + self._added_seconds(count, keys) / self.plain_seconds))
+        outcomes, tokens, keys = [PricedDrafts(1.0, 1.0)], 1.0, 0
+        for count, (path_prob, index) in enumerate(nodes, 1):
+            tokens, keys = tokens + path_prob / self._plain_tokens, keys + self._keys[index]
+            outcomes.append(PricedDrafts(tokens, 1 + self._added_seconds(count, keys) / self.plain_seconds))
         return outcomes
 
     def _added_seconds(self, nodes: int, keys: int) -> float:

@@ -7,11 +7,11 @@ Such a mixture ranks tokens well but is too timid about the best, so each band o
 how often its tokens came.
 """
 
-from ...core.draft_tree import Source
-from ...core.running_mean import Rate
+from ...core.draft_tree import DraftSource
+from ...core.running_mean import RunningMean
 from .ngrams import CONTEXT, Successors
 
-Evidence = tuple[int, Source, Successors | int]
+Evidence = tuple[int, DraftSource, Successors | int]
 """A match's length, where it was found, and what followed it."""
 
 _LENGTH_CLASSES = [sum(length >= edge for edge in (1, 2, 3, 4, 5, 7, 11, 16, 32)) for length in range(CONTEXT + 1)]
@@ -23,41 +23,41 @@ _BANDS = 12
 
 class Calibration:
     def __init__(self) -> None:
-        self._trust: dict[tuple[object, ...], Rate] = {}
-        self._corrections = [Rate(1.0) for _ in range(_BANDS + 1)]
+        self._trust: dict[tuple[object, ...], RunningMean] = {}
+        self._corrections = [RunningMean(1.0) for _ in range(_BANDS + 1)]
 
-    def chances(self, evidence: list[Evidence], luck: Rate) -> dict[int, float]:
+    def probs(self, evidence: list[Evidence], luck: RunningMean) -> dict[int, float]:
         """`luck` is the request's own: its guesses that came, over those expected. It scales the odds."""
-        chances = {token: self._corrected(chance) for token, chance in self._mixture(evidence).items()}
-        return {token: one * luck.value / (1 - one + one * luck.value) for token, one in chances.items()}
+        probs = {token: self._corrected(prob) for token, prob in self._mixture(evidence).items()}
+        return {token: one * luck.value / (1 - one + one * luck.value) for token, one in probs.items()}
 
-    def learn(self, evidence: list[Evidence], token: int, luck: Rate) -> None:
+    def learn(self, evidence: list[Evidence], token: int, luck: RunningMean) -> None:
         mixture = self._mixture(evidence)
         luck.add(token in mixture, sum(map(self._corrected, mixture.values())))
-        for guess, chance in mixture.items():
-            self._corrections[int(chance * _BANDS)].add(guess == token, chance)
+        for guess, prob in mixture.items():
+            self._corrections[int(prob * _BANDS)].add(guess == token, prob)
         self._learn_trust(evidence, token)
 
-    def _corrected(self, chance: float) -> float:
-        return min(chance * self._corrections[int(chance * _BANDS)].value, _CERTAIN)
+    def _corrected(self, prob: float) -> float:
+        return min(prob * self._corrections[int(prob * _BANDS)].value, _CERTAIN)
 
     def _mixture(self, evidence: list[Evidence]) -> dict[int, float]:
-        chances: dict[int, float] = {}
+        probs: dict[int, float] = {}
         left = 1.0
         for place, (length, source, successors) in enumerate(evidence):
             share = left * self._trust_in(place, length, source, successors).value
             if isinstance(successors, int):
-                chances[successors] = chances.get(successors, 0.0) + share
+                probs[successors] = probs.get(successors, 0.0) + share
             else:
                 for token in successors.leaders:
-                    chances[token] = chances.get(token, 0.0) + share * successors.frequency(token)
+                    probs[token] = probs.get(token, 0.0) + share * successors.frequency(token)
             left -= share
             if left < _NEGLIGIBLE:
                 break
-        return chances
+        return probs
 
     def _learn_trust(self, evidence: list[Evidence], token: int) -> None:
-        explained: list[tuple[Rate, float]] = []
+        explained: list[tuple[RunningMean, float]] = []
         left = 1.0
         for place, (length, source, successors) in enumerate(evidence):
             trust = self._trust_in(place, length, source, successors)
@@ -71,10 +71,10 @@ class Calibration:
             trust.value = min(max(trust.value, 1 - _CERTAIN), _CERTAIN)
             asked -= part / total
 
-    def _trust_in(self, place: int, length: int, source: Source, successors: Successors | int) -> Rate:
+    def _trust_in(self, place: int, length: int, source: DraftSource, successors: Successors | int) -> RunningMean:
         total, distinct = (1, 1) if isinstance(successors, int) else (successors.total, len(successors.counts))
         kind = (place == 0, source, _LENGTH_CLASSES[length], min(total.bit_length(), 5), min(total // distinct, 3))
         if (trust := self._trust.get(kind)) is None:
             # The more a context's occurrences agree, and the longer it is, the less likely is something new.
-            trust = self._trust[kind] = Rate(total / (total + distinct * 5 / max(length, 0.7) ** 1.25))
+            trust = self._trust[kind] = RunningMean(total / (total + distinct * 5 / max(length, 0.7) ** 1.25))
         return trust

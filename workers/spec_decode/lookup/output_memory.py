@@ -11,7 +11,7 @@ _LEAD_IN = 4  # tokens of the prompt that serve as context for a reply's first t
 _INDEX_OVERHEAD = 8  # what an index costs beyond its entries, counted in entries
 
 
-class ReplyMemory:
+class OutputMemory:
     """A namespace has up to two generations of index. The one used longest ago is dropped whole."""
 
     def __init__(self, max_entries: int = MAX_ENTRIES) -> None:
@@ -28,9 +28,9 @@ class ReplyMemory:
         self._spaces.move_to_end(namespace)
         return self._spaces[namespace]
 
-    def remember(self, namespace: bytes, tokens: list[int], reply_start: int) -> None:
-        lead_in = min(_LEAD_IN, reply_start)
-        self._backlog.append((namespace, tokens[reply_start - lead_in : reply_start + _MAX_REPLY_TOKENS], lead_in))
+    def remember(self, namespace: bytes, tokens: list[int], output_start: int) -> None:
+        lead_in = min(_LEAD_IN, output_start)
+        self._backlog.append((namespace, tokens[output_start - lead_in : output_start + _MAX_REPLY_TOKENS], lead_in))
 
     def catch_up(self, budget: int) -> None:
         """Index up to `budget` tokens of the backlog, so that no step pays for a whole long reply."""

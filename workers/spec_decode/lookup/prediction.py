@@ -13,7 +13,7 @@ class Cursor(NamedTuple):
     run: int  # how many tokens in a row have matched up to it
 
 
-class Prediction:
+class PredictedOutput:
     START = Cursor(0, 2)  # a reply's start is as good an anchor as a short match
 
     def __init__(self, tokens: tuple[int, ...]) -> None:

@@ -5,29 +5,29 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
-from ...core.draft_tree import ROOT, DraftTree, Source
+from ...core.draft_tree import ROOT, DraftSource, DraftTree
 from ...core.request import Request
-from ...core.running_mean import Rate
+from ...core.running_mean import RunningMean
 from .evidence import Calibration, Evidence
 from .ngrams import CONTEXT, NgramIndex, context_keys
-from .output_memory import ReplyMemory
-from .prediction import Cursor, Prediction
+from .output_memory import OutputMemory
+from .prediction import Cursor, PredictedOutput
 
 _LOOKBACK = 65_536  # tokens of a prompt that are searched
 _INDEX_PER_STEP = 1024  # tokens, so that a long prompt or reply is indexed over several steps
 _LEARN_PER_STEP = 8
 
 
-class _Text:
+class _RequestIndex:
     """What lookup knows of one request."""
 
     def __init__(self, request: Request, tokens: list[int]) -> None:
         self.index = NgramIndex(tokens)
         self.indexed = max(0, len(request.prompt) - _LOOKBACK)
         self.followed = len(request.prompt)
-        self.prediction = Prediction(request.prediction)
-        self.cursor = Prediction.START
-        self.luck = Rate(1.0, memory=40)
+        self.prediction = PredictedOutput(request.prediction)
+        self.cursor = PredictedOutput.START
+        self.luck = RunningMean(1.0, memory=40)
 
 
 class _Place(NamedTuple):
@@ -38,10 +38,10 @@ class _Place(NamedTuple):
     cursor: Cursor
 
 
-class _Guess(NamedTuple):
+class _FrontierNode(NamedTuple):
     """A node that may join the tree. The likeliest sorts first."""
 
-    negated_survival: float
+    negated_path_prob: float
     parent: int
     token: int
     place: _Place  # the parent's
@@ -50,44 +50,44 @@ class _Guess(NamedTuple):
 
 class LookupProposer:
     def __init__(self) -> None:
-        self._replies = ReplyMemory()
-        self._texts: dict[str, _Text] = {}
+        self._replies = OutputMemory()
+        self._texts: dict[str, _RequestIndex] = {}
         self._calibrations = {False: Calibration(), True: Calibration()}  # sampled text strays more than greedy text
 
-    def propose(self, request: Request, tokens: list[int], floors: Sequence[float], max_depth: int) -> DraftTree:
+    def propose(self, request: Request, tokens: list[int], min_probs: Sequence[float], max_depth: int) -> DraftTree:
         """Grows the tree best first, so it looks up no more than it returns."""
-        text = self._texts.get(request.id) or self._texts.setdefault(request.id, _Text(request, tokens))
+        text = self._texts.get(request.id) or self._texts.setdefault(request.id, _RequestIndex(request, tokens))
         calibration = self._calibrations[request.sampling.temperature > 0]
         self._replies.catch_up(_INDEX_PER_STEP // len(self._texts) + 8)
-        replies = self._replies.indexes(request.namespace) if request.remembers_replies else []
+        replies = self._replies.indexes(request.cache_namespace) if request.remembers_replies else []
         _catch_up(text, replies, calibration)
 
-        tree, frontier = DraftTree(), list[_Guess]()
-        node, place, survival = ROOT, _Place(0, tuple(tokens[-CONTEXT:]), text.cursor), 1.0
-        for floor in floors:
-            if place.depth < max_depth and survival > floor:
+        tree, frontier = DraftTree(), list[_FrontierNode]()
+        node, place, path_prob = ROOT, _Place(0, tuple(tokens[-CONTEXT:]), text.cursor), 1.0
+        for min_prob in min_probs:
+            if place.depth < max_depth and path_prob > min_prob:
                 evidence = _evidence(text, replies, place.context, place.cursor)
-                for token, chance in calibration.chances(evidence, text.luck).items():
+                for token, prob in calibration.probs(evidence, text.luck).items():
                     # Drafting a final token gains nothing: its parent's row gives it anyway.
-                    if survival * chance >= floor and token not in request.stopping.token_ids:
-                        heapq.heappush(frontier, _Guess(-survival * chance, node, token, place, evidence))
-            if not frontier or -frontier[0].negated_survival < floor:
+                    if path_prob * prob >= min_prob and token not in request.stopping.token_ids:
+                        heapq.heappush(frontier, _FrontierNode(-path_prob * prob, node, token, place, evidence))
+            if not frontier or -frontier[0].negated_path_prob < min_prob:
                 break
             guess = heapq.heappop(frontier)
             predicted = guess.token == text.prediction.expected(guess.place.cursor)
-            source = Source.PREDICTION if predicted else _source_of(guess.token, guess.evidence)
-            survival, context = -guess.negated_survival, (*guess.place.context[1 - CONTEXT :], guess.token)
-            node = tree.add(guess.token, guess.parent, survival, source)
+            source = DraftSource.PREDICTION if predicted else _source_of(guess.token, guess.evidence)
+            path_prob, context = -guess.negated_path_prob, (*guess.place.context[1 - CONTEXT :], guess.token)
+            node = tree.add(guess.token, guess.parent, path_prob, source)
             place = _Place(guess.place.depth + 1, context, text.prediction.advance(guess.place.cursor, context))
         return tree
 
     def observe(self, request: Request, tokens: list[int]) -> None:
         self._texts.pop(request.id, None)
         if request.remembers_replies and request.max_drafts != 0 and len(tokens) > len(request.prompt):
-            self._replies.remember(request.namespace, tokens, len(request.prompt))
+            self._replies.remember(request.cache_namespace, tokens, len(request.prompt))
 
 
-def _catch_up(text: _Text, replies: list[NgramIndex], calibration: Calibration) -> None:
+def _catch_up(text: _RequestIndex, replies: list[NgramIndex], calibration: Calibration) -> None:
     """Index the tokens that are new, and learn from the newest what their matches were worth."""
     tokens, budget_end = text.index.text, text.indexed + _INDEX_PER_STEP
 
@@ -108,19 +108,21 @@ def _catch_up(text: _Text, replies: list[NgramIndex], calibration: Calibration) 
     index_up_to(len(tokens))
 
 
-def _evidence(text: _Text, replies: list[NgramIndex], context: tuple[int, ...], cursor: Cursor) -> list[Evidence]:
+def _evidence(
+    text: _RequestIndex, replies: list[NgramIndex], context: tuple[int, ...], cursor: Cursor
+) -> list[Evidence]:
     keys = context_keys(context)
     evidence: list[Evidence] = []
     if (expected := text.prediction.expected(cursor)) is not None:
-        evidence.append((min(cursor.run, CONTEXT), Source.PREDICTION, expected))
-    evidence += [(length, Source.OWN_TEXT, what) for length, what in text.index.matches(context, keys)]
+        evidence.append((min(cursor.run, CONTEXT), DraftSource.PREDICTION, expected))
+    evidence += [(length, DraftSource.OWN_TEXT, what) for length, what in text.index.matches(context, keys)]
     for index in replies:
-        evidence += [(length, Source.EARLIER_REPLIES, what) for length, what in index.matches(context, keys)]
+        evidence += [(length, DraftSource.EARLIER_REPLIES, what) for length, what in index.matches(context, keys)]
     evidence.sort(key=itemgetter(0), reverse=True)
     return evidence
 
 
-def _source_of(token: int, evidence: list[Evidence]) -> Source:
+def _source_of(token: int, evidence: list[Evidence]) -> DraftSource:
     return next(
         source for _, source, what in evidence if (token == what if isinstance(what, int) else token in what.counts)
     )

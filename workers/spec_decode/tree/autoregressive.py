@@ -9,52 +9,54 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ....kernels.interface import Frontier, Ops, RowLayout
-from ...batch.request_states import Seats
-from ...core.scheduler_output import Admission
-from ...layers.decoder_layer import PassInputs
+from ....kernels.interface import AttentionMetadata, Frontier, Ops
+from ...batch.request_states import RequestStates
+from ...core.scheduler_output import NewRequestData
+from ...layers.decoder_layer import ForwardBatch
 from ...layers.kv_cache import Pool, pool_of
 from ..drafter import Drafter
-from .builder import Growth, Scored
-from .draft_batch import DraftRows, idle_rows
+from .builder import TreeBuilder, VerifyOutput
+from .draft_batch import DraftBatch, idle_rows
 
 _OWN_NOISE = 1 << 30  # added to a position, it gives noise that the target never uses
 
 
-class ModelPasses:
-    def __init__(self, drafter: Drafter, ops: Ops, seats: Seats, blocks: int, keep_logits: bool) -> None:
-        self._drafter, self._ops, self._table, self._keep_logits = drafter, ops, seats.sampling, keep_logits
-        self._idle = idle_rows(seats)
-        shape, features = drafter.kv_shape(seats.block_size), drafter.features
+class AutoregressiveProposer:
+    def __init__(self, drafter: Drafter, ops: Ops, req_states: RequestStates, blocks: int, keep_logits: bool) -> None:
+        self._drafter, self._ops, self._table, self._keep_logits = drafter, ops, req_states.sampling, keep_logits
+        self._idle = idle_rows(req_states)
+        shape, features = drafter.kv_shape(req_states.block_size), drafter.features
         self._cache = ops.allocate_kv(shape, blocks)
         # What each module reads for known tokens: the target's states, or those of the module before it.
-        size = (len(drafter.modules), blocks * seats.block_size, features.width) if features else (0, 0, 0)
+        size = (len(drafter.modules), blocks * req_states.block_size, features.width) if features else (0, 0, 0)
         self._states = torch.empty(size, dtype=shape.dtype, device=ops.device)
         self.pools = [pool_of(ops, self._cache)]
         if features:
             self.pools.append(Pool(self._states.view(len(drafter.modules), blocks, 1, -1)))
 
-    def admit(self, admission: Admission) -> None:
+    def admit(self, new_req: NewRequestData) -> None:
         """All that it keeps goes with the blocks."""
 
-    def draft(self, rows: DraftRows, growth: Growth) -> list[Tensor]:
+    def draft(self, rows: DraftBatch, builder: TreeBuilder) -> list[Tensor]:
         drafter, group_rows, first, kept = self._drafter, rows.shape.group_rows, rows.first_level(), []
         states = self._catch_up(rows, first.layout, 0, group_rows[0])
         for depth, level in enumerate([first, *rows.deeper_levels()] if rows.form.depth else []):
             if depth:
-                layout = replace(level.layout, ancestors=growth.frontier.ancestors.flatten())
-                states = self._read_level(depth, growth.frontier, states, layout, group_rows[depth])
+                layout = replace(level.layout, ancestors=builder.frontier.ancestors.flatten())
+                states = self._read_level(depth, builder.frontier, states, layout, group_rows[depth])
             module = self._modules_at(depth).start
             logits = drafter.modules[module].logits(states[module])
             positions = level.positions + _OWN_NOISE if self._keep_logits else level.positions
             count = rows.form.choices
-            growth.add(*self._ops.top_drafts(logits, self._table, level.seats, positions, drafter.token_ids, count))
+            builder.add(
+                *self._ops.top_drafts(logits, self._table, level.req_indices, positions, drafter.token_ids, count)
+            )
             kept += [logits] if self._keep_logits else []
         for depth in range(max(1, rows.form.depth), len(group_rows)):  # other DP ranks need this one's experts
             self._catch_up(self._idle, self._idle.first_level().layout, depth, group_rows[depth])
         return kept
 
-    def observe(self, scored: Scored) -> None:
+    def observe(self, scored: VerifyOutput) -> None:
         """The target's states go where its KV went, accepted nodes included."""
         if scored.features is not None:
             states = scored.features.to(self._states.dtype)
@@ -62,7 +64,7 @@ class ModelPasses:
                 states[scored.rows.rows] = states[scored.rows.rows[scored.taken]]
             self._states[0].index_copy_(0, scored.slots.long(), states)
 
-    def _catch_up(self, rows: DraftRows, layout: RowLayout, level: int, group_rows: int) -> dict[int, Tensor]:
+    def _catch_up(self, rows: DraftBatch, layout: AttentionMetadata, level: int, group_rows: int) -> dict[int, Tensor]:
         """Runs the modules of a level over known tokens, and returns each one's states at the trees' roots."""
         slots_before, roots = rows.slots_before() if len(self._states) else None, {}
         for index in self._modules_at(level):
@@ -74,7 +76,7 @@ class ModelPasses:
         return roots
 
     def _read_level(
-        self, level: int, frontier: Frontier, parents: dict[int, Tensor], layout: RowLayout, group_rows: int
+        self, level: int, frontier: Frontier, parents: dict[int, Tensor], layout: AttentionMetadata, group_rows: int
     ) -> dict[int, Tensor]:
         """Later modules read the level too: they will look back at it from theirs."""
         sources, states = frontier.sources.flatten().long(), {}
@@ -87,10 +89,12 @@ class ModelPasses:
     def _modules_at(self, level: int) -> range:
         return range(min(level, len(self._drafter.modules) - 1), len(self._drafter.modules))
 
-    def _forward(self, index: int, tokens: Tensor, before: Tensor | None, layout: RowLayout, group_rows: int) -> Tensor:
+    def _forward(
+        self, index: int, tokens: Tensor, before: Tensor | None, layout: AttentionMetadata, group_rows: int
+    ) -> Tensor:
         if index and layout.first_keys is not None:  # each module's first state is one position later
             layout = replace(layout, first_keys=torch.minimum(layout.first_keys + index, layout.tree_starts))
-        embedded, inputs = self._drafter.embedding.embed(tokens), PassInputs(layout, self._cache, group_rows)
+        embedded, inputs = self._drafter.embedding.embed(tokens), ForwardBatch(layout, self._cache, group_rows)
         return self._drafter.modules[index].forward(
             embedded, embedded if before is None else before.to(embedded), inputs
         )

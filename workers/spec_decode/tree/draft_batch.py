@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....kernels.interface import Candidates, RowLayout
-from ....parallel.sync import Passes
+from ....kernels.interface import AttentionMetadata, Candidates
+from ....parallel.sync import ForwardPlan
 from ...batch.buckets import BUCKETS, bucket
-from ...batch.packed_inputs import Columns, spread
-from ...batch.request_states import Seats
+from ...batch.packed_inputs import PackedInputs, spread
+from ...batch.request_states import RequestStates
 from ...core.draft_tree import MAX_NODES, ROOT
-from ...core.scheduler_output import StepPlan
+from ...core.scheduler_output import SchedulerOutput
 
 _FEWEST_ROWS = 8  # of a padded first pass. They cost no more than one, and spare graphs.
 
@@ -26,15 +26,15 @@ class TreeForm(NamedTuple):
     depth: int = 0
     width: int = 1
     choices: int = 1
-    guesses: int = 0  # columns of the candidates that are the host's
+    host_drafts: int = 0  # columns of the candidates that are the host's
 
 
-def tree_form(plan: StepPlan) -> TreeForm:
+def tree_form(plan: SchedulerOutput) -> TreeForm:
     if not plan.works:
         return TreeForm()
     first, depth = plan.works[0][1], max(work.depth for _, work in plan.works)
-    guesses = max(len(segment.draft.guesses) for segment, _ in plan.works)
-    return TreeForm(len(plan.works), depth, first.width, first.choices, guesses)
+    host_drafts = max(len(segment.draft.host_drafts) for segment, _ in plan.works)
+    return TreeForm(len(plan.works), depth, first.width, first.choices, host_drafts)
 
 
 class DraftShape(NamedTuple):
@@ -48,42 +48,42 @@ class DraftShape(NamedTuple):
     partners: tuple[TreeForm, ...] = ()  # if it is padded: so that all have a new shape whenever one has
 
 
-def draft_shape(plan: StepPlan, passes: Passes, pad_context: int) -> DraftShape:
+def draft_shape(plan: SchedulerOutput, passes: ForwardPlan, pad_context: int) -> DraftShape:
     own, group_rows = tree_form(plan), tuple(one.group_tokens for one in passes.drafts)
     if pad_context and max(group_rows) <= BUCKETS[-1]:
         forms = [TreeForm(*flags.trees) for flags in passes.partners]
         count, rows = bucket(max(form.trees for form in forms)), bucket(max(_FEWEST_ROWS, group_rows[0]))
-        own, *forms = (one._replace(trees=count, guesses=one.guesses and MAX_NODES) for one in (own, *forms))
+        own, *forms = (one._replace(trees=count, host_drafts=one.host_drafts and MAX_NODES) for one in (own, *forms))
         deeper = [count * max(form.width for form in forms)] * (len(group_rows) - 1)
         return DraftShape(own, rows, rows, pad_context, (rows, *deeper), tuple(forms))
     if not plan.works:
         return DraftShape(TreeForm(1), 1, 1, 1, group_rows)
-    context = max(segment.start + segment.known for segment, _ in plan.works) + own.depth * own.width
+    context = max(segment.start + segment.num_new_tokens for segment, _ in plan.works) + own.depth * own.width
     return DraftShape(own, plan.draft_rows[0], max(work.tokens for _, work in plan.works), context, group_rows)
 
 
-def pack_rows(plan: StepPlan, shape: DraftShape, seats: Seats) -> Columns:
+def pack_rows(plan: SchedulerOutput, shape: DraftShape, req_indices: RequestStates) -> PackedInputs:
     """The first pass has one more segment than there are trees, for its padding."""
     form = shape.form
     segments, trust = np.zeros((6, form.trees + 1), np.int32), np.zeros(form.trees, np.float32)
     owners, sizes, ends, _, _, nodes = segments
-    owners[:] = seats.scratch
-    columns = form.guesses + form.choices * (1 + (form.depth - 1) * form.width) if form.depth else 0
+    owners[:] = req_indices.scratch
+    columns = form.host_drafts + form.choices * (1 + (form.depth - 1) * form.width) if form.depth else 0
     candidates = np.zeros((3, form.trees, columns), np.int32)
     candidates[1] = ROOT
     for tree, (segment, work) in enumerate(plan.works):
         segments[:, tree], trust[tree] = (
-            (segment.seat, work.tokens, work.end, work.first_key, work.depth, work.nodes),
+            (segment.req_index, work.tokens, work.end, work.first_key, work.depth, work.nodes),
             work.trust,
         )
-        if work.depth and (guesses := segment.draft.guesses):
-            candidates[:2, tree, : len(guesses)] = guesses.tokens, guesses.parents
-            candidates[2, tree, : len(guesses)] = np.array(guesses.chances(), np.float32).view(np.int32)
+        if work.depth and (host_drafts := segment.draft.host_drafts):
+            candidates[:2, tree, : len(host_drafts)] = host_drafts.tokens, host_drafts.parents
+            candidates[2, tree, : len(host_drafts)] = np.array(host_drafts.probs(), np.float32).view(np.int32)
     sizes[-1] = ends[-1] = shape.rows - sizes.sum()
     starts, runs, offsets = spread(sizes)
     offsets[starts[-2] :] = 0
-    return Columns(
-        seats.device,
+    return PackedInputs(
+        req_indices.device,
         np.int32,
         segments=segments,
         starts=starts,
@@ -97,77 +97,105 @@ def pack_rows(plan: StepPlan, shape: DraftShape, seats: Seats) -> Columns:
 
 @dataclass(frozen=True, slots=True)
 class Level:
-    layout: RowLayout  # below the first level, its ancestors are left for the frontier to fill in
-    seats: Tensor  # of each row that has logits
+    layout: AttentionMetadata  # below the first level, its ancestors are left for the frontier to fill in
+    req_indices: Tensor  # of each row that has logits
     positions: Tensor  # of the tokens that those draw
 
 
-class DraftRows:
+class DraftBatch:
     """Takes only the shape from the host, so it can be captured."""
 
-    def __init__(self, views: dict[str, Tensor], shape: DraftShape, seats: Seats) -> None:
-        self.shape, self.form, self._tables, count = shape, shape.form, seats, shape.form.trees
+    def __init__(self, views: dict[str, Tensor], shape: DraftShape, req_indices: RequestStates) -> None:
+        self.shape, self.form, self._tables, count = shape, shape.form, req_indices, shape.form.trees
         owners, sizes, ends, first_keys, depths, nodes = views["segments"]
-        ends = torch.where(depths > 0, seats.lengths[owners] + 1, ends)
+        ends = torch.where(depths > 0, req_indices.lengths[owners] + 1, ends)
         runs, offsets = views["rows"]
         starts = ends - sizes
-        self._row_seats, self._indices = owners[runs], starts[runs] + offsets
+        self._row_req_indices, self._indices = owners[runs], starts[runs] + offsets
         self._segments = views["starts"], starts, ends, owners, first_keys
 
-        self.tokens, self.last_rows = seats.tokens[self._row_seats, self._indices], views["last_rows"]
-        self.seats, self._ends, self._first_keys = owners[:count], ends[:count], first_keys[:count]
+        self.tokens, self.last_rows = req_indices.tokens[self._row_req_indices, self._indices], views["last_rows"]
+        self.req_indices, self._ends, self._first_keys = owners[:count], ends[:count], first_keys[:count]
         self.counts, self.starts = nodes[:count], views["node_starts"][:count]
-        tokens, parents, chances = views["candidates"]
-        self.candidates = Candidates(tokens, parents, chances.view(torch.float32))
+        tokens, parents, probs = views["candidates"]
+        self.candidates = Candidates(tokens, parents, probs.view(torch.float32))
         self._growing = depths[:count] > self._count_to(self.form.depth)[:, None]
         self.trust = views["trust"].view(torch.float32) * self._growing  # at each level
 
     def first_level(self) -> Level:
-        slots = self._tables.slots(self._row_seats, self._indices)
-        return Level(self._layout(self._indices, slots, self.shape.widest, *self._segments), self.seats, self._ends)
+        slots = self._tables.slots(self._row_req_indices, self._indices)
+        return Level(
+            self._layout(self._indices, slots, self.shape.widest, *self._segments), self.req_indices, self._ends
+        )
 
     def slots_before(self) -> Tensor:
         """Of the position before each row of the first pass."""
-        return self._tables.slots(self._row_seats, (self._indices - 1).clamp(min=0))
+        return self._tables.slots(self._row_req_indices, (self._indices - 1).clamp(min=0))
 
     def deeper_levels(self) -> list[Level]:
         """Worked out together, as [levels, trees, width]."""
         (count, depth, width, *_), growing = self.form, self._growing[1:]
         if depth < 2:
             return []
-        seats, ends = torch.where(growing, self.seats, self._tables.scratch), torch.where(growing, self._ends, 1)
+        req_indices, ends = (
+            torch.where(growing, self.req_indices, self._tables.scratch),
+            torch.where(growing, self._ends, 1),
+        )
         levels, places = self._count_to(depth - 1)[:, None], self._count_to(width)
         kv_starts, first_keys, row_starts = ends + levels * width, self._first_keys * growing, self._count_to(count + 1)
-        row_seats, positions = ((one[..., None] + 0 * places).flatten(1) for one in (seats, ends + levels))
-        slots, drawn = self._tables.slots(row_seats, (kv_starts[..., None] + places).flatten(1)), positions + 1
+        row_req_indices, positions = ((one[..., None] + 0 * places).flatten(1) for one in (req_indices, ends + levels))
+        slots, drawn = self._tables.slots(row_req_indices, (kv_starts[..., None] + places).flatten(1)), positions + 1
         row_starts *= width
         return [
             Level(
                 self._layout(
-                    positions[at], slots[at], width, row_starts, kv_starts[at], ends[at], seats[at], first_keys[at]
+                    positions[at],
+                    slots[at],
+                    width,
+                    row_starts,
+                    kv_starts[at],
+                    ends[at],
+                    req_indices[at],
+                    first_keys[at],
                 ),
-                row_seats[at],
+                row_req_indices[at],
                 drawn[at],
             )
             for at in range(depth - 1)
         ]
 
     def _layout(
-        self, positions: Tensor, slots: Tensor, widest: int, row_starts: Tensor, kv_starts: Tensor, ends: Tensor,
-        seats: Tensor, first_keys: Tensor,
-    ) -> RowLayout:  # fmt: skip
+        self,
+        positions: Tensor,
+        slots: Tensor,
+        widest: int,
+        row_starts: Tensor,
+        kv_starts: Tensor,
+        ends: Tensor,
+        req_indices: Tensor,
+        first_keys: Tensor,
+    ) -> AttentionMetadata:
         ancestors, tables = torch.zeros_like(slots, dtype=torch.int64), self._tables.blocks
-        return RowLayout(
-            positions, slots, ancestors, row_starts, kv_starts, ends, seats, tables, widest, self.shape.context,
+        return AttentionMetadata(
+            positions,
+            slots,
+            ancestors,
+            row_starts,
+            kv_starts,
+            ends,
+            req_indices,
+            tables,
+            widest,
+            self.shape.context,
             first_keys,
-        )  # fmt: skip
+        )
 
     def _count_to(self, end: int) -> Tensor:
         return torch.arange(end, dtype=torch.int32, device=self._tables.device)
 
 
-def idle_rows(seats: Seats) -> DraftRows:
+def idle_rows(req_indices: RequestStates) -> DraftBatch:
     """One row of padding, for a pass that only other ranks need."""
     shape = DraftShape(TreeForm(1), 1, 1, 1, ())
-    columns = pack_rows(StepPlan([], []), shape, seats)
-    return DraftRows(columns.views(columns.data), shape, seats)
+    columns = pack_rows(SchedulerOutput([], []), shape, req_indices)
+    return DraftBatch(columns.views(columns.data), shape, req_indices)

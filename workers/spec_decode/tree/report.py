@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ...core.draft_tree import ROOT, DraftTree, Source
-from ...core.scheduler_output import StepPlan, StepResult, Verdict
+from ...core.draft_tree import ROOT, DraftSource, DraftTree
+from ...core.scheduler_output import DraftFeedback, ModelRunnerOutput, SchedulerOutput
 from .draft_batch import TreeForm
 
 _Level = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -11,21 +11,21 @@ _Level = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class TreeReport:
-    def __init__(self, plan: StepPlan, form: TreeForm, nodes: int, kept: dict[int, list[int]]) -> None:
+    def __init__(self, plan: SchedulerOutput, form: TreeForm, nodes: int, kept: dict[int, list[int]]) -> None:
         """`kept` has, by segment, the nodes that were verified of each tree that was pruned."""
         self._plan, self._form, self._nodes, self._kept = plan, form, nodes, kept
 
-    def read(self, report: np.ndarray, result: StepResult) -> None:
+    def read(self, report: np.ndarray, result: ModelRunnerOutput) -> None:
         """The report has each node's column among the candidates, and then the record of the trees' growth."""
         picks, levels = report[: self._nodes].tolist(), self._levels(report[self._nodes :])
         remaining, tree = iter(result.accepted), 0
-        for index, segment in enumerate(self._plan.segments):
+        for index, segment in enumerate(self._plan.scheduled_reqs):
             accepted, work = next(remaining) if segment.samples else None, segment.draft.model
             if accepted and work and work.depth:
                 own, picks = picks[: work.nodes], picks[work.nodes :]
                 accepted.picks = [own[node] for node in self._kept[index]] if index in self._kept else own
                 path = [ROOT, *(accepted.picks[node] for node in accepted.nodes)]
-                accepted.verdicts = _verdicts(path, accepted.tokens, levels[: work.depth], tree)
+                accepted.feedback = _feedback(path, accepted.tokens, levels[: work.depth], tree)
             elif work and work.depth:
                 result.chains[index] = _chain(levels[: work.depth], tree)
             tree += work is not None
@@ -33,35 +33,33 @@ class TreeReport:
     def _levels(self, record: np.ndarray) -> list[_Level]:
         (trees, depth, width, choices, _), levels = self._form, []
         for places in [trees] + [trees * width] * (depth - 1):
-            columns, tokens, chances, record = np.split(
-                record, [places, places * (1 + choices), places * (2 + choices)]
-            )
+            columns, tokens, probs, record = np.split(record, [places, places * (1 + choices), places * (2 + choices)])
             levels.append(
                 (
                     columns.reshape(trees, -1),
                     tokens.reshape(trees, -1, choices),
-                    chances.view(np.float32).reshape(trees, -1),
+                    probs.view(np.float32).reshape(trees, -1),
                 )
             )
         return levels
 
 
 def _chain(levels: list[_Level], tree: int) -> DraftTree:
-    chain, survival = DraftTree(), 1.0
-    for depth, (_, tokens, chances) in enumerate(levels):
-        if not (survival := survival * float(chances[tree, 0])) > 0:
+    chain, path_prob = DraftTree(), 1.0
+    for depth, (_, tokens, probs) in enumerate(levels):
+        if not (path_prob := path_prob * float(probs[tree, 0])) > 0:
             break
-        chain.add(int(tokens[tree, 0, 0]), ROOT + depth, survival, Source.MODEL)
+        chain.add(int(tokens[tree, 0, 0]), ROOT + depth, path_prob, DraftSource.MODEL)
     return chain
 
 
-def _verdicts(path: list[int], sampled: list[int], levels: list[_Level], tree: int) -> list[Verdict]:
-    verdicts = []
-    for column, token, (columns, tokens, chances) in zip(path, sampled, levels, strict=False):
+def _feedback(path: list[int], sampled: list[int], levels: list[_Level], tree: int) -> list[DraftFeedback]:
+    feedback = []
+    for column, token, (columns, tokens, probs) in zip(path, sampled, levels, strict=False):
         if column not in (read := columns[tree].tolist()):
             break
         choices = tokens[tree, read.index(column)].tolist()
-        verdicts.append(
-            Verdict(choices.index(token) if token in choices else None, float(chances[tree, read.index(column)]))
+        feedback.append(
+            DraftFeedback(choices.index(token) if token in choices else None, float(probs[tree, read.index(column)]))
         )
-    return verdicts
+    return feedback

@@ -8,22 +8,22 @@ from torch import Tensor
 
 from ....kernels.interface import Ops
 from ....parallel.group import Group
-from ....parallel.sync import Passes
+from ....parallel.sync import ForwardPlan
 from ...batch.async_output import Reader
-from ...batch.graphs import Graphs, Outputs, Recorder
+from ...batch.graphs import GraphBackend, GraphRunner, Outputs
 from ...batch.packed_inputs import upload
-from ...batch.request_states import Seats
-from ...core.scheduler_output import StepPlan
+from ...batch.request_states import RequestStates
+from ...core.scheduler_output import SchedulerOutput
 from ...sample.acceptance import DraftLogits
-from .builder import Growth, Source
-from .draft_batch import DraftRows, draft_shape, pack_rows
+from .builder import DeviceProposer, TreeBuilder
+from .draft_batch import DraftBatch, draft_shape, pack_rows
 from .pruning import prune
 from .report import TreeReport
 
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
-    plan: StepPlan  # as it stands after pruning
+    plan: SchedulerOutput  # as it stands after pruning
     nodes: Tensor  # of its grown trees, as `fill_trees` gives them
     record: Tensor
     read: Reader  # of that record
@@ -31,18 +31,20 @@ class Proposal:
 
 
 class DraftRunner:
-    def __init__(self, source: Source, ops: Ops, tp: Group, seats: Seats, recorder: Recorder | None) -> None:
-        self.source, self._ops, self._tp, self._seats = source, ops, tp, seats
-        self._graphs, self._pad_context = Graphs(recorder), seats.max_length if recorder else 0
+    def __init__(
+        self, source: DeviceProposer, ops: Ops, tp: Group, req_states: RequestStates, recorder: GraphBackend | None
+    ) -> None:
+        self.source, self._ops, self._tp, self._req_states = source, ops, tp, req_states
+        self._graphs, self._pad_context = GraphRunner(recorder), req_states.max_length if recorder else 0
 
-    def propose(self, plan: StepPlan, passes: Passes) -> Proposal | None:
+    def propose(self, plan: SchedulerOutput, passes: ForwardPlan) -> Proposal | None:
         shape = draft_shape(plan, passes, self._pad_context)
-        columns = pack_rows(plan, shape, self._seats)
+        columns = pack_rows(plan, shape, self._req_states)
 
         def grow(inputs: Tensor) -> Outputs:
-            rows = DraftRows(columns.views(inputs), shape, self._seats)
-            logits = self.source.draft(rows, growth := Growth(self._ops, rows))
-            return (*growth.finish(), *logits) if shape.form.depth else ()
+            rows = DraftBatch(columns.views(inputs), shape, self._req_states)
+            logits = self.source.draft(rows, builder := TreeBuilder(self._ops, rows))
+            return (*builder.finish(), *logits) if shape.form.depth else ()
 
         if not (outputs := self._graphs.run(shape if shape.partners else None, grow, columns.data)):
             return None
@@ -51,17 +53,17 @@ class DraftRunner:
         nodes = self._tp.broadcast(nodes[:, :count].contiguous()) if count else nodes[:, :0]
         record = torch.cat([nodes[4].int(), record])
         pruned, kept = plan, dict[int, list[int]]()
-        if any(plan.segments[index].draft.grows for index in plan.guides):
+        if any(plan.scheduled_reqs[index].draft.grows for index in plan.grammar_matchers):
             # Rejection sampling keeps the distribution only if it sees every draft that was drawn.
             pruned, nodes, kept = prune(plan, nodes, self._tp, keep_all=bool(logits))
         read = TreeReport(plan, shape.form, count, kept).read
         return Proposal(pruned, nodes, record, read, torch.stack(logits) if logits else None)
 
 
-def chain_logits(plan: StepPlan, logits: Tensor, token_ids: Tensor | None, vocab_size: int) -> DraftLogits:
+def chain_logits(plan: SchedulerOutput, logits: Tensor, token_ids: Tensor | None, vocab_size: int) -> DraftLogits:
     """For each node of trees that are chains, the logits that it was drawn from."""
     places, row, tree = [], 0, 0
-    for segment in plan.segments:
+    for segment in plan.scheduled_reqs:
         if work := segment.draft.model:
             places += [(row + 1 + level, level, tree) for level in range(work.depth)]
             tree += 1
