@@ -16,7 +16,8 @@ def back_end(device: torch.device, deterministic: bool = False) -> Ops:
 
 
 def kernel_shape(shape: ModelShape, quantization: Quantization = "none") -> KernelShape:
-    model, experts = read_model_config(shape.config), None
+    model = read_model_config(shape.config)
+    experts = None
     if mixture := model.mixture:
         routing = Routing.of(mixture)
         experts = ExpertShape(mixture.experts, mixture.experts, mixture.expert_size, routing)

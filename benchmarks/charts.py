@@ -3,8 +3,12 @@
 import math
 from dataclasses import dataclass
 
-WIDTH, HEIGHT = 480, 300
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, WIDTH - 18, 12, HEIGHT - 44
+WIDTH = 480
+HEIGHT = 300
+_LEFT = 56
+_RIGHT = WIDTH - 18
+_TOP = 12
+_BOTTOM = HEIGHT - 44
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,9 @@ class Axis:
         highest = max(values, default=0) or 1
         unit = 10 ** math.floor(math.log10(highest / 5))
         step = max(least_step, next(unit * times for times in (1, 2, 5, 10) if highest / (unit * times) <= 6))
-        self.label, self.start, self.end = label, start, end
+        self.label = label
+        self.start = start
+        self.end = end
         self.ticks = [step * count for count in range(math.ceil(highest / step) + 1)]
 
     def place(self, value: float) -> float:
@@ -38,6 +44,8 @@ class Axis:
 class Chart:
     def __init__(self, title: str, x_label: str, y_label: str, series: list[Series], whole_x: bool = False) -> None:
         points = [point for one in series for point in one.points]
-        self.title, self.series, self.is_empty = title, series, not points
+        self.title = title
+        self.series = series
+        self.is_empty = not points
         self.x = Axis(x_label, [point.x for point in points], _LEFT, _RIGHT, least_step=whole_x)
         self.y = Axis(y_label, [point.y for point in points], _BOTTOM, _TOP)

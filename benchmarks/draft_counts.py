@@ -17,7 +17,8 @@ class DraftCounts:
     @classmethod
     def between(cls, earlier: str, later: str) -> "DraftCounts":
         """From two readings of /metrics. Series by series, since those of a replica that has gone are gone too."""
-        drafts, accepted = 0, Counter[int]()
+        drafts = 0
+        accepted = Counter[int]()
         for (name, labels), gain in (_read(later) - _read(earlier)).items():
             if name == _DRAFTS:
                 drafts += gain

@@ -17,7 +17,8 @@ class EngineClient:
 
     def __init__(self, model: str, engine: Engine, request_for: Callable[[dict[str, Any]], Request]) -> None:
         self.model: str | None = model
-        self._engine, self._request_for = engine, request_for
+        self._engine = engine
+        self._request_for = request_for
         self._updates: dict[str, RequestUpdate] = {}
 
     async def __aenter__(self) -> Self:
@@ -29,7 +30,8 @@ class EngineClient:
 
     async def stream(self, body: dict[str, Any]) -> AsyncIterator[StreamChunk]:
         try:
-            request, tokens = self._request_for(body), 0
+            request = self._request_for(body)
+            tokens = 0
         except InvalidRequest as error:
             raise ServerError(str(error)) from None
         self._engine.add(request)

@@ -65,7 +65,8 @@ def measure_engine(shape: ModelShape, settings: EngineConfig) -> Iterator[Measur
 
 def _require_room(shape: ModelShape, settings: EngineConfig) -> None:
     """Nothing else would say so before the machine ran out of memory, since no download comes first."""
-    device, wide = pick_device(settings), 4 if settings.dtype in ("float32", "float") else 2
+    device = pick_device(settings)
+    wide = 4 if settings.dtype in ("float32", "float") else 2
     needed = shape.parameters * (wide if settings.quantization == "none" else 1)
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else spare_host_memory()
     if needed > free and not settings.hf_overrides:
@@ -77,7 +78,8 @@ def _require_room(shape: ModelShape, settings: EngineConfig) -> None:
 
 class _EngineBench:
     def __init__(self, shape: ModelShape, settings: EngineConfig, head: str) -> None:
-        self._shape, self._head = shape, head
+        self._shape = shape
+        self._head = head
         self._config = replace(
             settings,
             max_num_seqs=settings.max_num_seqs or shape.streams,
@@ -116,7 +118,8 @@ class _EngineBench:
         return start_sound(config, proposer=proposer)
 
     def _pace(self, engine: Engine, streams: int, speculation: bool = False) -> Pace:
-        shape, rows = self._shape, self._config.max_num_batched_tokens or 1
+        shape = self._shape
+        rows = self._config.max_num_batched_tokens or 1
         length = shape.context - shape.steps // 2  # so that the timed steps have the context on average
         max_tokens = reply_length(shape.steps, streams * length // max(1, rows - streams) + 1)
         prompts = random_prompts(streams, length, engine.rules.vocab_size)

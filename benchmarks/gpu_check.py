@@ -87,7 +87,8 @@ class _Children:
 
 def _run_tests(files: list[str], deadline: float) -> list[PartOutcome]:
     """The files run side by side, since most of their time goes into compiling on one core."""
-    children, options = _Children(), ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    children = _Children()
+    options = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     with ThreadPoolExecutor(max(1, min(_MOST_TEST_PROCESSES, (os.cpu_count() or 1) // 2))) as pool:
         try:
             return list(pool.map(lambda file: children.run(file, [*options, file], deadline), files))
@@ -135,11 +136,13 @@ def _read_arguments(words: list[str] | None) -> argparse.Namespace:
 
 
 def main(words: list[str] | None = None) -> int:
-    deadline, arguments = time.monotonic(), _read_arguments(words)
+    deadline = time.monotonic()
+    arguments = _read_arguments(words)
     device, shape = ("cpu", TINY_SHAPE.name) if arguments.cpu else ("cuda", REFERENCE_SHAPE.name)
     sheet = Sheet(describe(torch.device(device)), arguments.shape or shape)
     shares = {part: share for part, share in _SHARES_OF_TIME.items() if part in arguments.parts}
-    outcomes, measures = list[PartOutcome](), list[Measure]()
+    outcomes = list[PartOutcome]()
+    measures = list[Measure]()
     for part, share in shares.items():
         print(f"{part} on {sheet.machine['device']} ...", flush=True)
         deadline += arguments.seconds * share / sum(shares.values())

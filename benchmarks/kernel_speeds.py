@@ -74,7 +74,10 @@ class _KernelBench:
     """One variant's cases. Each makes its own data, which goes when it has been timed."""
 
     def __init__(self, given: Specimens, load: ModelShape, library: dict[tuple[str, int], float]) -> None:
-        self._given, self._ops, self._shape, self._load = given, given.ops, given.shape, load
+        self._given = given
+        self._ops = given.ops
+        self._shape = given.shape
+        self._load = load
         self._library = library  # torch's seconds for each product, which all variants share
         self._row_counts = (1, _TREE_ROWS, load.streams, load.prefill)
 
@@ -122,7 +125,8 @@ class _KernelBench:
 
     def _filled_cache(self, req_indices: int, length: int, layers: int) -> tuple[KVCache, Tensor]:
         given = self._given
-        tables, rotations = given.block_tables(req_indices, length), given.rotations(length)
+        tables = given.block_tables(req_indices, length)
+        rotations = given.rotations(length)
         cache = self._ops.allocate_kv(self._shape.kv_shape(layers), tables.numel())
         qkv = given.activations(length, self._shape.qkv_width)
         for req_index in range(req_indices):
@@ -132,9 +136,12 @@ class _KernelBench:
         return cache, tables
 
     def _prefill(self) -> _Timed:
-        given, shape, rows = self._given, self._shape, self._load.prefill
+        given = self._given
+        shape = self._shape
+        rows = self._load.prefill
         cache, tables = self._filled_cache(1, rows, layers=1)  # in a model too, it has just been written
-        layout, queries = given.layout([Stretch(0, 0, rows)], tables), given.activations(rows, shape.query_width)
+        layout = given.layout([Stretch(0, 0, rows)], tables)
+        queries = given.activations(rows, shape.query_width)
         seconds = self._seconds(lambda _: self._ops.attend(queries, layout, cache, 0, 0))
         query, key, value = (
             given.activations(rows, heads * shape.head_dim).view(1, rows, heads, -1).transpose(1, 2)
@@ -155,10 +162,12 @@ class _KernelBench:
 
     def _linear(self, name: str, rows: int) -> _Timed:
         outputs, inputs = self._shape.matrices[name]
-        weight, x = self._given.weight(outputs, inputs), self._given.activations(rows, inputs)
+        weight = self._given.weight(outputs, inputs)
+        x = self._given.activations(rows, inputs)
         copies = self._copies(_nbytes(weight))
         if isinstance(weight, Tensor) and (name, rows) not in self._library:
-            plain, narrow = [weight.clone() for _ in range(copies)], x.to(weight.dtype)
+            plain = [weight.clone() for _ in range(copies)]
+            narrow = x.to(weight.dtype)
             self._library[name, rows] = self._seconds(lambda copy: functional.linear(narrow, plain[copy]), copies)
             plain.clear()
         matrices = [self._ops.prepare_matrix(weight) for _ in range(copies)]
@@ -168,8 +177,10 @@ class _KernelBench:
     def _mix_experts(self, rows: int) -> _Timed:
         mixture = self._shape.experts
         assert mixture
-        expert, x = self._given.expert(), self._given.activations(rows, self._shape.hidden_size)
-        stack, top_k = self._ops.prepare_experts(mixture.count, lambda _: expert), mixture.routing.top_k
+        expert = self._given.expert()
+        x = self._given.activations(rows, self._shape.hidden_size)
+        stack = self._ops.prepare_experts(mixture.count, lambda _: expert)
+        top_k = mixture.routing.top_k
         ids, weights = self._given.choices(rows, mixture.count, top_k)
         nbytes = len(ids.unique()) * sum(map(_nbytes, expert))
         turns = [(ids + turn * top_k) % mixture.count for turn in range(self._copies(nbytes))]
@@ -198,24 +209,21 @@ class _KernelBench:
     def _rotate_and_store(self, rows: int) -> _Timed:
         given = self._given
         cache, tables = self._filled_cache(rows, 2, layers=1)
-        qkv, layout = (
-            given.activations(rows, self._shape.qkv_width),
-            given.layout([Stretch(req_index, 1, 1) for req_index in range(rows)], tables),
-        )
+        qkv = given.activations(rows, self._shape.qkv_width)
+        layout = given.layout([Stretch(req_index, 1, 1) for req_index in range(rows)], tables)
         arguments = (qkv, given.rotations(2), given.head_norms(), layout, cache, 0)
         return _Timed(self._seconds(lambda _: self._ops.rotate_and_store(*arguments)), 2 * qkv.nbytes)
 
     def _sample(self, rows: int, temperature: float, top_p: float) -> _Timed:
         logits = self._given.activations(rows, self._shape.vocab_size, scale=3)
-        table, req_indices = (
-            self._given.sampling_table([(temperature, 0, top_p, 0)] * rows),
-            self._given.ints(range(rows)),
-        )
+        table = self._given.sampling_table([(temperature, 0, top_p, 0)] * rows)
+        req_indices = self._given.ints(range(rows))
         return _Timed(self._seconds(lambda _: self._ops.sample(logits, table, req_indices, req_indices)), logits.nbytes)
 
     def _top_drafts(self, rows: int) -> _Timed:
         logits = self._given.activations(rows, self._load.draft_vocab_size, scale=3)
-        table, req_indices = self._given.sampling_table([(0, 0, 1, 0)] * rows), self._given.ints(range(rows))
+        table = self._given.sampling_table([(0, 0, 1, 0)] * rows)
+        req_indices = self._given.ints(range(rows))
         return _Timed(
             self._seconds(lambda _: self._ops.top_drafts(logits, table, req_indices, req_indices, None, 3)),
             logits.nbytes,

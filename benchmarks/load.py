@@ -80,7 +80,8 @@ async def run_load(
     targets: list[Target], prompts: list[Prompt], load: Load, elsewhere: TakeTurn | None = None
 ) -> list[Run]:
     """Several targets take turns on the same few prompts, so that a machine whose speed wanders favours none."""
-    runs, size = [Run(target) for target in targets], len(prompts)
+    runs = [Run(target) for target in targets]
+    size = len(prompts)
     if len(runs) > 1 and load.concurrency:
         size = load.prompts_to_fill
     async with contextlib.AsyncExitStack() as stack:
@@ -95,7 +96,8 @@ async def run_load(
 
 
 async def take_turn(run: Run, prompts: list[Prompt], load: Load) -> Turn:
-    streams, arrivals = asyncio.Semaphore(load.concurrency or len(prompts)), random.Random(load.seed)
+    streams = asyncio.Semaphore(load.concurrency or len(prompts))
+    arrivals = random.Random(load.seed)
 
     async def send(prompt: Prompt, delay: float) -> Sample:
         await asyncio.sleep(delay)
@@ -103,7 +105,8 @@ async def take_turn(run: Run, prompts: list[Prompt], load: Load) -> Turn:
             return await _send(run, prompt)
 
     # Were every part of a split load to start at once, they would start with a burst.
-    calls, delay = [], arrivals.expovariate(load.rate) if load.rate and load.seed else 0.0
+    calls = []
+    delay = arrivals.expovariate(load.rate) if load.rate and load.seed else 0.0
     start = time.perf_counter()
     for prompt in prompts:
         calls.append(send(prompt, delay))
@@ -114,7 +117,9 @@ async def take_turn(run: Run, prompts: list[Prompt], load: Load) -> Turn:
 
 async def _send(run: Run, prompt: Prompt, **overrides: Any) -> Sample:
     body = {"messages": prompt.messages, "cache_salt": f"{run.salt}-{prompt.repeat}"} | run.target.body | overrides
-    sample, start, chunks = Sample(), time.perf_counter(), 0
+    sample = Sample()
+    start = time.perf_counter()
+    chunks = 0
     try:
         async for chunk in run.target.client.stream(body):
             if chunk.has_token:

@@ -26,7 +26,8 @@ class Quality:
 
 def measure(name: str, tokens: Tensor, window: int, group: int = 0) -> Iterator[Quality]:
     """The text is cut into windows, each of which starts with no context."""
-    windows, favourites = [part for part in tokens.split(window) if len(part) > 1], []
+    windows = [part for part in tokens.split(window) if len(part) > 1]
+    favourites = []
     for quantization in ("none", *EIGHT_BIT_TYPES):
         losses, best = _predict(_rounded_model(name, quantization, group), windows)
         favourites.append(best)
@@ -47,7 +48,8 @@ def _rounded_model(name: str, quantization: str, group: int) -> Any:
 
 @torch.no_grad()
 def _predict(model: Any, windows: list[Tensor]) -> tuple[Tensor, Tensor]:
-    losses, favourites = [], []
+    losses = []
+    favourites = []
     for tokens in windows:
         logits = model(tokens[None, :-1], use_cache=False).logits[0]
         losses.append(functional.cross_entropy(logits, tokens[1:], reduction="none"))

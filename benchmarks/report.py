@@ -125,7 +125,8 @@ def _compare(rate: Callable[[Sequence[Turn]], float | None], first: list[Turn], 
     def ratio(pairs: list[tuple[Turn, Turn]]) -> float | None:
         return _divide(rate([pair[0] for pair in pairs]), rate([pair[1] for pair in pairs]))
 
-    pairs, rng = list(zip(first, other, strict=True)), random.Random(0)
+    pairs = list(zip(first, other, strict=True))
+    rng = random.Random(0)
     if (value := ratio(pairs)) is None:
         return None
     if len(pairs) < 4:

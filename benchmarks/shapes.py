@@ -40,7 +40,8 @@ class ModelShape:
     def folders(self) -> Iterator[tuple[str, str]]:
         """The model's folder and that of an EAGLE-3 head for it."""
         with TemporaryDirectory(prefix="outrider-shape-") as root:
-            model, head = Path(root, self.name), Path(root, "eagle3")
+            model = Path(root, self.name)
+            head = Path(root, "eagle3")
             for folder, config in ((model, self.config), (head, self.eagle3_config)):
                 folder.mkdir()
                 (folder / "config.json").write_text(json.dumps(config))

@@ -34,7 +34,8 @@ def seconds_per_call(call: Callable[[int], object], device: torch.device, copies
 
 
 def _replayed(call: Callable[[int], object], copies: int) -> float:
-    graph, calls = torch.cuda.CUDAGraph(), copies * -(-_FEWEST_CALLS_IN_GRAPH // copies)
+    graph = torch.cuda.CUDAGraph()
+    calls = copies * -(-_FEWEST_CALLS_IN_GRAPH // copies)
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

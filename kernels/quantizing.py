@@ -10,7 +10,8 @@ from .interface import Quantized, Weight
 
 EIGHT_BIT_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
-_CPU_CHUNK, _GPU_CHUNK = 1 << 17, 1 << 24  # elements: those that stay in a core's cache, and enough to fill a GPU
+_CPU_CHUNK = 1 << 17  # elements that stay in a core's cache
+_GPU_CHUNK = 1 << 24  # enough to fill a GPU
 
 
 def quantize(
@@ -22,7 +23,8 @@ def quantize(
     """
     outputs, inputs = weight.shape
     group = min(group or inputs, inputs)
-    values, scales = torch.empty(outputs, inputs, dtype=stored), torch.empty(outputs, -(-inputs // group))
+    values = torch.empty(outputs, inputs, dtype=stored)
+    scales = torch.empty(outputs, -(-inputs // group))
     for rows in _chunks(weight, _GPU_CHUNK if device and device.type == "cuda" else _CPU_CHUNK):
         groups = _grouped(_float_rows(weight, rows, device), group)
         steps = groups.abs().amax(-1, keepdim=True) / _LARGEST[stored]

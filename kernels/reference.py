@@ -60,8 +60,10 @@ class ReferenceOps:
     def add_low_rank(self, out: Tensor, x: Tensor, stack: LoRAStack, slots: Tensor) -> None:
         for slot in slots[slots >= 0].unique().tolist():
             for part, (first, end) in enumerate(pairwise(stack.bounds.tolist())):
-                rank, rows = stack.ranks[slot, part], slots == slot
-                down, up = stack.down[slot, part, :rank].float(), stack.up[slot, :rank, first:end].float()
+                rank = stack.ranks[slot, part]
+                rows = slots == slot
+                down = stack.down[slot, part, :rank].float()
+                up = stack.up[slot, :rank, first:end].float()
                 out[rows, first:end] += stack.scales[slot, part] * (x[rows].float() @ down.T @ up)
 
     def add_rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -102,7 +104,8 @@ class ReferenceOps:
         kv_heads = cache.shape.heads
         queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if norms is not None:
-            queries, keys = _rms_norm(queries, norms.query, norms.eps), _rms_norm(keys, norms.key, norms.eps)
+            queries = _rms_norm(queries, norms.query, norms.eps)
+            keys = _rms_norm(keys, norms.key, norms.eps)
         angles = cos_sin[layout.positions, None]
         cache.data[layer, 0, layout.slots] = _rotate(keys, angles).to(cache.shape.dtype)
         cache.data[layer, 1, layout.slots] = values.to(cache.shape.dtype)
@@ -117,7 +120,8 @@ class ReferenceOps:
             tree_start = int(layout.tree_starts[segment])
             first_key = 0 if layout.first_keys is None else int(layout.first_keys[segment])
             for row in range(first, end):
-                position, ancestors = int(layout.positions[row]), int(layout.ancestors[row])
+                position = int(layout.positions[row])
+                ancestors = int(layout.ancestors[row])
                 known = range(min(first_key, position), min(position + 1, tree_start))
                 drafted = [tree_start + node for node in range(ancestors.bit_length()) if ancestors >> node & 1]
                 seen = torch.tensor([*known, *drafted][-window:], device=self.device)
@@ -153,13 +157,12 @@ class ReferenceOps:
         token_ids: Tensor | None,
         count: int,
     ) -> tuple[Tensor, Tensor]:
-        tokens, probs = (
-            req_indices.new_zeros(len(req_indices), count),
-            req_indices.new_zeros(len(req_indices), count, dtype=torch.float32),
-        )
+        tokens = req_indices.new_zeros(len(req_indices), count)
+        probs = req_indices.new_zeros(len(req_indices), count, dtype=torch.float32)
         ids = torch.arange(logits.shape[1], device=self.device) if token_ids is None else token_ids.long()
         for row, req_index in enumerate(req_indices.tolist()):
-            scores, temperature = logits[row].float(), table.temperature[req_index]
+            scores = logits[row].float()
+            temperature = table.temperature[req_index]
             if not scores.max().isfinite():
                 continue
             scores = scores - scores.max()
@@ -191,7 +194,8 @@ class ReferenceOps:
 
     def compact_kv(self, cache: KVCache, trees: Trees, paths: Tensor) -> None:
         for start, end in pairwise(trees.starts.tolist()):
-            path, slots = paths[start:end], trees.slots[start:end]
+            path = paths[start:end]
+            slots = trees.slots[start:end]
             path = path[path >= 0]
             cache.data[:, :, slots[: len(path)]] = cache.data[:, :, slots[path]]
 
@@ -218,7 +222,9 @@ def _mix(x: Tensor) -> Tensor:
 
 def _filtered_out(scores: Tensor, table: SamplingTable, req_index: int) -> Tensor:
     """`scores` has its maximum at 0."""
-    top_k, top_p, min_p = int(table.top_k[req_index]), float(table.top_p[req_index]), float(table.min_p[req_index])
+    top_k = int(table.top_k[req_index])
+    top_p = float(table.top_p[req_index])
+    min_p = float(table.min_p[req_index])
     ranked = scores.sort(descending=True).values
     if 0 < top_k < len(ranked):
         ranked = ranked[ranked >= ranked[top_k - 1]]

@@ -16,9 +16,11 @@ def grow_trees(
     first_node: int,
     width: int,
 ) -> Frontier:
-    (trees, places), count = frontier.columns.shape, tokens.shape[1]
+    (trees, places) = frontier.columns.shape
+    count = tokens.shape[1]
     end = first_column + places * count
-    old, new = (slice(trees), slice(first_column)), (slice(trees), slice(first_column, end))
+    old = (slice(trees), slice(first_column))
+    new = (slice(trees), slice(first_column, end))
     candidates.tokens[new] = tokens.view(trees, places * count)
     candidates.parents[new] = frontier.columns.repeat_interleave(count, dim=1)
     candidates.probs[new] = (trust[:trees, None] * probs.view(trees, places * count)).clamp(max=HIGHEST_PROB)

@@ -30,7 +30,8 @@ class OrderedCollectives:
     """Gathers, and sums in the order of the ranks. An element's bits depend on neither its place nor the transport."""
 
     def __init__(self, exchange: Exchange, rank: int) -> None:
-        self._exchange, self._rank = exchange, rank
+        self._exchange = exchange
+        self._rank = rank
 
     def all_reduce(self, x: Tensor) -> None:
         own = x.numpy()
@@ -64,7 +65,8 @@ class BackendCollectives:
     """Through a back end of torch.distributed. With NCCL, `wait` orders the streams and does not hold the host."""
 
     def __init__(self, backend: Any) -> None:
-        self._backend, self._size = backend, backend.size()
+        self._backend = backend
+        self._size = backend.size()
 
     def all_reduce(self, x: Tensor) -> None:
         self._backend.allreduce(x).wait()

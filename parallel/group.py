@@ -26,8 +26,11 @@ class Group:
     def __init__(
         self, name: str, heartbeat: Heartbeat, rank: int = 0, size: int = 1, links: Links | None = None
     ) -> None:
-        self.rank, self.size = rank, size
-        self._name, self._heartbeat, self._links = name, heartbeat, links
+        self.rank = rank
+        self.size = size
+        self._name = name
+        self._heartbeat = heartbeat
+        self._links = links
 
     @property
     def capturable(self) -> bool:

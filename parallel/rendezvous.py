@@ -82,7 +82,8 @@ def join(address: str, layout: ParallelConfig, member: Member, heartbeat: Heartb
     def group(name: str, ranks: range) -> Group:
         if len(ranks) == 1:
             return Group(name, heartbeat)
-        own_store, rank = distributed.PrefixStore(f"{name}{ranks.start}", store), ranks.index(member.rank)
+        own_store = distributed.PrefixStore(f"{name}{ranks.start}", store)
+        rank = ranks.index(member.rank)
         links = _link(own_store, member, rank, len(ranks), one_node=len({nodes[other] for other in ranks}) == 1)
         return Group(name, heartbeat, rank, len(ranks), links)
 

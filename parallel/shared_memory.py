@@ -36,7 +36,8 @@ class SharedMemory:
         self._lock_byte(rank, fcntl.F_WRLCK)  # held for as long as this rank lives
         memory = np.frombuffer(mmap.mmap(self._file, _file_bytes(size)), np.uint8)
         self._slots = list(memory[: 2 * size * _SLOT_BYTES].reshape(2, size, _SLOT_BYTES))
-        self._rank, self._size = rank, size
+        self._rank = rank
+        self._size = size
 
         def semaphore(sender: int, receiver: int) -> ctypes.c_void_p:
             offset = 2 * size * _SLOT_BYTES + (sender * size + receiver) * _SEMAPHORE_BYTES

@@ -67,7 +67,8 @@ def plan_forward(own: StepFlags, partners: list[StepFlags]) -> ForwardPlan:
 class StepSync:
     def __init__(self, mesh: Mesh) -> None:
         self.asleep = True
-        self._mesh, self._epoch = mesh, 0
+        self._mesh = mesh
+        self._epoch = 0
 
     def wake(self, has_work: bool, wait: bool = False) -> bool:
         """Returns whether the group is awake. If so, this rank must begin a step, whether or not it has work."""

@@ -26,7 +26,9 @@ class HeadAcceptance:
 
 def count_steps(right: list[list[bool]]) -> list[int]:
     """Walks through a reply as a server does. `right[d][i]` is whether a draft at level d has token i right."""
-    reached, at, length = [0] * (len(right) + 1), 0, len(right[0])
+    reached = [0] * (len(right) + 1)
+    at = 0
+    length = len(right[0])
     while at < length:
         accepted = 0
         while accepted < len(right) and at + accepted < length and right[accepted][at + accepted]:

@@ -48,12 +48,17 @@ def batch_of(samples: Sequence[TrainingSample], device: torch.device, as_served:
 
 def grouped(samples: Iterable[TrainingSample], tokens: int) -> Iterator[list[TrainingSample]]:
     """Each group but the last has at least so many tokens to score, or eight times as many in all."""
-    group, scored, rows = [], 0, 0
+    group = []
+    scored = 0
+    rows = 0
     for sample in samples:
         group.append(sample)
-        scored, rows = scored + sample.own_tokens, rows + len(sample.tokens)
+        scored = scored + sample.own_tokens
+        rows = rows + len(sample.tokens)
         if scored >= tokens or rows >= 8 * tokens:
             yield group
-            group, scored, rows = [], 0, 0
+            group = []
+            scored = 0
+            rows = 0
     if group:
         yield group

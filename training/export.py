@@ -24,7 +24,8 @@ def require_free(output: Path) -> None:
 
 def export_head(head: Head, output_table: Tensor, vocabulary: Tensor, target: Checkpoint, output: Path) -> None:
     """The folder appears whole. A rename cannot replace one that has come to hold files in the meantime."""
-    dtype, ids = output_table.dtype, vocabulary.cpu()
+    dtype = output_table.dtype
+    ids = vocabulary.cpu()
     tensors = {name: tensor.to("cpu", dtype).contiguous() for name, tensor in _folded(head, output_table[vocabulary])}
     if len(ids) < len(output_table):
         tensors |= {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(len(output_table)), ids)}
@@ -41,7 +42,8 @@ def export_head(head: Head, output_table: Tensor, vocabulary: Tensor, target: Ch
 
 @torch.no_grad()
 def _folded(head: Head, output_rows: Tensor) -> list[tuple[str, Tensor]]:
-    hidden, layer = head.shape.hidden, "layers.0"
+    hidden = head.shape.hidden
+    layer = "layers.0"
     of_taps = zip(head.fc.weight.split(hidden, 1), head.tap_whitening, strict=True)
     tensors = {
         "fc": torch.cat([part @ whitening.T for part, whitening in of_taps], 1),

@@ -23,8 +23,10 @@ Batches = Callable[[int], Iterable[TrainingBatch]]  # of about so many tokens in
 def fit_linear_head(head: Head, batches: Batches, autocast: torch.autocast) -> None:
     hidden = head.shape.hidden
     _whiten(head, batches(16 * hidden))
-    width, rows = (len(head.shape.taps) + 1) * hidden, 0
-    gram, cross = head.fc.weight.new_zeros(width, width), head.fc.weight.new_zeros(width, hidden)
+    width = (len(head.shape.taps) + 1) * hidden
+    rows = 0
+    gram = head.fc.weight.new_zeros(width, width)
+    cross = head.fc.weight.new_zeros(width, hidden)
     for batch in batches(64 * hidden):
         with autocast:
             x = torch.cat(head.inputs(batch), 1)[batch.scored]
@@ -47,11 +49,13 @@ def fit_linear_head(head: Head, batches: Batches, autocast: torch.autocast) -> N
 
 
 def _whiten(head: Head, batches: Iterable[TrainingBatch]) -> None:
-    moments, rows = torch.zeros((), device=head.fc.weight.device), 0
+    moments = torch.zeros((), device=head.fc.weight.device)
+    rows = 0
     for batch in batches:
         parts = [*(part[batch.scored] for part in head.inputs(batch)), batch.finals.float()]  # not yet whitened
         x = torch.cat(parts, 1).unflatten(1, (-1, head.shape.hidden)).transpose(0, 1)
-        moments, rows = moments + x.mT @ x, rows + x.shape[1]
+        moments = moments + x.mT @ x
+        rows = rows + x.shape[1]
     variances, axes = torch.linalg.eigh(moments / rows)
     variances = variances.clamp(min=0)
     damped = variances + _DAMPING * variances.mean(1, keepdim=True)

@@ -23,7 +23,9 @@ class Head(nn.Module):
 
     def __init__(self, shape: HeadShape, embedding: Tensor) -> None:
         super().__init__()
-        self.shape, self._embedding, hidden = shape, embedding, shape.hidden
+        self.shape = shape
+        self._embedding = embedding
+        hidden = shape.hidden
         self.fc = nn.Linear(len(shape.taps) * hidden, hidden, bias=False)
         self.q_proj, self.k_proj, self.v_proj = (nn.Linear(2 * hidden, hidden, bias=False) for _ in range(3))
         self.o_proj, self.readout = (nn.Linear(hidden, hidden, bias=False) for _ in range(2))
@@ -82,13 +84,15 @@ class Head(nn.Module):
 
 
 def _rotated(x: Tensor, turns: Tensor) -> Tensor:
-    (first, second), (cos, sin) = x.chunk(2, -1), turns.to(x.dtype).unbind(1)
+    (first, second) = x.chunk(2, -1)
+    (cos, sin) = turns.to(x.dtype).unbind(1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
 def _attend(queries: Tensor, known: Tensor, drafted: list[Tensor], batch: TrainingBatch) -> Tensor:
     """A row sees the known rows up to its draft's root, and one row of each level on the way from there to itself."""
-    level, results = len(drafted), []
+    level = len(drafted)
+    results = []
     of_texts = (rows.split(batch.scored_counts) for rows in (queries, *drafted))
     for own_known, own_queries, *own_drafted in zip(known.split(batch.row_counts), *of_texts, strict=True):
         positions = torch.arange(len(own_known), device=queries.device)

@@ -14,7 +14,8 @@ class _Lines(logging.Handler):
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
-    logger, handler = logging.getLogger(__package__), _Lines()
+    logger = logging.getLogger(__package__)
+    handler = _Lines()
     logger.setLevel(logging.INFO)
     logger.propagate = False
     logger.addHandler(handler)

@@ -27,14 +27,16 @@ class Prompts:
 def read_prompts(records: Iterable[tuple[str, dict[str, Any]]], name: str) -> Prompts:
     """Sorting by hash shuffles them, and keeping the low hashes samples them, whatever the order of the lines."""
     kept: dict[int, tuple[TrainingPrompt, int]] = {}
-    ceiling, characters = 1 << 256, 0
+    ceiling = 1 << 256
+    characters = 0
     for place, record in records:
         content = _content(place, record)
         text = json.dumps(content, sort_keys=True)
         key = int.from_bytes(hashlib.sha256(text.encode()).digest())
         if key < ceiling and key not in kept:
             size = len(text) + len(place)
-            kept[key], characters = (TrainingPrompt(place, content), size), characters + size
+            kept[key] = (TrainingPrompt(place, content), size)
+            characters = characters + size
         while characters > MAX_CHARACTERS:
             ceiling = ceiling * 3 // 4
             kept = {key: entry for key, entry in kept.items() if key < ceiling}
@@ -49,7 +51,8 @@ def _content(place: str, record: dict[str, Any]) -> str | list[dict[str, Any]]:
     given = [key for key in ("messages", "conversations", "prompt") if record.get(key) is not None]
     if len(given) != 1:
         raise StartupError(f"{place} needs one of `messages`, `conversations` and `prompt`")
-    key, value = given[0], record[given[0]]
+    key = given[0]
+    value = record[given[0]]
     if key == "prompt":
         if not isinstance(value, str) or not value.strip():
             raise StartupError(f"{place}: `prompt` must be a text that is not empty")
@@ -67,7 +70,8 @@ def _content(place: str, record: dict[str, Any]) -> str | list[dict[str, Any]]:
 def _turn(place: str, turn: dict[str, Any]) -> dict[str, Any]:
     if "from" in turn:
         turn = {"role": turn["from"], "content": turn.get("value")}
-    role, content = turn.get("role"), turn.get("content")
+    role = turn.get("role")
+    content = turn.get("content")
     is_parts = isinstance(content, list) and all(
         isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
     )

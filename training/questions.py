@@ -25,8 +25,12 @@ class Questions:
     """Workers take turns along one endless series, which goes round the user's prompts as often as it must."""
 
     def __init__(self, prompts: Prompts | None, tokenizer: Tokenizer, longest: int, rank: int, workers: int) -> None:
-        self._tokenizer, self._longest, self._rank, self._workers = tokenizer, longest, rank, workers
-        self._chats, self._skipped = _can_chat(tokenizer), set[str]()
+        self._tokenizer = tokenizer
+        self._longest = longest
+        self._rank = rank
+        self._workers = workers
+        self._chats = _can_chat(tokenizer)
+        self._skipped = set[str]()
         self._held_out_count = min(_HELD_OUT, max(1, len(prompts.items) // 10)) if prompts else _HELD_OUT
         self._held_out: list[list[int]] = []
         self._prompts = prompts.items if prompts else None

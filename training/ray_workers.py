@@ -21,7 +21,8 @@ from .worker import Worker
 
 
 def run_on_ray(config: TrainingConfig, prompts: Prompts | None, address: str | None) -> None:
-    workers, engine = config.num_workers, config.engine
+    workers = config.num_workers
+    engine = config.engine
     with ray_at(address, workers):
         import ray
         from ray.train.v2.api.config import RunConfig, ScalingConfig
@@ -62,8 +63,10 @@ def _work(config: TrainingConfig, shared_prompts: list) -> None:
 
     from ..workers.rank.actor import own_rank_info
 
-    context, site = get_context(), own_rank_info()
-    rank, one_machine = context.get_world_rank(), context.get_local_world_size() == config.num_workers
+    context = get_context()
+    site = own_rank_info()
+    rank = context.get_world_rank()
+    one_machine = context.get_local_world_size() == config.num_workers
     rendezvous = None if rank else Rendezvous(site.host, one_machine)
     address = broadcast_from_rank_zero(rendezvous.address if rendezvous else "")
     member = Member(rank, site.host, site.node_id, pick_device(config.engine, site.gpu))

@@ -37,7 +37,9 @@ class Recipe:
 
 def recipe_for(model: ModelConfig, device: torch.device) -> Recipe:
     """A CPU has time for little text, so it takes small steps, and a small head that also drafts cheaply."""
-    hidden, layers, gpu = model.hidden_size, len(model.windows), device.type == "cuda"
+    hidden = model.hidden_size
+    layers = len(model.windows)
+    gpu = device.type == "cuda"
     head_dim = model.head_dim if hidden % model.head_dim == 0 else math.gcd(hidden, 64)
     shape = HeadShape(hidden, (3 if gpu else 2) * hidden, head_dim, _taps(layers), model.norm_eps)
     batch_tokens = 4096 if gpu else 300

@@ -15,7 +15,10 @@ from ..kernels.interface import AttentionMetadata, KVCache, Matrix, Ops, QKNorm
 
 class RecordingOps:
     def __init__(self, ops: Ops, taps: Sequence[int], layers: int, hidden: int, slots: int, block_size: int) -> None:
-        self._ops, self._taps, self._layers, self._block_size = ops, list(taps), layers, block_size
+        self._ops = ops
+        self._taps = list(taps)
+        self._layers = layers
+        self._block_size = block_size
         self._states = torch.empty(slots, len(taps) + 1, hidden, dtype=torch.bfloat16, device=ops.device)
         self._tokens = torch.full((slots,), -1, dtype=torch.int32, device=ops.device)
         self._tapped: dict[int, Tensor] = {}
@@ -43,15 +46,18 @@ class RecordingOps:
     def keep_pass(self) -> None:
         """Call after each step, when the last norm was the model's final one."""
         assert self._layout is not None, "the engine is not running on these kernels"
-        tapped, slots = self._tapped | {self._layers: self._residual.bfloat16()}, self._layout.slots.long()
+        tapped = self._tapped | {self._layers: self._residual.bfloat16()}
+        slots = self._layout.slots.long()
         self._states[slots] = torch.stack([*(tapped[layer] for layer in self._taps), self._normed.bfloat16()], 1)
         self._tokens[slots] = self._embedded.int()
 
     def states_of(self, tokens: Sequence[int]) -> Tensor | None:
         """Of a sequence that had just these tokens at the end of the last pass, if there was one."""
-        layout, size = self._layout, self._block_size
+        layout = self._layout
+        size = self._block_size
         assert layout is not None
-        wanted, positions = torch.tensor(tokens, device=self.device), torch.arange(len(tokens), device=self.device)
+        wanted = torch.tensor(tokens, device=self.device)
+        positions = torch.arange(len(tokens), device=self.device)
         req_indices = layout.req_indices[layout.kv_starts + layout.row_starts.diff() == len(tokens)]
         slots = layout.block_tables[req_indices][:, positions // size].long() * size + positions % size
         matching = slots[(self._tokens[slots] == wanted).all(1)]

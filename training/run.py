@@ -26,7 +26,8 @@ from .speedup import Speedup
 from .work_folder import WorkFolder
 from .worker import Worker
 
-_SAMPLED_PIECES, _PIECE_BYTES = 256, 4096
+_SAMPLED_PIECES = 256
+_PIECE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class TrainingResult:
 
 
 def train_head(config: TrainingConfig, prompts: Prompts | None, ray_address: str | None = None) -> TrainingResult:
-    on_ray, folder = config.num_workers > 1 or ray_address is not None, WorkFolder(config.work_dir)
+    on_ray = config.num_workers > 1 or ray_address is not None
+    folder = WorkFolder(config.work_dir)
     if on_ray and config.engine.tensor_parallel_size > 1:
         raise StartupError("each Ray worker has one device; use --tensor-parallel-size with one worker and no Ray")
     if on_ray and not all(map(find_spec, ("pandas", "pyarrow"))):

@@ -36,13 +36,18 @@ def measure_speedup(
         kv_cache_tokens=4 * longest,
     )
     engine = OfflineEngine(settings, None)
-    deadline, count, tokens, steps, milliseconds = time.monotonic() + seconds, 0, 0, 0, {True: 0.0, False: 0.0}
+    deadline = time.monotonic() + seconds
+    count = 0
+    tokens = 0
+    steps = 0
+    milliseconds = {True: 0.0, False: 0.0}
     while count < len(prompts) and (not count or (time.monotonic() < deadline and not is_interrupted())):
         for speculation in (True, False) if count % 2 else (False, True):
             params = SamplingParams(temperature=0, max_tokens=_REPLY_TOKENS, min_tokens=2, speculation=speculation)
             reply = engine.run([engine.prepare(prompts[count], params)])[0].outputs[0]
             milliseconds[speculation] += reply.metrics.decode_ms
             if speculation:
-                tokens, steps = tokens + len(reply.token_ids) - 1, steps + reply.metrics.steps - 1
+                tokens = tokens + len(reply.token_ids) - 1
+                steps = steps + reply.metrics.steps - 1
         count += 1
     return Speedup(milliseconds[False] / milliseconds[True], tokens / steps, count)

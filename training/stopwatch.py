@@ -14,7 +14,8 @@ class Stopwatch:
 
     def lap(self) -> float:
         """Seconds since the last one."""
-        before, self._lapped = self._lapped, time.monotonic()
+        before = self._lapped
+        self._lapped = time.monotonic()
         return self._lapped - before
 
     def every(self, seconds: float) -> bool:

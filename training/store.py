@@ -18,7 +18,8 @@ _SHARD_BYTES = 256 << 20
 
 class Shard:
     def __init__(self, path: Path) -> None:
-        self.path, self.bytes = path, path.stat().st_size
+        self.path = path
+        self.bytes = path.stat().st_size
         try:
             with safe_open(path, "pt") as file:
                 lengths, self._prompt_lengths, self._first_own = file.get_tensor("lengths").T.tolist()
@@ -50,7 +51,8 @@ class Shard:
 
 class SampleStore:
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self._folder, self.max_bytes = folder, max_bytes
+        self._folder = folder
+        self.max_bytes = max_bytes
         self._held_out_file = folder / "held-out.safetensors"
         self._shards = [Shard(path) for path in sorted(folder.glob("replies-*.safetensors"))]
         self._held_out = Shard(self._held_out_file) if self._held_out_file.exists() else None
@@ -89,7 +91,9 @@ class SampleIntake:
     """Gathers new samples into shards. Those that are held out are stored together, once all of them have ended."""
 
     def __init__(self, store: SampleStore) -> None:
-        self._store, self._unsaved, self._held_out = store, list[TrainingSample](), list[TrainingSample]()
+        self._store = store
+        self._unsaved = list[TrainingSample]()
+        self._held_out = list[TrainingSample]()
 
     @property
     def kinds(self) -> set[bool]:

@@ -33,8 +33,12 @@ class Trainer:
     def __init__(
         self, recipe: Recipe, tables: TargetTables, store: SampleStore, team: Group, draft_tokens: int
     ) -> None:
-        self._recipe, self._output, self._store, self._team = recipe, tables.output, store, team
-        self._device, self._draft_tokens = tables.output.device, draft_tokens
+        self._recipe = recipe
+        self._output = tables.output
+        self._store = store
+        self._team = team
+        self._device = tables.output.device
+        self._draft_tokens = draft_tokens
         self._autocast = torch.autocast(self._device.type, torch.bfloat16, enabled=recipe.dtype == torch.bfloat16)
         self.head = Head(recipe.shape, tables.embedding).to(self._device)
         groups = [
@@ -42,7 +46,9 @@ class Trainer:
             for dim, scale in ((2, 1), (1, _NORM_RATE))
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0, fused=True)
-        self.steps, self.tokens, self.seconds = 0, 0, 0.0
+        self.steps = 0
+        self.tokens = 0
+        self.seconds = 0.0
 
     @property
     def vocabulary(self) -> Tensor:
@@ -62,7 +68,8 @@ class Trainer:
 
     def step(self, progress: float) -> float:
         """`progress` is the share of the training time that has passed. Returns the first level's divergence."""
-        batch, depths = next(self._batches), self._recipe.depths
+        batch = next(self._batches)
+        depths = self._recipe.depths
         with self._autocast:
             loss, divergence = self._loss(batch, depths[self.steps % len(depths)])
         (loss / self._team.size).backward()
@@ -79,7 +86,8 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self) -> HeadAcceptance:
-        vocabulary, replies = self.vocabulary, []
+        vocabulary = self.vocabulary
+        replies = []
         output = self._output[vocabulary].to(self._recipe.dtype)
         for samples in grouped(self._store.held_out(), self._recipe.batch_tokens):
             batch = batch_of(samples, self._device, as_served=True)
@@ -107,12 +115,15 @@ class Trainer:
 
     def _loss(self, batch: TrainingBatch, depth: int) -> tuple[Tensor, float]:
         """The softmax covers the common tokens, the batch's own and some others, for a fraction of the whole's cost."""
-        common, drafted = self._ranking[: self._recipe.common_tokens], self._ranking[: self._draft_tokens]
+        common = self._ranking[: self._recipe.common_tokens]
+        drafted = self._ranking[: self._draft_tokens]
         others = drafted[torch.randint(len(drafted), (_RARE_TOKENS,), device=self._device)]
         output = self._output[torch.cat([common, batch.labels, others]).unique()].to(self._recipe.dtype)
         finals = batch.finals.to(self._recipe.dtype)
-        teacher, wanted = (finals @ output.T).float().softmax(1), (finals @ self.head.final_whitening).float()
-        losses, divergence = [], 0.0
+        teacher = (finals @ output.T).float().softmax(1)
+        wanted = (finals @ self.head.final_whitening).float()
+        losses = []
+        divergence = 0.0
         for level, predicted in enumerate(self.head(batch, depth)):
             surprise = functional.cross_entropy(self._logits(predicted, output).float(), teacher, reduction="none")
             error = (predicted.float() - wanted).square().mean(1)

@@ -43,8 +43,10 @@ class Ledger:
 
 class WorkFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self._run = path, path / "run.json"
-        self.checkpoint, self.result = path / "checkpoint.pt", path / "result.json"
+        self.path = path
+        self._run = path / "run.json"
+        self.checkpoint = path / "checkpoint.pt"
+        self.result = path / "result.json"
 
     @contextmanager
     def claimed(self, identity: dict[str, Any], details: dict[str, Any]) -> Iterator[None]:

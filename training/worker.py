@@ -33,7 +33,8 @@ from .writer import Writer, text_limit
 logger = logging.getLogger(__name__)
 
 _WRITING_SHARE = 0.55
-_TIMING_SHARE, _MOST_TIMING_SECONDS = 0.03, 60
+_TIMING_SHARE = 0.03
+_MOST_TIMING_SECONDS = 60
 _SAVING_SECONDS = 30  # between saves, and the lines of progress that come with them
 _SAVING_SHARE = 0.04  # of the training time, for checkpoints and evaluations
 
@@ -45,12 +46,17 @@ class Worker:
         self, config: TrainingConfig, prompts: Prompts | None, mesh: Mesh, is_interrupted: Callable[[], bool] = bool
     ) -> None:
         watch = Stopwatch()
-        self._team, self._device, self._is_interrupted = mesh.dp, mesh.device, is_interrupted
+        self._team = mesh.dp
+        self._device = mesh.device
+        self._is_interrupted = is_interrupted
         self._threads = config.engine.cpu_threads or max(1, usable_cores() // mesh.ranks_on_node)
         engine_threads = max(1, self._threads // config.engine.tensor_parallel_size)
         self._config = replace(config, engine=replace(config.engine, cpu_threads=engine_threads))
-        self._target, self._folder = Checkpoint(config.engine), WorkFolder(config.work_dir)
-        rank, workers, model = self._team.rank, self._team.size, self._target.model_config
+        self._target = Checkpoint(config.engine)
+        self._folder = WorkFolder(config.work_dir)
+        rank = self._team.rank
+        workers = self._team.size
+        model = self._target.model_config
 
         self._longest = text_limit(config, self._target)
         tokenizer = Tokenizer(self._target.folder, self._target.max_model_len, config.chat_template)
@@ -58,7 +64,8 @@ class Worker:
         self._questions = Questions(prompts, tokenizer, longest_prompt, rank, workers)
         self._ledger = self._folder.read_ledger(rank)
         self._store = SampleStore(self._folder.of_worker(rank), int(config.max_disk_gb * 1e9 / workers))
-        self._recipe, self._tables = recipe_for(model, mesh.device), load_tables(self._target, mesh.device)
+        self._recipe = recipe_for(model, mesh.device)
+        self._tables = load_tables(self._target, mesh.device)
         draft_tokens = config.draft_vocab_size or self._recipe.draft_tokens
         self._trainer = Trainer(self._recipe, self._tables, self._store, self._team, draft_tokens)
         if self._folder.checkpoint.exists():
@@ -93,7 +100,8 @@ class Worker:
     @property
     def _working_seconds(self) -> float:
         """For the timing, an engine starts again and measures its costs. At worst, half the time is left."""
-        whole, ledger = 60 * self._config.minutes, self._ledger
+        whole = 60 * self._config.minutes
+        ledger = self._ledger
         return max(whole / 2, whole - ledger.loading_seconds - 2 * ledger.engine_start_seconds - self._timing_seconds)
 
     @property
@@ -101,10 +109,13 @@ class Worker:
         return min(1, self._ledger.writing_seconds / (_WRITING_SHARE * self._working_seconds))
 
     def _write(self) -> None:
-        ledger, store = self._ledger, self._store
+        ledger = self._ledger
+        store = self._store
         while not (len(store) and store.has_held_out) or (self._written < 1 and not self._round_is_full):
             writer = self._writer = self._writer or self._start_writer()
-            intake, watch, tokens = SampleIntake(store), Stopwatch(), writer.tokens_written
+            intake = SampleIntake(store)
+            watch = Stopwatch()
+            tokens = writer.tokens_written
             for held_out in [] if store.has_held_out else self._questions.held_out():
                 writer.ask(held_out, held_out=True)
             while not self._is_interrupted() and self._must_go_on(writer, intake):
@@ -161,8 +172,11 @@ class Worker:
 
     def _train(self, until: float) -> HeadAcceptance:
         """Up to that share of the training time. The first worker's clock decides for all."""
-        trainer, budget = self._trainer, (1 - _WRITING_SHARE) * self._working_seconds
-        watch, losses, period = Stopwatch(), list[float](), float(_SAVING_SECONDS)
+        trainer = self._trainer
+        budget = (1 - _WRITING_SHARE) * self._working_seconds
+        watch = Stopwatch()
+        losses = list[float]()
+        period = float(_SAVING_SECONDS)
         trainer.start_round()
         while True:
             own = (trainer.seconds + watch.lap(), watch.every(period), self._is_interrupted())
@@ -179,11 +193,13 @@ class Worker:
             if is_due:
                 reviewing = Stopwatch()
                 self._review(progress, losses)
-                losses, period = [], max(_SAVING_SECONDS, reviewing.lap() / _SAVING_SHARE)
+                losses = []
+                period = max(_SAVING_SECONDS, reviewing.lap() / _SAVING_SHARE)
 
     def _review(self, progress: float, losses: list[float]) -> HeadAcceptance:
         self._save_head()
-        acceptance, loss = self._trainer.evaluate(), f", loss {fmean(losses):.3f}" if losses else ""
+        acceptance = self._trainer.evaluate()
+        loss = f", loss {fmean(losses):.3f}" if losses else ""
         self._say(f"training {progress:4.0%}: step {self._trainer.steps}{loss}, {acceptance}")
         return acceptance
 
@@ -192,7 +208,8 @@ class Worker:
             self._trainer.save(self._folder.checkpoint)
 
     def _finish(self, acceptance: HeadAcceptance) -> None:
-        config, trainer = self._config, self._trainer
+        config = self._config
+        trainer = self._trainer
         export_head(trainer.head, self._tables.output, trainer.vocabulary, self._target, config.output)
         self._say(f"wrote {config.output}; timing it")
         del self._trainer, self._tables, trainer

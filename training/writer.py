@@ -51,11 +51,13 @@ class Writer:
     def __init__(
         self, config: TrainingConfig, questions: Questions, taps: tuple[int, ...], device: torch.device
     ) -> None:
-        self._questions, self._max_tokens = questions, config.max_tokens
+        self._questions = questions
+        self._max_tokens = config.max_tokens
         self._max_num_seqs = step_limits(config.engine, device).max_num_seqs
         settings = self._settings(config)
         checkpoint = Checkpoint(settings)
-        model, ops = checkpoint.model_config, ops_for(device, settings.cpu_threads or 1)
+        model = checkpoint.model_config
+        ops = ops_for(device, settings.cpu_threads or 1)
         slots = (settings.kv_cache_tokens or 0) + settings.block_size  # the engine adds a scratch block
         self._recorder = RecordingOps(ops, taps, len(model.windows), model.hidden_size, slots, settings.block_size)
         self._ranks = LocalRanks(settings, checkpoint) if checkpoint.layout.ranks > 1 else None

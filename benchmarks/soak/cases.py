@@ -9,7 +9,9 @@ from typing import Any
 
 Json = dict[str, Any]
 
-CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+EMBEDDINGS = "/v1/embeddings"
 _WORDS = "red green blue river stone né 日本 seven 42 , . the a of 🙂".split()  # noqa: SIM905
 _SCHEMA = {
     "type": "object",

@@ -54,10 +54,14 @@ class Soak:
     """`kill` is given the status of a replica, and is called only while all of them are ready."""
 
     def __init__(self, url: str, plan: SoakPlan, kill: Callable[[Json], None]) -> None:
-        self._url, self._plan, self._kill, self.outcome = url, plan, kill, SoakOutcome()
+        self._url = url
+        self._plan = plan
+        self._kill = kill
+        self.outcome = SoakOutcome()
 
     async def run(self, on_start: Callable[[], None] = lambda: None) -> SoakOutcome:
-        rng, timeout = random.Random(self._plan.seed), aiohttp.ClientTimeout(_HANG_S)
+        rng = random.Random(self._plan.seed)
+        timeout = aiohttp.ClientTimeout(_HANG_S)
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         async with aiohttp.ClientSession(self._url, connector=connector, timeout=timeout) as self._http:
             models = [one["id"] for one in (await self._get("/v1/models"))["data"]]
@@ -113,14 +117,16 @@ class Soak:
             return {index: _joined(chunks) for index, chunks in choices.items()}
 
     async def _killer(self, rng: random.Random) -> None:
-        count, killed_at = len(await self._replicas()), time.monotonic()
+        count = len(await self._replicas())
+        killed_at = time.monotonic()
         while self._goes_on:
             await asyncio.sleep(min(1, self._plan.kill_every / 4))
             ready = [one for one in await self._replicas() if one["state"] == "ready"]
             self.outcome.most_preemptions = max([self.outcome.most_preemptions, *(one["preemptions"] for one in ready)])
             if len(ready) >= max(2, count) and time.monotonic() - killed_at > self._plan.kill_every:
                 self._kill(rng.choice(ready))
-                self.outcome.kills, killed_at = self.outcome.kills + 1, time.monotonic()
+                self.outcome.kills = self.outcome.kills + 1
+                killed_at = time.monotonic()
 
     async def _check_clean(self) -> None:
         for _ in range(10 * _SETTLING_S):

@@ -8,7 +8,8 @@ from .comparing import require_close
 from .specimens import TREE, Specimens, Stretch
 
 _LONG_CONTEXT = 600  # a GPU splits so many keys among several programs
-_SEATS, _LAYERS = 3, 2
+_SEATS = 3
+_LAYERS = 2
 _SHARPNESS = 1.5  # of queries and keys, so that a few keys get most of the weight and a lost one shows
 
 
@@ -16,15 +17,20 @@ class _Caches:
     """The back end's cache and the reference's, which get the same rows."""
 
     def __init__(self, given: Specimens, reference: Ops, longest: int) -> None:
-        self._given, self._reference = given, reference
+        self._given = given
+        self._reference = reference
         self._tables = given.block_tables(_SEATS, longest)
-        self._rotations, self._norms = given.rotations(longest), given.head_norms()
-        shape, blocks = given.shape.kv_shape(_LAYERS), self._tables.numel()
-        self.actual, self.expected = given.ops.allocate_kv(shape, blocks), reference.allocate_kv(shape, blocks)
+        self._rotations = given.rotations(longest)
+        self._norms = given.head_norms()
+        shape = given.shape.kv_shape(_LAYERS)
+        blocks = self._tables.numel()
+        self.actual = given.ops.allocate_kv(shape, blocks)
+        self.expected = reference.allocate_kv(shape, blocks)
 
     def store(self, layer: int, *stretches: Stretch) -> tuple[AttentionMetadata, Tensor, Tensor]:
         """Returns the back end's queries, and then the reference's."""
-        given, layout = self._given, self._given.layout(stretches, self._tables)
+        given = self._given
+        layout = self._given.layout(stretches, self._tables)
         qkv = given.activations(len(layout.positions), given.shape.qkv_width, _SHARPNESS)
         common = (self._rotations, self._norms, layout)
         expected = self._reference.rotate_and_store(qkv.to(torch.float32, copy=True), *common, self.expected, layer)
@@ -32,7 +38,8 @@ class _Caches:
 
     def compare_attention(self, case: str, layer: int, *stretches: Stretch) -> None:
         layout, _, queries = self.store(layer, *stretches)
-        queries, shape = queries.to(self._given.activation_dtype), self._given.shape
+        queries = queries.to(self._given.activation_dtype)
+        shape = self._given.shape
         expected = self._reference.attend(queries.float(), layout, self.expected, layer, shape.window)
         actual = self._given.ops.attend(queries, layout, self.actual, layer, shape.window)
         require_close(case, actual, expected, shape.dtype)
@@ -53,7 +60,8 @@ def attend(given: Specimens, reference: Ops) -> None:
 
 
 def compact_kv(given: Specimens, reference: Ops) -> None:
-    caches, size = _Caches(given, reference, 16), 1 + len(TREE)
+    caches = _Caches(given, reference, 16)
+    size = 1 + len(TREE)
     for layer in range(_LAYERS):
         caches.store(layer, Stretch(0, 0, 2), Stretch(1, 0, 2))
         layout, _, _ = caches.store(layer, Stretch(0, 2, 1, TREE), Stretch(1, 2, 1, TREE))

@@ -41,7 +41,8 @@ class CheckResult:
 
 def check_kernels(ops: Ops, shape: KernelShape) -> list[CheckResult]:
     """A finding for each operation that the model uses. For a moment it holds two copies of the largest weight."""
-    reference, checks = ReferenceOps(ops.device), _CHECKS | (_EXPERT_CHECKS if shape.experts else {})
+    reference = ReferenceOps(ops.device)
+    checks = _CHECKS | (_EXPERT_CHECKS if shape.experts else {})
     return [_finding(name, partial(check, Specimens(ops, shape), reference)) for name, check in checks.items()]
 
 

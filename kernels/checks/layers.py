@@ -12,7 +12,8 @@ _NEAR_TIE = 1e-5  # between the scores of two experts
 
 
 def embed(given: Specimens, reference: Ops) -> None:
-    table, first = given.weight(DISTINCT_ROWS, given.shape.hidden_size), 100
+    table = given.weight(DISTINCT_ROWS, given.shape.hidden_size)
+    first = 100
     tokens = given.ints([first + 7, first, first - 1, first + DISTINCT_ROWS - 1, first + DISTINCT_ROWS])
     actual, expected = (ops.embed(tokens, ops.prepare_matrix(table), first) for ops in (given.ops, reference))
     require_close("5 tokens", actual, expected, given.shape.dtype)
@@ -21,7 +22,8 @@ def embed(given: Specimens, reference: Ops) -> None:
 def linear(given: Specimens, reference: Ops) -> None:
     for name, (outputs, inputs) in given.shape.matrices.items():
         distinct = given.weight(min(outputs, DISTINCT_ROWS), inputs)
-        whole, small = given.ops.prepare_matrix(given.repeated(distinct, outputs)), reference.prepare_matrix(distinct)
+        whole = given.ops.prepare_matrix(given.repeated(distinct, outputs))
+        small = reference.prepare_matrix(distinct)
         columns = torch.arange(outputs, device=given.device) % small.outputs
         for rows in _ROW_COUNTS:
             x = given.activations(rows, inputs)
@@ -33,22 +35,27 @@ def linear(given: Specimens, reference: Ops) -> None:
 
 
 def add_low_rank(given: Specimens, reference: Ops) -> None:
-    (outputs, inputs), dtype = given.shape.matrices["qkv"], given.shape.dtype
+    (outputs, inputs) = given.shape.matrices["qkv"]
+    dtype = given.shape.dtype
     ranks = given.ints([32, 0, 5, 16, 17, 1]).view(2, 3)
     inside = torch.arange(32, device=given.device)[:, None] < ranks[..., None, None]
-    down, up = given.normal(2, 3, 32, inputs) * inside * inputs**-0.5, given.normal(2, 32, outputs) / 8
+    down = given.normal(2, 3, 32, inputs) * inside * inputs**-0.5
+    up = given.normal(2, 32, outputs) / 8
     bounds = given.ints([0, outputs // 2 + 1, outputs - 3, outputs])
     stack = LoRAStack(down.to(dtype), up.to(dtype), ranks, 1 + given.normal(2, 3) / 8, bounds)
     for rows in _ROW_COUNTS:
-        x, out = given.activations(rows, inputs), given.activations(rows, outputs)
-        slots, expected = given.ints((row + 1) % 3 - 1 for row in range(rows)), out.to(torch.float32, copy=True)
+        x = given.activations(rows, inputs)
+        out = given.activations(rows, outputs)
+        slots = given.ints((row + 1) % 3 - 1 for row in range(rows))
+        expected = out.to(torch.float32, copy=True)
         reference.add_low_rank(expected, x, stack, slots)
         given.ops.add_low_rank(out, x, stack, slots)
         require_close(f"{rows} rows", out, expected, dtype)
 
 
 def add_rms_norm(given: Specimens, reference: Ops) -> None:
-    hidden, dtype = given.shape.hidden_size, given.shape.dtype
+    hidden = given.shape.hidden_size
+    dtype = given.shape.dtype
     weight = given.normal(hidden)
     for rows in _ROW_COUNTS:
         for update in (None, given.activations(rows, hidden)):
@@ -68,9 +75,12 @@ def silu_mul(given: Specimens, reference: Ops) -> None:
 
 def route(given: Specimens, reference: Ops) -> None:
     assert given.shape.experts
-    hidden, count, routing = given.shape.hidden_size, given.shape.experts.count, given.shape.experts.routing
+    hidden = given.shape.hidden_size
+    count = given.shape.experts.count
+    routing = given.shape.experts.routing
     weight = (given.normal(count, hidden) * hidden**-0.5).to(given.shape.dtype)
-    router, plain = given.ops.prepare_matrix(weight), reference.prepare_matrix(weight)
+    router = given.ops.prepare_matrix(weight)
+    plain = reference.prepare_matrix(weight)
     bias = 0.1 * given.normal(count) if routing.sigmoid else None
     for rows in _ROW_COUNTS:
         x = given.activations(rows, hidden).to(given.shape.dtype).to(given.activation_dtype)  # a product may round it
@@ -78,7 +88,8 @@ def route(given: Specimens, reference: Ops) -> None:
         # A choice is right if the reference makes it too, once the chosen experts get the benefit of a near tie.
         favour = _NEAR_TIE * (ids[:, :, None] == torch.arange(count, device=given.device)).any(1)
         expected_ids, expected = reference.route(x.float(), plain, favour if bias is None else bias + favour, routing)
-        (ids, order), (expected_ids, expected_order) = ids.sort(), expected_ids.sort()
+        (ids, order) = ids.sort()
+        (expected_ids, expected_order) = expected_ids.sort()
         require_equal(f"the experts of {rows} rows", ids, expected_ids)
         expected = expected.gather(1, expected_order)
         require_close(f"the weights of {rows} rows", weights.gather(1, order), expected, given.shape.dtype)
@@ -86,7 +97,9 @@ def route(given: Specimens, reference: Ops) -> None:
 
 def mix_experts(given: Specimens, reference: Ops) -> None:
     assert given.shape.experts
-    held, top_k, first = given.shape.experts.held, given.shape.experts.routing.top_k, 1
+    held = given.shape.experts.held
+    top_k = given.shape.experts.routing.top_k
+    first = 1
     distinct = [given.expert() for _ in range(_DISTINCT_EXPERTS)]
     whole = given.ops.prepare_experts(held, lambda index: distinct[index % _DISTINCT_EXPERTS])
     small = reference.prepare_experts(_DISTINCT_EXPERTS, distinct.__getitem__)

@@ -12,7 +12,9 @@ from .specimens import TREE, Specimens
 # Temperature, top-k, top-p and min-p. Each filter cuts well between two contenders, whatever the rounding.
 _SETTINGS = [(0, 0, 1, 0), (1, 0, 1, 0), (2, 3, 1, 0), (1, 0, 0.45, 0), (2, 0, 1, 0.8), (0.7, 12, 0.85, 0.05)]
 _ROWS_FOR_EACH_SETTING = 4
-_CONTENDERS, _CONTENDER_GAP, _HOPELESS = 24, 0.125, -60
+_CONTENDERS = 24
+_CONTENDER_GAP = 0.125
+_HOPELESS = -60
 _NEAR_TIE = 1e-3  # between two logits
 _DRAFTS = 4
 _PROB_TOLERANCE = 0.01  # more than the tail that a softmax may leave out
@@ -30,7 +32,8 @@ def sample(given: Specimens, reference: Ops) -> None:
 def log_normalizers(given: Specimens, reference: Ops) -> None:
     logits = given.activations(3, given.shape.vocab_size)
     logits[0, -1] = logits[1, 0] = 12
-    actual, expected = given.ops.log_normalizers(logits), reference.log_normalizers(logits)
+    actual = given.ops.log_normalizers(logits)
+    expected = reference.log_normalizers(logits)
     require_close("3 rows", actual.exp()[:, None], expected.exp()[:, None], torch.float32)
 
 
@@ -50,7 +53,8 @@ def top_drafts(given: Specimens, reference: Ops) -> None:
 
 
 def grow_trees(given: Specimens, reference: Ops) -> None:
-    (candidates, frontier), expected = _grown(given, given.ops), _grown(given, reference)
+    (candidates, frontier) = _grown(given, given.ops)
+    expected = _grown(given, reference)
     for name, ours, theirs in (
         ("the candidates", astuple(candidates), astuple(expected[0])),
         ("the frontier", astuple(frontier), astuple(expected[1])),
@@ -65,7 +69,8 @@ def fill_trees(given: Specimens, reference: Ops) -> None:
 
 def accept(given: Specimens, reference: Ops) -> None:
     size = 1 + len(TREE)
-    tokens, parents = given.ints([*range(size)] * 2 + [0]), given.ints([-1, *TREE] * 2 + [-1])
+    tokens = given.ints([*range(size)] * 2 + [0])
+    parents = given.ints([-1, *TREE] * 2 + [-1])
     trees = Trees(given.ints([0, size, 2 * size, 2 * size + 1]), tokens, parents, given.ints(range(len(tokens))))
     sampled = given.ints([2, 3, 5, 7, 0, 6, 9, 9, 1, 3, 4, NO_TOKEN, 0, 6, 9, 9, 5])
     require_equal("the paths", given.ops.accept(trees, sampled), reference.accept(trees, sampled))
@@ -75,8 +80,10 @@ def _sampled_rows(
     given: Specimens, rows_for_each_setting: int = _ROWS_FOR_EACH_SETTING
 ) -> tuple[Tensor, SamplingTable, Tensor, Tensor]:
     """Logits, settings, seats and positions. A few contenders, on steps that any dtype holds, lie all over each row."""
-    vocab, rows = given.shape.vocab_size, len(_SETTINGS) * rows_for_each_setting
-    logits, count = given.activations(rows, vocab) + _HOPELESS, min(_CONTENDERS, vocab)
+    vocab = given.shape.vocab_size
+    rows = len(_SETTINGS) * rows_for_each_setting
+    logits = given.activations(rows, vocab) + _HOPELESS
+    count = min(_CONTENDERS, vocab)
     steps = (-_CONTENDER_GAP * torch.arange(count, device=given.device)).to(logits.dtype)
     for row in range(rows):
         logits[row, torch.linspace(0, vocab - 1, count).long().to(given.device)] = steps[given.shuffled(count)]
@@ -97,7 +104,9 @@ def _grown(given: Specimens, ops: Ops) -> tuple[Candidates, Frontier]:
         probs=table([8, 4, *spare], [2, 1, *spare]) / 16,
     )
     root = Frontier(table([-1], [-1]), table([0], [0]), table([0], [1]), table([0], [0]).long())
-    trust, tokens, probs = given.ints([2, 1]) / 2, table([4, 5, 9], [1, 2, 3]), table([9, 4, 2], [12, 3, 1]) / 16
+    trust = given.ints([2, 1]) / 2
+    tokens = table([4, 5, 9], [1, 2, 3])
+    probs = table([9, 4, 2], [12, 3, 1]) / 16
     frontier = ops.grow_trees(candidates, root, tokens, probs, trust, 2, 0, 2)
     tokens = table([6, 1, 2], [3, 4, 5], [1, 2, 3], [7, 8, 9])
     probs = table([7, 5, 1], [13, 2, 1], [6, 5, 3], [15, 1, 0]) / 16

@@ -47,7 +47,8 @@ class KernelShape:
     @property
     def matrices(self) -> dict[str, tuple[int, int]]:
         """The outputs and inputs of each dense product."""
-        hidden, inner = self.hidden_size, self.intermediate_size
+        hidden = self.hidden_size
+        inner = self.intermediate_size
         return {
             "qkv": (self.qkv_width, hidden),
             "output": (hidden, self.query_width),

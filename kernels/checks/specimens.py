@@ -31,7 +31,9 @@ class Specimens:
     """Everything is on the back end's device. Numbers are drawn on the host, so every machine gets the same."""
 
     def __init__(self, ops: Ops, shape: KernelShape) -> None:
-        self.ops, self.shape, self.device = ops, shape, ops.device
+        self.ops = ops
+        self.shape = shape
+        self.device = ops.device
         self._generator = torch.Generator().manual_seed(0)
 
     @cached_property
@@ -74,7 +76,8 @@ class Specimens:
 
     def expert(self) -> tuple[Weight, Weight]:
         assert self.shape.experts
-        hidden, inner = self.shape.hidden_size, self.shape.experts.inner
+        hidden = self.shape.hidden_size
+        inner = self.shape.experts.inner
         return self.weight(2 * inner, hidden), self.weight(hidden, inner)
 
     def choices(self, rows: int, experts: int, top_k: int) -> tuple[Tensor, Tensor]:
@@ -96,10 +99,14 @@ class Specimens:
         return self.shuffled(req_indices * -(-length // self.shape.block_size)).view(req_indices, -1)
 
     def layout(self, stretches: Sequence[Stretch], block_tables: Tensor) -> AttentionMetadata:
-        size, tables = self.shape.block_size, block_tables.tolist()
-        positions, slots, ancestors = list[int](), list[int](), list[int]()
+        size = self.shape.block_size
+        tables = block_tables.tolist()
+        positions = list[int]()
+        slots = list[int]()
+        ancestors = list[int]()
         for one in stretches:
-            masks, end = [0], one.start + one.known
+            masks = [0]
+            end = one.start + one.known
             for node, parent in enumerate(one.parents):
                 masks.append(masks[parent] | 1 << node)
             positions += [*range(one.start, end), *(end - 1 + mask.bit_count() for mask in masks[1:])]

@@ -67,7 +67,8 @@ def attend(task: int, arguments: Pointer) -> None:
     segment = _segment_of(row, row_starts, segments)
     if (row - row_starts[segment]) % task_tokens:
         return
-    tokens, token_width = min(task_tokens, row_starts[segment + 1] - row), group * head_dim
+    tokens = min(task_tokens, row_starts[segment + 1] - row)
+    token_width = group * head_dim
     _, _, width, page_size = native_page_layout(head_dim, block_size)
     pages = advance(cache, head * page_size)
 
@@ -80,12 +81,15 @@ def attend(task: int, arguments: Pointer) -> None:
     if end <= tree_starts[segment]:  # padding rows stay at position 0, and may outnumber their table's slots
         end = positions[row + tokens - 1] + 1
     blocks = -(-(end - origin) // block_size)
-    count, stride = tokens * group, blocks * block_size + NARROW
+    count = tokens * group
+    stride = blocks * block_size + NARROW
 
-    floats, offsets = np.empty(count * (head_dim + width + stride + 1), np.float32), np.empty(stride + 64, np.int64)
+    floats = np.empty(count * (head_dim + width + stride + 1), np.float32)
+    offsets = np.empty(stride + 64, np.int64)
     sums = advance(start_of(floats), count * head_dim)
     lanes = _Lanes(count, start_of(floats), advance(sums, count * width), sums, stride, width)
-    totals, value_rows = advance(lanes.scores, count * stride), start_of(offsets)
+    totals = advance(lanes.scores, count * stride)
+    value_rows = start_of(offsets)
     for token in range(tokens):
         query = advance(queries, ((row + token) * kv_heads + head) * token_width)
         for index in range(token_width):
@@ -129,7 +133,9 @@ def _score(
     """Score every lane against every slot of the blocks, and note where each slot's value lies."""
     key_stride, values_at, value_stride, page_size = native_page_layout(head_dim, block_size)
     tiles = -(-lanes.total // TILE_ROWS)
-    share, step = page_size // tiles, page_size * item_size // (head_dim * tiles)  # of fetching the next page
+    # Each tile's part in fetching the next page.
+    share = page_size // tiles
+    step = page_size * item_size // (head_dim * tiles)
     for block in range(blocks):
         page_at = np.int64(table[block]) * kv_heads * page_size
         next_page = advance(pages, np.int64(table[min(block + 1, blocks - 1)]) * kv_heads * page_size)
@@ -171,14 +177,16 @@ def _mix_values(
     first_key: int,
 ) -> None:
     """The keys that all the tokens see are summed for all at once. Each sums those before and after by itself."""
-    tokens, path_rows = lanes.total // group, advance(value_rows, lanes.stride)
+    tokens = lanes.total // group
+    path_rows = advance(value_rows, lanes.stride)
     shared_first = 0
     for token in range(tokens):
         shared_first = max(shared_first, _first_seen(positions[token], window, first_key) - origin)
     shared_end = max(shared_first, min(positions[0] + 1 - origin, tree_start))
 
     for token in range(tokens):
-        first, end = _first_seen(positions[token], window, first_key) - origin, positions[token] + 1 - origin
+        first = _first_seen(positions[token], window, first_key) - origin
+        end = positions[token] + 1 - origin
         for lane in range(token * group, (token + 1) * group):
             scores = advance(lanes.scores, lane * lanes.stride)
             _follow_path(advance(scores, tree_start), advance(scores, tree_start), ancestors[token])
@@ -186,7 +194,8 @@ def _mix_values(
         _add_values(lanes, token * group, group, pages, value_rows, first, min(end, tree_start, shared_first))
     _add_values(lanes, np.int64(0), lanes.total, pages, value_rows, shared_first, shared_end)
     for token in range(tokens):
-        first, end = _first_seen(positions[token], window, first_key) - origin, positions[token] + 1 - origin
+        first = _first_seen(positions[token], window, first_key) - origin
+        end = positions[token] + 1 - origin
         _add_values(lanes, token * group, group, pages, value_rows, max(first, shared_end), min(end, tree_start))
         _follow_path(path_rows, advance(value_rows, tree_start), ancestors[token])
         _add_values(lanes, token * group, group, pages, advance(path_rows, -tree_start), max(first, tree_start), end)
@@ -194,7 +203,8 @@ def _mix_values(
 
 @inlined
 def _segment_of(row: int, row_starts: Pointer, segments: int) -> int:
-    low, high = 0, segments
+    low = 0
+    high = segments
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if row_starts[middle] <= row else (low, middle)
@@ -231,9 +241,11 @@ def _add_values(
 ) -> None:
     wide_end = lanes.width // WIDE * WIDE
     for start in range(first, end, _VALUE_SPAN):
-        depth, offsets = min(_VALUE_SPAN, end - start), advance(rows, start)
+        depth = min(_VALUE_SPAN, end - start)
+        offsets = advance(rows, start)
         for lane in range(first_lane, first_lane + count, TILE_ROWS):
-            height, sums = min(TILE_ROWS, first_lane + count - lane), advance(lanes.sums, lane * lanes.width)
+            height = min(TILE_ROWS, first_lane + count - lane)
+            sums = advance(lanes.sums, lane * lanes.width)
             weights = advance(lanes.scores, lane * lanes.stride + start)
             for column in range(0, wide_end, WIDE):
                 wide_tile(

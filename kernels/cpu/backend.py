@@ -34,7 +34,9 @@ class NumbaOps:
         self.device = torch.device("cpu")
         self.name = f"Numba for {_instruction_set()}"
         pool = ThreadPool(threads)
-        self._threads, self._run, self._packer = threads, pool.run, Packer(pool)
+        self._threads = threads
+        self._run = pool.run
+        self._packer = Packer(pool)
 
     def prepare_matrix(self, weight: Weight) -> Matrix:
         return self._packer.matrix(weight)
@@ -50,7 +52,8 @@ class NumbaOps:
         return cache.data
 
     def embed(self, tokens: Tensor, table: Matrix, first: int = 0) -> Tensor:
-        rows, packed = tokens.shape[0], table.data
+        rows = tokens.shape[0]
+        packed = table.data
         out = torch.empty(rows, table.inputs, dtype=float32)
         fields = panel_fields(packed, table.scales, table.inputs)
         self._run(matmul.gather, packed.dtype, rows, *_addresses(out, tokens), first, table.outputs, *fields)
@@ -65,7 +68,8 @@ class NumbaOps:
         return out
 
     def _padded_product(self, x: Tensor, weight: Matrix) -> Tensor:
-        rows, packed = x.shape[0], weight.data
+        rows = x.shape[0]
+        packed = weight.data
         panels, inputs, width = packed.shape
         out = torch.empty(rows, panels * width, dtype=float32)
         block_rows, task_panels = matmul.task_shape(inputs)
@@ -140,9 +144,14 @@ class NumbaOps:
         return ids, weights
 
     def mix_experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, first: int) -> Tensor:
-        (rows, top_k), hidden, inner, dtype = ids.shape, experts.hidden, experts.inner, experts.down.dtype
-        (up_rows, up_panels), (down_rows, down_panels) = matmul.task_shape(hidden), matmul.task_shape(inner)
-        places, sizes = torch.empty_like(ids), torch.empty(2, dtype=torch.int32)
+        (rows, top_k) = ids.shape
+        hidden = experts.hidden
+        inner = experts.inner
+        dtype = experts.down.dtype
+        (up_rows, up_panels) = matmul.task_shape(hidden)
+        (down_rows, down_panels) = matmul.task_shape(inner)
+        places = torch.empty_like(ids)
+        sizes = torch.empty(2, dtype=torch.int32)
         blocks = torch.empty(rows * top_k, mixture.BLOCK_FIELDS, dtype=torch.int32)
         self._run(
             mixture.sort_pairs,
@@ -181,7 +190,8 @@ class NumbaOps:
     def rotate_and_store(
         self, qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
     ) -> Tensor:
-        (rows, width), shape = qkv.shape, cache.shape
+        (rows, width) = qkv.shape
+        shape = cache.shape
         query_heads = width // shape.head_dim - 2 * shape.heads
         out = torch.empty(rows, query_heads * shape.head_dim, dtype=float32)
         norm = (0, 0, False, 0.0) if norms is None else (norms.query.data_ptr(), norms.key.data_ptr(), True, norms.eps)
@@ -205,8 +215,10 @@ class NumbaOps:
         return out
 
     def attend(self, queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int) -> Tensor:
-        (rows, width), shape = queries.shape, cache.shape
-        out, group = torch.empty_like(queries), width // (shape.heads * shape.head_dim)
+        (rows, width) = queries.shape
+        shape = cache.shape
+        out = torch.empty_like(queries)
+        group = width // (shape.heads * shape.head_dim)
         self._run(
             attention.attend,
             shape.dtype,
@@ -258,7 +270,8 @@ class NumbaOps:
         count: int,
     ) -> tuple[Tensor, Tensor]:
         rows, size = logits.shape
-        tokens, probs = torch.empty(rows, count, dtype=torch.int32), torch.empty(rows, count, dtype=float32)
+        tokens = torch.empty(rows, count, dtype=torch.int32)
+        probs = torch.empty(rows, count, dtype=float32)
         columns = (req_indices, positions, table.temperature, table.top_k, table.top_p, table.min_p, table.noise_keys)
         self._run(
             drafting.top_drafts,
@@ -282,7 +295,9 @@ class NumbaOps:
         first_node: int,
         width: int,
     ) -> Frontier:
-        (trees, places), count, columns = frontier.columns.shape, tokens.shape[1], candidates.tokens.shape[1]
+        (trees, places) = frontier.columns.shape
+        count = tokens.shape[1]
+        columns = candidates.tokens.shape[1]
         if not width <= places * count <= columns - first_column:  # the kernel checks no bounds
             raise ValueError(f"cannot keep {width} of {places * count} children in columns {first_column} to {columns}")
         fields = [torch.empty(trees, width, dtype=dtype) for dtype in (*[torch.int32] * 3, torch.int64)]

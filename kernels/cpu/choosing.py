@@ -16,7 +16,9 @@ def choose_experts(row: int, arguments: Pointer) -> None:
     (ids, weights, logits, stride, bias, has_bias, experts, top_k, sigmoid, normalize, scale, groups, top_groups) = (
         arguments[0]
     )
-    ids, weights, scores = advance(ids, row * top_k), advance(weights, row * top_k), advance(logits, row * stride)
+    ids = advance(ids, row * top_k)
+    weights = advance(weights, row * top_k)
+    scores = advance(logits, row * stride)
     _score(scores, experts, sigmoid)
     scratch = np.empty(experts + groups, np.float32)
     merits = start_of(scratch)
@@ -66,7 +68,8 @@ def _bar_groups(merits: Pointer, worths: Pointer, groups: int, size: int, kept: 
 @inlined
 def _take_best(values: Pointer, count: int) -> int:
     """The first index of the maximum, which it then bars."""
-    top, index = largest(values, count), 0
+    top = largest(values, count)
+    index = 0
     while values[index] != top:
         index += 1
     values[index] = _BARRED

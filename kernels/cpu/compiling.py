@@ -13,13 +13,15 @@ import numba
 import torch
 from numba import types
 
-INT, REAL = types.int64, types.float64
+INT = types.int64
+REAL = types.float64
 FLOATS, INTS, LONGS = (types.CPointer(element) for element in (types.float32, types.int32, types.int64))
 STORED = object()
 """A pointer to weights or KV. A kernel is compiled for each dtype that it meets there."""
 
 # Numba has no 16-bit floats, so two integer types stand for them.
-BFLOAT16, FLOAT16 = types.uint16, types.int16
+BFLOAT16 = types.uint16
+FLOAT16 = types.int16
 INT8 = types.int8
 _STORED_AS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: types.float32, torch.int8: INT8}
 

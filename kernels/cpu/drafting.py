@@ -47,16 +47,20 @@ def top_drafts(task: int, arguments: Pointer) -> None:
         size,
         count,
     ) = arguments[0]
-    tokens, probs = advance(tokens, task * count), advance(probs, task * count)
+    tokens = advance(tokens, task * count)
+    probs = advance(probs, task * count)
     for place in range(count):
         tokens[place] = probs[place] = 0
-    logits, req_index = advance(logits, task * size), req_indices[task]
-    top, temperature = peak_of(logits, size), temperatures[req_index]
+    logits = advance(logits, task * size)
+    req_index = req_indices[task]
+    top = peak_of(logits, size)
+    temperature = temperatures[req_index]
     if not np.isfinite(top):
         return
     row = _Row(logits, top, temperature, row_keys(noise_keys[req_index], positions[task]), token_ids, has_ids)
 
-    floats, shortlist = np.empty(size, np.float32), np.empty(size, np.int32)
+    floats = np.empty(size, np.float32)
+    shortlist = np.empty(size, np.int32)
     scores = start_of(floats)
     if temperature == 0:
         for column in range(size):
@@ -92,10 +96,12 @@ def _bound_scores(scores: Pointer, size: int, cutoff: np.float32, row: _Row) -> 
 @inlined
 def _lowest_needed(bounds: Pointer, size: int, leaders: Pointer, count: int, row: _Row) -> np.float32:
     """No column with a bound below this is among the `count` best or within reach of the best. It is finite."""
-    worst, best = np.float32(np.inf), _DROPPED
+    worst = np.float32(np.inf)
+    best = _DROPPED
     for place in range(find_best(leaders, count, bounds, size)):
         score = _score(row, leaders[place])
-        worst, best = min(worst, score), max(best, score)
+        worst = min(worst, score)
+        best = max(best, score)
     return min(worst, best - _REACH)
 
 

@@ -19,7 +19,8 @@ def add_rms_norm(row: int, arguments: Pointer) -> None:
 @kernel(FLOATS, FLOATS, INT)
 def silu_mul(row: int, arguments: Pointer) -> None:
     out, gate_up, width = arguments[0]
-    gate, up = advance(gate_up, 2 * row * width), advance(gate_up, (2 * row + 1) * width)
+    gate = advance(gate_up, 2 * row * width)
+    up = advance(gate_up, (2 * row + 1) * width)
     for index in range(width):
         out[row * width + index] = silu(gate[index]) * up[index]
 

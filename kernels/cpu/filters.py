@@ -28,7 +28,8 @@ def lowest_kept(scores: Pointer, size: int, top_k: int, top_p: np.float32, min_p
     if top_p >= 1 and not 0 < top_k < size:
         return np.log(min_p)
     scratch = np.empty(2 * size, np.float32)
-    shortlist, weights = start_of(scratch), advance(start_of(scratch), size)
+    shortlist = start_of(scratch)
+    weights = advance(start_of(scratch), size)
     if 0 < top_k < size:
         length = _copy_from(shortlist, scores, size, _bound_on_kth(scores, size, top_k, shortlist, weights))
         cutoff = _kth(shortlist, weights, length, top_k)
@@ -85,7 +86,8 @@ def _weigh(scores: Pointer, weights: Pointer, size: int, cutoff: np.float32) -> 
 @called
 def _edge(scores: Pointer, weights: Pointer, size: int, needed: np.float32) -> np.float32:
     """The highest score such that those at or above it weigh at least `needed`."""
-    low, high = np.int64(rank_of(np.float32(-np.inf))), np.int64(rank_of(np.float32(0))) + 1
+    low = np.int64(rank_of(np.float32(-np.inf)))
+    high = np.int64(rank_of(np.float32(0))) + 1
     while high - low > 1:
         middle = (low + high) >> 1
         enough = _weight_from(scores, weights, size, value_of(middle)) >= needed

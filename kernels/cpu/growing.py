@@ -32,16 +32,23 @@ def grow(tree: int, arguments: Pointer) -> None:
         first_node,
         width,
     ) = arguments[0]
-    tokens, parents = advance(tokens, tree * columns), advance(parents, tree * columns)
-    probs, frontier = advance(probs, tree * columns), advance(frontier, tree * places)
+    tokens = advance(tokens, tree * columns)
+    parents = advance(parents, tree * columns)
+    probs = advance(probs, tree * columns)
+    frontier = advance(frontier, tree * places)
     children = places * count
     for child in range(children):
-        column, drafted, parent = first_column + child, tree * children + child, frontier[child // count]
+        column = first_column + child
+        drafted = tree * children + child
+        parent = frontier[child // count]
         prob = min(trust[tree] * child_probs[drafted], np.float32(HIGHEST_PROB))
-        tokens[column], parents[column], probs[column] = child_tokens[drafted], parent, prob
+        tokens[column] = child_tokens[drafted]
+        parents[column] = parent
+        probs[column] = prob
         for guess in range(first_column):
             if parents[guess] == parent and tokens[guess] == tokens[column] and probs[guess] > 0:
-                probs[guess], probs[column] = _ONE - (_ONE - probs[guess]) * (_ONE - prob), 0
+                probs[guess] = _ONE - (_ONE - probs[guess]) * (_ONE - prob)
+                probs[column] = 0
 
     path_probs = _path_probs(parents, probs, first_column + children)
     for column in range(first_column):
@@ -51,7 +58,8 @@ def grow(tree: int, arguments: Pointer) -> None:
     for place in range(width):
         row = tree * width + place
         source = tree * places + _index_of(parents[next_columns[row]], frontier, places)
-        next_tokens[row], next_sources[row] = tokens[next_columns[row]], source
+        next_tokens[row] = tokens[next_columns[row]]
+        next_sources[row] = source
         next_ancestors[row] = ancestors[source] | 1 << (first_node + place)
     path_probs[0] = 0  # Numba frees an array after its last use, which a pointer is not
 
@@ -61,13 +69,17 @@ def fill(tree: int, arguments: Pointer) -> None:
     out, tokens, parents, probs, counts, starts, columns, size = arguments[0]
     if counts[tree] == 0:
         return
-    tokens, parents = advance(tokens, tree * columns), advance(parents, tree * columns)
+    tokens = advance(tokens, tree * columns)
+    parents = advance(parents, tree * columns)
     out = advance(out, starts[tree])
-    depths, ancestors, picked = advance(out, 2 * size), advance(out, 3 * size), advance(out, 4 * size)
+    depths = advance(out, 2 * size)
+    ancestors = advance(out, 3 * size)
+    picked = advance(out, 4 * size)
     path_probs = _path_probs(parents, advance(probs, tree * columns), columns)
     for node in range(find_best(picked, counts[tree], start_of(path_probs), columns)):
         parent = _index_of(parents[picked[node]], picked, node)
-        out[node], out[size + node] = tokens[picked[node]], parent
+        out[node] = tokens[picked[node]]
+        out[size + node] = parent
         depths[node] = 1 + (depths[parent] if parent >= 0 else 0)
         ancestors[node] = 1 << node | (ancestors[parent] if parent >= 0 else 0)
     path_probs[0] = 0  # Numba frees an array after its last use, which a pointer is not

@@ -11,9 +11,11 @@ _AT_ONCE = 4  # ranks that share a pass over the row
 @kernel(FLOATS, FLOATS, INTS, STORED, STORED, INTS, FLOATS, INTS, INT, INT, INT)
 def add_low_rank(row: int, arguments: Pointer) -> None:
     out, x, slots, down, up, ranks, scales, bounds, parts, max_rank, inputs = arguments[0]
-    slot, outputs = np.int64(slots[row]), np.int64(bounds[parts])
+    slot = np.int64(slots[row])
+    outputs = np.int64(bounds[parts])
     for part in range(parts if slot >= 0 else 0):
-        entry, first = slot * parts + part, bounds[part]
+        entry = slot * parts + part
+        first = bounds[part]
         for rank in range(0, ranks[entry], _AT_ONCE):
             sums = _project(advance(x, row * inputs), advance(down, (entry * max_rank + rank) * inputs), inputs)
             factors = advance(up, (slot * max_rank + rank) * outputs + first)
@@ -37,7 +39,10 @@ def _project(x: Pointer, factors: Pointer, inputs: int) -> tuple[np.float32, ...
 def _expand(
     out: Pointer, sums: tuple[np.float32, ...], scale: np.float32, factors: Pointer, stride: int, count: int
 ) -> None:
-    a, b, c, d = sums[0] * scale, sums[1] * scale, sums[2] * scale, sums[3] * scale
+    a = sums[0] * scale
+    b = sums[1] * scale
+    c = sums[2] * scale
+    d = sums[3] * scale
     for index in range(count):
         total = fma(b, load(factors, stride + index), fma(a, load(factors, index), out[index]))
         out[index] = fma(d, load(factors, 3 * stride + index), fma(c, load(factors, 2 * stride + index), total))

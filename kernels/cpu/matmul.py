@@ -50,7 +50,9 @@ def task_shape(inputs: int) -> tuple[int, int]:
 def multiply(task: int, arguments: Pointer) -> None:
     out, x, rows, panels, block_rows, task_panels, weights, scales, group, inputs, item_size = arguments[0]
     block, part = divmod(task, -(-panels // task_panels))
-    row, first, width = block * block_rows, part * task_panels, width_of(weights)
+    row = block * block_rows
+    first = part * task_panels
+    width = width_of(weights)
     multiply_panels(
         advance(out, (row * panels + first) * width),
         panels * width,
@@ -72,7 +74,8 @@ def multiply_panels(
         for index in range(panels):
             _multiply_int8_panel(advance(out, index * INT8_WIDE), out_stride, x, rows, matrix, first + index)
         return
-    tiles, panel_size = -(-rows // TILE_ROWS), inputs * WIDE
+    tiles = -(-rows // TILE_ROWS)
+    panel_size = inputs * WIDE
     # One tile reads at memory speed and fetches just ahead of itself. Several share out fetching the next panel.
     distance = _PREFETCH_DISTANCE if tiles == 1 else panel_size
     step = -(-WIDE * matrix.item_size // tiles)
@@ -81,7 +84,8 @@ def multiply_panels(
         row = 0
         for tile in range(tiles):
             count = (rows - row) // (tiles - tile)
-            target, source = advance(out, row * out_stride + index * WIDE), advance(x, row * inputs)
+            target = advance(out, row * out_stride + index * WIDE)
+            source = advance(x, row * inputs)
             ahead = advance(panel, distance + panel_size * tile // tiles)
             if is_paired(panel, inputs):
                 paired_tile(count, target, out_stride, source, panel, inputs, ahead, step)
@@ -93,16 +97,22 @@ def multiply_panels(
 @inlined
 def _multiply_int8_panel(out: Pointer, out_stride: int, x: Pointer, rows: int, matrix: Panels, index: int) -> None:
     """A few rows take the panel whole, in one pass. More take it a half at a time."""
-    inputs, group, whole = matrix.inputs, matrix.group, rows <= WHOLE_PANEL_ROWS
-    tiles, halves, panel_size = -(-rows // TILE_ROWS), 1 if whole else 2, inputs * INT8_WIDE
+    inputs = matrix.inputs
+    group = matrix.group
+    whole = rows <= WHOLE_PANEL_ROWS
+    tiles = -(-rows // TILE_ROWS)
+    halves = 1 if whole else 2
+    panel_size = inputs * INT8_WIDE
     panel = advance(matrix.weights, index * panel_size)
     scales = advance(matrix.scales, index * -(-inputs // group) * INT8_WIDE)
     ahead = advance(panel, _INT8_PREFETCH_DISTANCE if whole else panel_size)
-    step, row = -(-INT8_WIDE // (tiles * halves)), 0
+    step = -(-INT8_WIDE // (tiles * halves))
+    row = 0
     for tile in range(tiles):
         count = (rows - row) // (tiles - tile)
         for column in range(0, halves * WIDE, WIDE):
-            target, scale = advance(out, row * out_stride + column), advance(scales, column)
+            target = advance(out, row * out_stride + column)
+            scale = advance(scales, column)
             start = 0
             while start < inputs:
                 depth = min(group, inputs - start)
@@ -120,7 +130,9 @@ def _multiply_int8_panel(out: Pointer, out_stride: int, x: Pointer, rows: int, m
                     ahead,
                     step,
                 )
-                start, scale, ahead = start + depth, advance(scale, INT8_WIDE), advance(ahead, depth * step)
+                start = start + depth
+                scale = advance(scale, INT8_WIDE)
+                ahead = advance(ahead, depth * step)
         row += count
 
 
@@ -143,7 +155,8 @@ def pack(panel: int, arguments: Pointer) -> None:
 def gather(row: int, arguments: Pointer) -> None:
     """Reads embeddings from the packed layout, so that a tied output head shares their memory."""
     out, tokens, first, outputs, packed, scales, group, inputs, _ = arguments[0]
-    held, width = first <= tokens[row] < first + outputs, width_of(packed)
+    held = first <= tokens[row] < first + outputs
+    width = width_of(packed)
     panel, column = divmod(tokens[row] - first, width)
     for index in range(inputs):
         value = load(packed, _place_of(packed, panel, index, column, inputs, width)) if held else np.float32(0)

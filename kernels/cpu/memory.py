@@ -24,5 +24,6 @@ class Arena:
             with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
                 region.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(region, dtype=torch.uint8)
-        taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
+        taken = self._free[:size]
+        self._free = self._free[size + -size % _ALIGNMENT :]
         return taken.view(dtype).view(shape)

@@ -30,9 +30,13 @@ def sort_pairs(_: int, arguments: Pointer) -> None:
         cursors[expert] = place
         for blocks_left in range(-(-(end - place) // block_rows), 0, -1):
             block = advance(blocks, used * BLOCK_FIELDS)
-            block[0], block[1], block[2] = expert, place, (end - place) // blocks_left
-            place, used = place + block[2], used + 1
-    sizes[0], sizes[1] = place, used
+            block[0] = expert
+            block[1] = place
+            block[2] = (end - place) // blocks_left
+            place = place + block[2]
+            used = used + 1
+    sizes[0] = place
+    sizes[1] = used
     for pair in range(pairs):
         places[pair] = _ELSEWHERE
         if first <= ids[pair] < first + experts:
@@ -55,12 +59,14 @@ def spread(row: int, arguments: Pointer) -> None:
 @kernel(FLOATS, FLOATS, INTS, INT, INT, *PANEL_FIELDS)
 def gate_and_up(task: int, arguments: Pointer) -> None:
     out, x, blocks, inner, task_panels, weights, scales, group, hidden, item_size = arguments[0]
-    stack, width = Panels(weights, scales, group, hidden, item_size), width_of(weights)
+    stack = Panels(weights, scales, group, hidden, item_size)
+    width = width_of(weights)
     panels = -(-inner // width)
     expert, place, rows, first_panel, end_panel = _share(task, blocks, panels, task_panels)
     scratch = np.empty(2 * rows * width, np.float32)
     gate = start_of(scratch)
-    up, source = advance(gate, rows * width), advance(x, place * hidden)
+    up = advance(gate, rows * width)
+    source = advance(x, place * hidden)
     for index in range(first_panel, end_panel):
         for half in range(2):
             multiply_panels(up if half else gate, width, source, rows, stack, (2 * expert + half) * panels + index, 1)
@@ -77,10 +83,12 @@ def gate_and_up(task: int, arguments: Pointer) -> None:
 def down(task: int, arguments: Pointer) -> None:
     """Rows of `out` are padded to whole panels."""
     out, x, blocks, hidden, task_panels, weights, scales, group, inner, item_size = arguments[0]
-    stack, width = Panels(weights, scales, group, inner, item_size), width_of(weights)
+    stack = Panels(weights, scales, group, inner, item_size)
+    width = width_of(weights)
     panels = -(-hidden // width)
     expert, place, rows, first_panel, end_panel = _share(task, blocks, panels, task_panels)
-    target, source = advance(out, (place * panels + first_panel) * width), advance(x, place * inner)
+    target = advance(out, (place * panels + first_panel) * width)
+    source = advance(x, place * inner)
     multiply_panels(target, panels * width, source, rows, stack, expert * panels + first_panel, end_panel - first_panel)
 
 
@@ -92,7 +100,8 @@ def sum_choices(row: int, arguments: Pointer) -> None:
         total[index] = 0
     for pair in range(row * top_k, (row + 1) * top_k):
         if places[pair] != _ELSEWHERE:
-            weight, result = weights[pair], advance(results, places[pair] * stride)
+            weight = weights[pair]
+            result = advance(results, places[pair] * stride)
             for index in range(hidden):
                 total[index] += weight * result[index]
 

@@ -15,7 +15,8 @@ from .tile import CONVERTS_FLOAT16
 
 class Packer:
     def __init__(self, pool: ThreadPool) -> None:
-        self._run, self._arena = pool.run, Arena()
+        self._run = pool.run
+        self._arena = Arena()
 
     def matrix(self, weight: Weight) -> Matrix:
         matrix = self._room_for((), weight)
@@ -26,7 +27,8 @@ class Packer:
         for index in range(count):
             gate_up, down = load(index)
             if index == 0:
-                (hidden, inner), forms = down.shape, (_form(gate_up), _form(down))
+                (hidden, inner) = down.shape
+                forms = (_form(gate_up), _form(down))
                 gate_ups = self._room_for((count, 2), _rows(gate_up, slice(inner)))
                 downs = self._room_for((count,), down)
             if (gate_up.shape, down.shape) != ((2 * inner, hidden), (hidden, inner)):  # packing checks no bounds
@@ -39,13 +41,15 @@ class Packer:
         return Experts(gate_ups.data, downs.data, count, hidden, inner, gate_ups.scales, downs.scales)
 
     def _room_for(self, stack: tuple[int, ...], weight: Weight) -> Matrix:
-        (outputs, inputs), (stored, _) = weight.shape, _form(weight)
+        (outputs, inputs) = weight.shape
+        (stored, _) = _form(weight)
         if stored == torch.float16 and not CONVERTS_FLOAT16:  # the compiled code would crash
             raise ValueError("this processor lacks F16C, so it cannot run float16; set dtype to bfloat16")
         if isinstance(weight, Quantized) and stored != torch.int8:
             raise ValueError(f"the CPU's kernels read int8, but not {stored}")
         width = matmul.panel_width(stored)
-        panels, scales = (*stack, -(-outputs // width)), None
+        panels = (*stack, -(-outputs // width))
+        scales = None
         if isinstance(weight, Quantized):
             groups = -(-inputs // weight.group)
             scales = Scales(self._arena.zeros((*panels, groups, width), torch.float32), weight.group, weight.dtype)
@@ -58,7 +62,8 @@ class Packer:
         self._pack(room.data[place], weight.values if isinstance(weight, Quantized) else weight)
 
     def _pack(self, packed: Tensor, source: Tensor) -> None:
-        (panels, columns, width), source = packed.shape, source.to(packed.dtype).contiguous()
+        (panels, columns, width) = packed.shape
+        source = source.to(packed.dtype).contiguous()
         if source.shape[1] != columns or -(-len(source) // width) != panels:
             raise ValueError(f"{source.shape} does not fit panels of {packed.shape}")
         self._run(matmul.pack, packed.dtype, panels, packed.data_ptr(), source.data_ptr(), *source.shape, width)

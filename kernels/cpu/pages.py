@@ -14,7 +14,8 @@ from .tile import NARROW
 
 def page_layout(head_dim: int, block_size: int) -> tuple[int, int, int, int]:
     """The stride of the keys, the start and the stride of the values, and the size of a page, in elements."""
-    key_stride, value_stride = block_size + -block_size % NARROW, head_dim + -head_dim % NARROW
+    key_stride = block_size + -block_size % NARROW
+    value_stride = head_dim + -head_dim % NARROW
     values_at = head_dim * key_stride
     return key_stride, values_at, value_stride, values_at + block_size * value_stride
 
@@ -52,7 +53,8 @@ def rotate_and_store(row: int, arguments: Pointer) -> None:
         if has_norms:
             rms_norm(x, x, query_norm if head < query_heads else key_norm, head_dim, eps)
         for index in range(half):
-            left, right = x[index], x[half + index]
+            left = x[index]
+            right = x[half + index]
             x[index] = left * cos[index] - right * sin[index]
             x[half + index] = right * cos[index] + left * sin[index]
     for index in range(query_heads * head_dim):

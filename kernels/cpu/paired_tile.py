@@ -18,7 +18,8 @@ from .tile import FEATURES, TILE_ROWS, WIDE, Emitter
 HAS_FAST_DOT = "+avx512bf16" in FEATURES and (config.CPU_NAME or binding.get_host_cpu_name()).startswith("znver")
 _RUN = 32  # inputs that one instruction rounds
 
-_i32, _i64 = ir.IntType(32), ir.IntType(64)
+_i32 = ir.IntType(32)
+_i64 = ir.IntType(64)
 
 
 class _PairEmitter(Emitter):

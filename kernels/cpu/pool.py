@@ -23,7 +23,13 @@ from .scalars import advance
 
 # Words of the shared state. Those that different threads write lie on different cache lines.
 _THREADS, _WAKE_READ, _WAKE_WRITE, _STOP = range(4)
-_KERNEL, _ARGUMENTS, _GENERATION, _UNFINISHED, _SLEEPERS, _RUNS, _LINE = 16, 17, 48, 64, 80, 96, 16
+_KERNEL = 16
+_ARGUMENTS = 17
+_GENERATION = 48
+_UNFINISHED = 64
+_SLEEPERS = 80
+_RUNS = 96
+_LINE = 16
 
 _IDLE_SPIN_NS = 200_000  # longer than the gap between two kernels, shorter than the gap between two steps
 _STRAGGLER_SPIN_NS = 50_000  # a thread later than this has probably lost its core, so free ours for it
@@ -108,7 +114,8 @@ def _work(state: Pointer, thread: int) -> None:
         word = _RUNS + _LINE * ((thread + distance) % state[_THREADS])
         while True:
             run = _peek(state, word)
-            first, end = run >> 32, run & 0xFFFFFFFF
+            first = run >> 32
+            end = run & 0xFFFFFFFF
             if first == end:
                 break
             task, rest = (first, run + (1 << 32)) if distance == 0 else (end - 1, run - 1)
@@ -137,11 +144,13 @@ def _call(typer: Any, kernel: Any, task: Any, arguments: Any) -> Any:
 @intrinsic
 def _now(typer: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        i32, i64 = ir.IntType(32), ir.IntType(64)
+        i32 = ir.IntType(32)
+        i64 = ir.IntType(64)
         timespec = cgutils.alloca_once(builder, i64, size=2)
         clock = ir.FunctionType(i32, [i32, timespec.type])
         builder.call(cgutils.get_or_insert_function(builder.module, clock, "clock_gettime"), [i32(_CLOCK), timespec])
-        seconds, nanoseconds = builder.load(timespec), builder.load(builder.gep(timespec, [i64(1)]))
+        seconds = builder.load(timespec)
+        nanoseconds = builder.load(builder.gep(timespec, [i64(1)]))
         return builder.add(builder.mul(seconds, i64(10**9)), nanoseconds)
 
     return INT(), generate
@@ -170,4 +179,5 @@ def _atomic(operation: str) -> Any:
     return intrinsic(lambda typer, state, word, value: (INT(LONGS, INT, INT), generate))
 
 
-_add, _exchange = _atomic("add"), _atomic("xchg")
+_add = _atomic("add")
+_exchange = _atomic("xchg")

@@ -14,7 +14,8 @@ def find_best(best: Pointer, count: int, values: Pointer, size: int) -> int:
 
     The lower index wins a tie.
     """
-    found, bar = 0, np.float32(-np.inf)
+    found = 0
+    bar = np.float32(-np.inf)
     for first in range(0, size, _SPAN):
         end = min(size, first + _SPAN)
         if largest(advance(values, first), end - first) <= bar:

@@ -15,7 +15,8 @@ from .scalars import advance, exp, largest, start_of
 @kernel(INTS, FLOATS, INT, INTS, INTS, FLOATS, INTS, FLOATS, FLOATS, LONGS)
 def sample(row: int, arguments: Pointer) -> None:
     out, logits, size, req_indices, positions, temperatures, top_ks, top_ps, min_ps, noise_keys = arguments[0]
-    logits, req_index = advance(logits, row * size), req_indices[row]
+    logits = advance(logits, row * size)
+    req_index = req_indices[row]
     top = peak_of(logits, size)
     if not np.isfinite(top):
         out[row] = NO_TOKEN
@@ -51,25 +52,29 @@ def log_normalizer(row: int, arguments: Pointer) -> None:
 @kernel(INTS, INTS, INTS, INTS, INTS)
 def accept(tree: int, arguments: Pointer) -> None:
     paths, starts, tokens, parents, sampled = arguments[0]
-    root, end = starts[tree], starts[tree + 1]
+    root = starts[tree]
+    end = starts[tree + 1]
     for row in range(root, end):
         paths[row] = -1
     paths[root] = node = depth = 0
     for row in range(root + 1, end):  # a child comes after its parent, so one pass finds the whole path
         if parents[row] == node and tokens[row] == sampled[root + node]:
-            node, depth = row - root, depth + 1
+            node = row - root
+            depth = depth + 1
             paths[root + depth] = node
 
 
 @inlined
 def _noisy_argmax(scores: Pointer, size: int, cutoff: np.float32, key: int, position: int) -> int:
     keys = row_keys(key, position)
-    winner, best = 0, -math.inf
+    winner = 0
+    best = -math.inf
     for token in range(size):
         # The bound rules out most tokens with no logarithm.
         if scores[token] < cutoff or np.float64(scores[token]) + noise_bound(token, keys) < best:
             continue
         noisy = scores[token] + noise(token, keys)
         if noisy > best:
-            winner, best = token, noisy
+            winner = token
+            best = noisy
     return winner

@@ -9,8 +9,11 @@ from numba.extending import intrinsic
 
 from .compiling import BFLOAT16, FLOAT16, INT8, Pointer, inlined
 
-_i16, _i32, _f32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
-_LN2_HIGH, _LN2_LOW = np.float32(0.693359375), np.float32(np.log(2) - 0.693359375)
+_i16 = ir.IntType(16)
+_i32 = ir.IntType(32)
+_f32 = ir.FloatType()
+_LN2_HIGH = np.float32(0.693359375)
+_LN2_LOW = np.float32(np.log(2) - 0.693359375)
 _ROUNDER = np.float32(1.5 * 2**23)  # adding this rounds to a whole number, left in the low bits
 _EXP_SERIES = tuple(np.float32(1 / factorial) for factorial in (5040, 720, 120, 24, 6, 2, 1, 1))
 

@@ -24,7 +24,9 @@ INT8_WIDE = 2 * WIDE  # one row needs four sums in flight, or the latency of a m
 WHOLE_PANEL_ROWS = 3  # the most whose sums over such a panel fit the registers
 CONVERTS_FLOAT16 = "+f16c" in FEATURES or platform.machine() != "x86_64"
 
-_i32, _i64, _f32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
+_i32 = ir.IntType(32)
+_i64 = ir.IntType(64)
+_f32 = ir.FloatType()
 _bytes = ir.IntType(8).as_pointer()
 
 
@@ -32,9 +34,12 @@ class Emitter:
     """Writes the LLVM code for a tile whose `width` is one or two vectors. An int8 tile may be twice that."""
 
     def __init__(self, builder: ir.IRBuilder, width: int, stored: Any) -> None:
-        self.builder, self.lanes, self.stored = builder, WIDE // 2, stored
+        self.builder = builder
+        self.lanes = WIDE // 2
+        self.stored = stored
         self.vectors = range(width // self.lanes)
-        self.floats, self.ints = ir.VectorType(_f32, self.lanes), ir.VectorType(_i32, self.lanes)
+        self.floats = ir.VectorType(_f32, self.lanes)
+        self.ints = ir.VectorType(_i32, self.lanes)
         # A shift and a mask widen pairs of bfloat16, which parts the even columns from the odd ones.
         self._splits_pairs = stored == BFLOAT16 and len(self.vectors) == 2
         self.columns = [*range(0, width, 2), *range(1, width, 2)] if self._splits_pairs else list(range(width))
@@ -180,7 +185,8 @@ def _tile_of_width(width: int) -> Any:
     return tile
 
 
-narrow_tile, wide_tile = _tile_of_width(NARROW), _tile_of_width(WIDE)
+narrow_tile = _tile_of_width(NARROW)
+wide_tile = _tile_of_width(WIDE)
 
 
 @intrinsic

@@ -37,7 +37,8 @@ def attend(
     inputs = input_arguments(queries, layout, cache, layer, window)
     out = torch.empty_like(queries)
     for launch in plan_launches(layout, shape, queries.dtype, group, window or NO_WINDOW, tuning):
-        tile, grid = launch.tile, grid_arguments(out, layout, shape, group, launch)
+        tile = launch.tile
+        grid = grid_arguments(out, layout, shape, group, launch)
         _attend[launch.tiles, shape.heads, launch.splits](
             layout.kv_starts,
             **inputs,
@@ -113,10 +114,12 @@ def _attend(
         )
 
     # Known tokens. Nothing outside [begin, end) is read: not its slot, nor its entry in the block table.
-    split, splits = tl.program_id(2), tl.num_programs(2)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
     newest = tl.minimum(position, tree_start - 1)
     begin, end = _share_of_keys(tl.min(oldest), tl.max(newest) + 1, split, splits)
-    clear_begin, clear_length = 0, 0
+    clear_begin = 0
+    clear_length = 0
     if SKIP_MASKS:
         # Where arithmetic is the limit, the tiles that every lane sees whole get a loop with no masks.
         clear_begin = tl.cdiv(tl.maximum(begin, tl.max(oldest)), KEY_TILE) * KEY_TILE

@@ -39,7 +39,8 @@ def plan_launches(
     layout: AttentionMetadata, shape: KVShape, dtype: torch.dtype, group: int, window: int, tuning: Tuning
 ) -> list[Launch]:
     """Decodes take narrow tiles, and the rest wide ones. A small batch is not worth two launches."""
-    rows, segments = len(layout.positions), len(layout.req_indices)
+    rows = len(layout.positions)
+    segments = len(layout.req_indices)
     longest_span = min(layout.max_kv_length, window + layout.max_segment_rows)
     most_splits = min(MOST_SPLITS, triton.cdiv(longest_span, SPLIT_GRAIN))
 

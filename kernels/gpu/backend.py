@@ -41,7 +41,8 @@ class TritonOps:
     """
 
     def __init__(self, device: torch.device, deterministic: bool = False) -> None:
-        self.device, self.deterministic = device, deterministic
+        self.device = device
+        self.deterministic = deterministic
         major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else _INTERPRETED_AS
         self.tuning = tuning_for((major, minor))
         self.name = f"Triton for sm_{major}{minor}, {'deterministic' if deterministic else 'not deterministic'}"

@@ -23,8 +23,10 @@ _EPS = tl.constexpr(SCORE_SUM_EPS)
 def route(x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
     if router.scales is not None:
         raise ValueError("a router cannot be quantized")
-    (rows, hidden), experts = x.shape, router.outputs
-    parts, group_size = triton.cdiv(hidden, _PART_DEPTH), experts // routing.groups
+    (rows, hidden) = x.shape
+    experts = router.outputs
+    parts = triton.cdiv(hidden, _PART_DEPTH)
+    group_size = experts // routing.groups
     logit_parts = x.new_empty(rows, parts, experts, dtype=torch.float32)
     _router_product[triton.cdiv(experts, _TILE), parts, triton.cdiv(rows, _TILE)](
         x,
@@ -82,7 +84,8 @@ def _router_product(
         left = tl.load(x + rows * HIDDEN + depths[None, :], (rows < row_count) & inside[None, :], other=0.0)
         right = tl.load(router + experts * HIDDEN + depths[:, None], (experts < EXPERTS) & inside[:, None], other=0.0)
         if left.dtype != right.dtype:
-            left, right = left.to(tl.float32), right.to(tl.float32)
+            left = left.to(tl.float32)
+            right = right.to(tl.float32)
         total = tl.dot(left, right, total, input_precision="ieee")
     target = logit_parts + (rows * tl.num_programs(1) + part) * EXPERTS + experts
     tl.store(target, total, (rows < row_count) & (experts < EXPERTS))
@@ -109,7 +112,8 @@ def _choose_experts(
     """One row, with its experts held as [groups, members]."""
     EXPERTS: tl.constexpr = GROUPS * GROUP_SIZE
     row = tl.program_id(0).to(tl.int64)
-    groups, members = tl.arange(0, GROUP_TILE)[:, None], tl.arange(0, MEMBER_TILE)[None, :]
+    groups = tl.arange(0, GROUP_TILE)[:, None]
+    members = tl.arange(0, MEMBER_TILE)[None, :]
     exists = (groups < GROUPS) & (members < GROUP_SIZE)
     experts = tl.where(exists, groups * GROUP_SIZE + members, EXPERTS)
     logits = tl.zeros([GROUP_TILE, MEMBER_TILE], tl.float32)
@@ -129,7 +133,8 @@ def _choose_experts(
         merits = _bar_groups(merits, groups, members, GROUP_SIZE, TOP_GROUPS)
 
     choices = tl.arange(0, CHOICE_TILE)
-    chosen, shares = tl.zeros([CHOICE_TILE], tl.int32), tl.zeros([CHOICE_TILE], tl.float32)
+    chosen = tl.zeros([CHOICE_TILE], tl.int32)
+    shares = tl.zeros([CHOICE_TILE], tl.float32)
     for choice in range(TOP_K):
         best = _first_of_best(merits, experts)
         chosen = tl.where(choices == choice, best, chosen)

@@ -85,10 +85,12 @@ def _draft_in_chunk(
     CHUNK: tl.constexpr,
 ) -> None:
     """The sum is relative to the chunk's best score."""
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * CHUNK
     columns = first + tl.arange(0, CHUNK)
     x = load_logits(logits + row * row_stride, columns, VOCAB)
-    req_index, peak = tl.load(req_indices + row), tl.load(peaks + row)
+    req_index = tl.load(req_indices + row)
+    peak = tl.load(peaks + row)
     temperature = tl.load(temperatures + req_index)
     scores = x - peak
     if temperature > 0:
@@ -123,7 +125,8 @@ def _merge_drafts(
     entries = tl.arange(0, CHUNK_TILE * _MOST_DRAFTS)
     scores = tl.load(chunk_scores + first + entries, entries < CHUNKS * _MOST_DRAFTS, other=-_INFINITY)
     best_scores, best_entries = find_best(scores, count, _MOST_DRAFTS)
-    best, found = tl.max(best_scores), best_scores > -_INFINITY
+    best = tl.max(best_scores)
+    found = best_scores > -_INFINITY
 
     chunks = tl.arange(0, CHUNK_TILE)
     chunk_bests = tl.load(chunk_scores + first + chunks * _MOST_DRAFTS, chunks < CHUNKS, other=-_INFINITY)

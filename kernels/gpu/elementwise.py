@@ -18,7 +18,8 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
-    rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    rows = gate_up.shape[0]
+    width = gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
     _silu_mul[rows, triton.cdiv(width, _SILU_TILE)](gate_up, out, WIDTH=width, TILE=_SILU_TILE)
     return out

@@ -31,7 +31,9 @@ def grow_trees(
     first_node: int,
     width: int,
 ) -> Frontier:
-    (trees, places), count, table = frontier.columns.shape, tokens.shape[1], _table(candidates)
+    (trees, places) = frontier.columns.shape
+    count = tokens.shape[1]
+    table = _table(candidates)
     fields = [tokens.new_empty(trees, width, dtype=dtype) for dtype in (*[torch.int32] * 3, torch.int64)]
     # With no fused multiply-add, a merged chance has the same bits as on the other back ends.
     _add_children[trees, places](
@@ -66,8 +68,10 @@ def _add_children(
     first_column: tl.int32,
 ) -> None:
     """One place's children. A guess has one parent, so no two programs write to the same one."""
-    tree, place = tl.program_id(0), tl.program_id(1)
-    row, first = tree * tl.num_programs(1) + place, tree * table_width
+    tree = tl.program_id(0)
+    place = tl.program_id(1)
+    row = tree * tl.num_programs(1) + place
+    first = tree * table_width
     children = tl.arange(0, _MOST_PLACES)
     exists = children < count
     parent = tl.load(frontier + row)
@@ -120,7 +124,8 @@ def _pick_frontier(
     _, columns = find_best(tl.where(source_of >= 0, path_probs, _BARRED), width, _MOST_PLACES)
 
     next_places = tl.arange(0, _MOST_PLACES)
-    rows, exists = tree * width + next_places, next_places < width
+    rows = tree * width + next_places
+    exists = next_places < width
     sources = tl.gather(source_of, columns, 0)
     tl.store(next_columns + rows, columns, exists)
     tl.store(next_tokens + rows, tl.load(tokens + first + columns, exists), exists)
@@ -140,7 +145,8 @@ def _fill_tree(
     out: tl.tensor,
 ) -> None:
     tree = tl.program_id(0)
-    first, count = tree * table_width, tl.load(counts + tree)
+    first = tree * table_width
+    count = tl.load(counts + tree)
     _, path_probs = _path_probs(parents + first, probs + first, table_width)
     _, columns = find_best(path_probs, count, _MOST_NODES)
 
@@ -149,7 +155,9 @@ def _fill_tree(
     parent_columns = tl.load(parents + first + columns, exists, other=-1)
     is_parent = (parent_columns[:, None] == columns[None, :]) & (nodes[None, :] < nodes[:, None])
     parent = tl.max(tl.where(is_parent, nodes[None, :], -1), axis=1)
-    above, depth, lineage = parent, tl.full([_MOST_NODES], 1, tl.int32), _bit(nodes)
+    above = parent
+    depth = tl.full([_MOST_NODES], 1, tl.int32)
+    lineage = _bit(nodes)
     while tl.max(above) >= 0:
         depth += (above >= 0).to(tl.int32)
         lineage = tl.where(above >= 0, lineage | _bit(above), lineage)

@@ -46,7 +46,8 @@ def attend(
     out = torch.empty_like(queries)
     launch = plan_invariant_launch(layout, shape, queries.dtype, group, tuning)
     # Left to itself, the compiler could fuse a product with a sum in one copy of a formula and not in another.
-    tile, grid = launch.tile, grid_arguments(out, layout, shape, group, launch) | {"enable_fp_fusion": False}
+    tile = launch.tile
+    grid = grid_arguments(out, layout, shape, group, launch) | {"enable_fp_fusion": False}
     _attend_by_position[launch.tiles, shape.heads, launch.splits](
         **input_arguments(queries, layout, cache, layer, window),
         **grid,
@@ -115,8 +116,10 @@ def _attend_by_position(
         )
 
     # Nothing outside [begin, end) is read. Every lane finds the same keys in the tiles before the fork.
-    begin, end = tl.min(oldest), tl.max(position) + 1
-    first_tile, end_tile = begin // KEY_TILE, tl.cdiv(end, KEY_TILE)
+    begin = tl.min(oldest)
+    end = tl.max(position) + 1
+    first_tile = begin // KEY_TILE
+    end_tile = tl.cdiv(end, KEY_TILE)
     fork_tile = tl.maximum(first_tile, tl.where(end > tree_start, tree_start // KEY_TILE, end_tile))
     for split in range(tl.program_id(2), tl.minimum(tl.cdiv(end, _RUN), _SPLITS), tl.num_programs(2)):
         split_peak, split_total, split_output = empty_softmax(LANES, DIM_TILE)
@@ -132,7 +135,8 @@ def _attend_by_position(
             )
 
         # Each pass takes one tile and one branch, and serves the waiting lanes that lie on that branch.
-        late_turn, end_turn = fork, _tiles_before(end_tile, split, KEY_TILE)
+        late_turn = fork
+        end_turn = _tiles_before(end_tile, split, KEY_TILE)
         waiting = live
         while late_turn < end_turn:
             lineage = tl.load(ancestors + rows) & 0x7FFFFFFFFFFFFFFF  # a negative mask would wait for ever
@@ -182,7 +186,9 @@ def _fold_splits(
     dims = tl.arange(0, DIM_TILE)
     in_head = dims < HEAD_DIM
     parts = first_part(tl.program_id(2), _SPLITS, KV_HEADS, LANES)
-    peak, total, output = tl.full([], NO_PEAK, tl.float32), tl.full([], 0, tl.float32), tl.zeros([DIM_TILE], tl.float32)
+    peak = tl.full([], NO_PEAK, tl.float32)
+    total = tl.full([], 0, tl.float32)
+    output = tl.zeros([DIM_TILE], tl.float32)
     for split in tl.static_range(_SPLITS):
         split_total = tl.load(part_totals + parts + split)
         # Masking by the total would make this load wait for that one.
@@ -198,7 +204,8 @@ def _fold(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The joint peak and total, and the factors for the two outputs."""
     new_peak = tl.maximum(peak, split_peak)
-    kept, added = tl.exp2(peak - new_peak), tl.exp2(split_peak - new_peak)
+    kept = tl.exp2(peak - new_peak)
+    added = tl.exp2(split_peak - new_peak)
     return new_peak, total * kept + split_total * added, kept, added
 
 

@@ -14,7 +14,8 @@ def rotate_and_store(
     qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
 ) -> Tensor:
     shape = cache.shape
-    rows, heads = qkv.shape[0], qkv.shape[1] // shape.head_dim
+    rows = qkv.shape[0]
+    heads = qkv.shape[1] // shape.head_dim
     query_heads = heads - 2 * shape.heads
     queries = qkv.new_empty(rows, query_heads * shape.head_dim)
     keys, values = cache.data[layer]
@@ -74,8 +75,10 @@ def _rotate_and_store(
     key_heads = heads - QUERY_HEADS
     value_heads = key_heads - KV_HEADS
     pairs = tl.arange(0, PAIR_TILE)[None, :]
-    in_half, turns = pairs < HALF, pairs < TURNING
-    lefts, rights = pairs, pairs + HALF
+    in_half = pairs < HALF
+    turns = pairs < TURNING
+    lefts = pairs
+    rights = pairs + HALF
     if ROTARY_DIM < HEAD_DIM:  # with tl.where, the compiler would not see that loads and stores can be vectors
         lefts += (~turns).to(tl.int32) * TURNING
         rights -= turns.to(tl.int32) * (HALF - TURNING)

@@ -11,13 +11,18 @@ from torch import Tensor
 
 from ..interface import LOW_RANK_MULTIPLE, LoRAStack
 
-_ROWS, _RANKS = tl.constexpr(16), tl.constexpr(LOW_RANK_MULTIPLE)
-_DEPTH, _SPLIT_DEPTH, _OUTPUTS = tl.constexpr(64), tl.constexpr(1024), tl.constexpr(128)
+_ROWS = tl.constexpr(16)
+_RANKS = tl.constexpr(LOW_RANK_MULTIPLE)
+_DEPTH = tl.constexpr(64)
+_SPLIT_DEPTH = tl.constexpr(1024)
+_OUTPUTS = tl.constexpr(128)
 
 
 def add_low_rank(out: Tensor, x: Tensor, stack: LoRAStack, slots: Tensor) -> None:
-    (count, parts, max_rank, inputs), (rows, outputs) = stack.down.shape, out.shape
-    tiles, splits = triton.cdiv(rows, _ROWS.value), triton.cdiv(inputs, _SPLIT_DEPTH.value)
+    (count, parts, max_rank, inputs) = stack.down.shape
+    (rows, outputs) = out.shape
+    tiles = triton.cdiv(rows, _ROWS.value)
+    splits = triton.cdiv(inputs, _SPLIT_DEPTH.value)
     sums = x.new_empty(rows, parts, splits, max_rank, dtype=torch.float32)
     sizes = {"PARTS": parts, "MAX_RANK": max_rank, "SPLITS": splits}
     _project_down[tiles, count, parts * splits](x, stack.down, stack.ranks, slots, sums, rows, inputs, **sizes)
@@ -28,7 +33,8 @@ def add_low_rank(out: Tensor, x: Tensor, stack: LoRAStack, slots: Tensor) -> Non
 
 @triton.jit
 def _own_rows(slots: tl.tensor, row_count: tl.int32) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    slot, rows = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)[:, None]
+    slot = tl.program_id(1).to(tl.int64)
+    rows = tl.program_id(0).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)[:, None]
     return slot, rows, tl.load(slots + rows, rows < row_count, other=-1) == slot
 
 
@@ -46,10 +52,12 @@ def _project_down(
     SPLITS: tl.constexpr,
 ) -> None:
     slot, rows, own = _own_rows(slots, row_count)
-    part, split = tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
+    part = tl.program_id(2) // SPLITS
+    split = tl.program_id(2) % SPLITS
     rank = tl.load(ranks + slot * PARTS + part) * tl.max(own.to(tl.int32))
     for first in range(0, rank, _RANKS):
-        columns, total = first + tl.arange(0, _RANKS)[None, :], tl.zeros([_ROWS, _RANKS], tl.float32)
+        columns = first + tl.arange(0, _RANKS)[None, :]
+        total = tl.zeros([_ROWS, _RANKS], tl.float32)
         factors = down + ((slot * PARTS + part) * MAX_RANK + columns) * INPUTS
         for depth in range(split * _SPLIT_DEPTH, tl.minimum(INPUTS, (split + 1) * _SPLIT_DEPTH), _DEPTH):
             depths = depth + tl.arange(0, _DEPTH)
@@ -83,7 +91,8 @@ def _project_up(
             rank = tl.load(ranks + slot * PARTS + part) * tl.max(inside.to(tl.int32))
             update = tl.zeros([_ROWS, _OUTPUTS], tl.float32)
             for first in range(0, rank, _RANKS):
-                columns, left = first + tl.arange(0, _RANKS), tl.zeros([_ROWS, _RANKS], tl.float32)
+                columns = first + tl.arange(0, _RANKS)
+                left = tl.zeros([_ROWS, _RANKS], tl.float32)
                 for split in range(SPLITS):
                     place = ((rows * PARTS + part) * SPLITS + split) * MAX_RANK
                     left += tl.load(sums + place + columns[None, :], own, other=0.0)

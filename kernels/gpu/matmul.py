@@ -43,8 +43,10 @@ def plan_reduction(weight: Matrix, dtype: torch.dtype, tuning: Tuning) -> Reduct
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None, tuning: Tuning) -> Tensor:
-    rows, group = len(x), scale_group(weight.scales, weight.inputs)
-    reduction, tile = plan_reduction(weight, x.dtype, tuning), _pick_tile(x, group, tuning)
+    rows = len(x)
+    group = scale_group(weight.scales, weight.inputs)
+    reduction = plan_reduction(weight, x.dtype, tuning)
+    tile = _pick_tile(x, group, tuning)
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(weight.outputs, tile.outputs)
     programs = reduction.parts if tiles < tuning.processors else 1
     out = x.new_empty(rows, weight.outputs)
@@ -107,7 +109,8 @@ def _dense_product(
     """A tile of the result, held as [outputs, rows], for one part or for all of them."""
     RAGGED: tl.constexpr = PARTS * PART_DEPTH != INPUTS
     BAND_PROGRAMS: tl.constexpr = (OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE * _BAND
-    first_tile, in_band = tl.program_id(0) // BAND_PROGRAMS * _BAND, tl.program_id(0) % BAND_PROGRAMS
+    first_tile = tl.program_id(0) // BAND_PROGRAMS * _BAND
+    in_band = tl.program_id(0) % BAND_PROGRAMS
     band = tl.minimum(tl.cdiv(row_count, ROW_TILE) - first_tile, _BAND)
     rows = (first_tile + in_band % band).to(tl.int64) * ROW_TILE + tl.arange(0, ROW_TILE)[None, :]
     outputs = (in_band // band).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
@@ -124,7 +127,8 @@ def _dense_product(
             part_sum = add_tile_product(part_sum, matrix, scales, read, depth, columns, INPUTS, GROUP, RAGGED)
         total = total + part_sum if PARTS > 1 else part_sum
 
-    offsets, wanted = rows * OUTPUTS + outputs[:, None], (rows < row_count) & (outputs[:, None] < OUTPUTS)
+    offsets = rows * OUTPUTS + outputs[:, None]
+    wanted = (rows < row_count) & (outputs[:, None] < OUTPUTS)
     if tl.num_programs(1) == 1:
         tl.store(out + offsets, _finish(total, scales, bias, read[:, None], GROUP), wanted)
     elif PARTS > 1:

@@ -38,8 +38,11 @@ _FLOAT32 = Tiling(16, 32, 32, 32)  # with no tensor cores, a larger tile spills 
 def mix_experts(
     x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, first: int, tuning: Tuning, deterministic: bool
 ) -> Tensor:
-    (rows, top_k), pairs, count = ids.shape, ids.numel(), experts.count
-    order, starts = ids.new_empty(pairs), ids.new_empty(count + 1)
+    (rows, top_k) = ids.shape
+    pairs = ids.numel()
+    count = experts.count
+    order = ids.new_empty(pairs)
+    starts = ids.new_empty(count + 1)
     _sort_pairs[(count,)](ids, order, starts, pairs, first, TILE=_SORT_TILE, num_warps=8)
 
     narrow = _NARROW_LIKE_WIDE if deterministic else _NARROW
@@ -49,7 +52,8 @@ def mix_experts(
     def product(
         source: Tensor, stack: Tensor, scales: Scales | None, outputs: int, columns: int, gated: bool
     ) -> Tensor:
-        out, group = x.new_empty(pairs, outputs), scale_group(scales, source.shape[1])
+        out = x.new_empty(pairs, outputs)
+        group = scale_group(scales, source.shape[1])
         _grouped_product[(most_blocks * triton.cdiv(outputs, columns),)](
             source,
             readable(stack, tuning),
@@ -134,7 +138,8 @@ def _grouped_product(
 
     # Neighbouring programs take the same columns for different blocks, so all but one find the weights in L2.
     index = tl.program_id(0) - tl.sum(tl.where(passed, programs, 0))
-    start, end = tl.load(starts + expert), tl.load(starts + expert + 1)
+    start = tl.load(starts + expert)
+    end = tl.load(starts + expert + 1)
     blocks = tl.cdiv(end - start, PAIR_TILE)
     places = start + index % blocks * PAIR_TILE + tl.arange(0, PAIR_TILE)
     columns = index // blocks * COLUMN_TILE + tl.arange(0, COLUMN_TILE)

@@ -12,8 +12,10 @@ def find_best(values: tl.tensor, count: tl.tensor, PLACES: tl.constexpr) -> tupl
 
     A place past `count`, or past the last value above -inf, holds -inf and an index that means nothing.
     """
-    indices, places = tl.arange(0, values.shape[0]), tl.arange(0, PLACES)
-    best_values, best_indices = tl.full([PLACES], _TAKEN, tl.float32), tl.zeros([PLACES], tl.int32)
+    indices = tl.arange(0, values.shape[0])
+    places = tl.arange(0, PLACES)
+    best_values = tl.full([PLACES], _TAKEN, tl.float32)
+    best_indices = tl.zeros([PLACES], tl.int32)
     for place in range(count):
         value, index = tl.max(values, axis=0, return_indices=True, return_indices_tie_break_left=True)
         best_values = tl.where(places == place, value, best_values)

@@ -57,7 +57,8 @@ class AuthMiddleware:
             return await refusal.response(scope, receive, send)
         if int(headers.get("content-length", 0)) > self._max_bytes:
             return await too_large.response(scope, receive, send)
-        parts, received = list[bytes](), 0
+        parts = list[bytes]()
+        received = 0
 
         async def receive_within_limit() -> Message:
             nonlocal received

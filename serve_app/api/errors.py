@@ -13,7 +13,8 @@ from ..routing.router import KillsReplicas, QueueFull, ReplicaUnavailable
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # The openai client would send twice more a request that passed its own deadline, or that kills replicas.
-_RETRY, _NO_RETRY = {"Retry-After": "1"}, {"X-Should-Retry": "false"}
+_RETRY = {"Retry-After": "1"}
+_NO_RETRY = {"X-Should-Retry": "false"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 500: _NO_RETRY, 503: _RETRY, 504: _NO_RETRY}
 _MAX_MESSAGE_LENGTH = 1000
 
@@ -32,7 +33,8 @@ class ErrorBody(BaseModel):
 class ApiError(HTTPException):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(status, message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode(), _HEADERS.get(status))
-        self.param, self.code = param, code
+        self.param = param
+        self.code = code
 
     @property
     def body(self) -> dict[str, Any]:
@@ -75,7 +77,8 @@ def _schema_error(error: RequestValidationError) -> ApiError:
     problem = max(
         (one for one in problems if one["loc"][:2] == problems[0]["loc"][:2]), key=lambda one: len(one["loc"])
     )
-    cause, path = problem.get("ctx", {}).get("error"), problem["loc"][1:]
+    cause = problem.get("ctx", {}).get("error")
+    path = problem["loc"][1:]
     if isinstance(cause, InvalidRequest):
         return api_error(cause)
     if problem["type"] == "json_invalid":

@@ -120,7 +120,8 @@ _HISTOGRAMS: dict[str, tuple[str, Callable[[EngineMetrics], Histogram]]] = {
 
 class DeploymentMetrics(Collector):
     def __init__(self, router: Router, model_name: str) -> None:
-        self._router, self._model_name = router, model_name
+        self._router = router
+        self._model_name = model_name
 
     def collect(self) -> Iterator[Metric]:
         ranks: dict[tuple[str, str, str], RankClient] = {

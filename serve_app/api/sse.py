@@ -35,11 +35,15 @@ class GenerationResponse(Response):
 
     def __init__(self, reply: Reply | Embeddings, router: Router, request_id: str) -> None:
         super().__init__()
-        self._reply, self._router, self._request_id = reply, router, request_id
-        self._stream, self._streaming = reply if isinstance(reply, Reply) and reply.streamed else None, False
+        self._reply = reply
+        self._router = router
+        self._request_id = request_id
+        self._stream = reply if isinstance(reply, Reply) and reply.streamed else None
+        self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start, outcome = time.monotonic(), "the client left"
+        start = time.monotonic()
+        outcome = "the client left"
         answering = asyncio.create_task(self._answer(scope, receive, send))
         leaving = asyncio.create_task(_disconnect(receive))
         try:

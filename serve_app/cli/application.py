@@ -46,7 +46,8 @@ def fetch_model(server: ServerConfig) -> ServerConfig:
             files.weight_files(allow_pickle=files is checkpoint.drafter)
     for notice in (*server.notices, *checkpoint.notices):
         say(f"notice: {notice}")
-    cache, speculation = server.engine.download_dir, server.engine.speculative_config
+    cache = server.engine.download_dir
+    speculation = server.engine.speculative_config
     if drafter := checkpoint.drafter:
         speculation = replace(speculation, model=drafter.pinned_name, revision=drafter.revision)
     engine = replace(

@@ -48,7 +48,8 @@ def chat(
             return
         if not line.strip():
             continue
-        turn, pieces = {"role": "user", "content": line}, list[str]()
+        turn = {"role": "user", "content": line}
+        pieces = list[str]()
         try:
             asyncio.run(_print_reply(client, {"messages": [*messages, turn], **settings}, pieces))
         except ServerError as error:

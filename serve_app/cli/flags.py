@@ -35,7 +35,8 @@ def given_settings(context: typer.Context, settings: dict[str, Any]) -> dict[str
 
 
 def _parameter(name: str) -> inspect.Parameter:
-    setting, flag = SETTINGS[name], flag_of(name)
+    setting = SETTINGS[name]
+    flag = flag_of(name)
     kind: Any = bool if setting.type in (bool, bool | None) else list[str] if _takes_several(name) else str
     spelling = f"{flag}/--no-{flag[2:]}" if kind is bool else flag
     option = typer.Option(spelling, help=setting.metadata["help"], metavar="VALUE", show_default=False)
@@ -52,7 +53,8 @@ class SettingsCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = {flag: one for one in self.get_params(ctx) for flag in (*one.opts, *one.secondary_opts)}
-        words, ours = list(args), []
+        words = list(args)
+        ours = []
         foreign: dict[str, Any] = {}
         has_model = False
         while words:

@@ -67,7 +67,8 @@ def train_draft(
     except KeyboardInterrupt:
         say("stopped; the same command goes on from the last save")
         raise
-    speedup, flag = result.speedup, shlex.quote(json.dumps({"model": str(output)}, ensure_ascii=False))
+    speedup = result.speedup
+    flag = shlex.quote(json.dumps({"model": str(output)}, ensure_ascii=False))
     say(f"{config.work_dir} can be removed, or kept to go on with more --minutes and a new --output")
     print(result.acceptance)
     print(

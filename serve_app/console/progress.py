@@ -22,7 +22,8 @@ def progress_bar(total: int, done: int, live: bool) -> Iterator[Callable[[int], 
     columns = BarColumn(_WIDTH), MofNCompleteColumn(), TimeRemainingColumn()
     hidden = not (live and console.is_terminal)
     bar = Progress(*columns, console=console, disable=hidden, redirect_stdout=False, speed_estimate_period=300)
-    task, logged = bar.add_task("", total=total, completed=done), -math.inf
+    task = bar.add_task("", total=total, completed=done)
+    logged = -math.inf
 
     def advance(count: int) -> None:
         nonlocal logged

@@ -23,10 +23,8 @@ def _with_pinned_prompts(config: ServerConfig) -> ServerConfig:
     if not config.tasks:
         return config
     checkpoint = Checkpoint(config.engine)
-    tokenizer, context = (
-        Tokenizer(checkpoint.folder, checkpoint.max_model_len, config.chat_template),
-        checkpoint.max_model_len,
-    )
+    tokenizer = Tokenizer(checkpoint.folder, checkpoint.max_model_len, config.chat_template)
+    context = checkpoint.max_model_len
     prompts: dict[tuple[int, ...], None] = {}
     for task, text in config.tasks.items():
         try:

@@ -15,13 +15,16 @@ _DECODING = threading.Semaphore(2)  # a large photo takes a gigabyte on its way 
 
 class ImagePlacer:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._context, self._processor = tokenizer, checkpoint.max_model_len, None
+        self._tokenizer = tokenizer
+        self._context = checkpoint.max_model_len
+        self._processor = None
         if checkpoint.vision:
             from ...workers.multimodal.vision_adapters import (
                 ImageProcessor,  # it needs Pillow, and takes seconds to import
             )
 
-            self._processor, self._token = ImageProcessor(checkpoint), checkpoint.vision.image_token
+            self._processor = ImageProcessor(checkpoint)
+            self._token = checkpoint.vision.image_token
 
     @property
     def sees(self) -> bool:
@@ -35,13 +38,15 @@ class ImagePlacer:
         self.require_vision(len(files))
         if not (files and self._processor):
             return tokens, ()
-        placeholder, places = self._tokenizer.decode([self._token]), self._places_in(tokens)
+        placeholder = self._tokenizer.decode([self._token])
+        places = self._places_in(tokens)
         if len(places) != len(files) or places[-1] == len(tokens) - 1:
             why = "the chat template must show each image once, and not last of all"
             raise InvalidRequest("messages", f"have {len(files)} image(s) and {len(places)} of {placeholder}: {why}")
         if sum(map(len, files)) > MAX_IMAGE_BYTES:
             raise InvalidRequest("messages", f"may have {MAX_IMAGE_BYTES >> 20} MiB of images in all")
-        prompt, images = tokens[: places[0]], []
+        prompt = tokens[: places[0]]
+        images = []
         for number, (data, place, end) in enumerate(zip(files, places, [*places[1:], len(tokens)], strict=True), 1):
             try:
                 with _DECODING:

@@ -53,7 +53,9 @@ class ActorPool:
     ) -> None:
         """`require_weights` hears which weights each replica has before it loads them, and raises to end the job."""
         self._require_weights = require_weights
-        self._resources, self._backlog, self._say = ResourceRequest.of(config.engine), backlog, say
+        self._resources = ResourceRequest.of(config.engine)
+        self._backlog = backlog
+        self._say = say
         self._config = replace(config, engine=self._resources.pin_device(config.engine))
         self._share = math.ceil(len(backlog.lines) / config.num_replicas)
         self._unchecked = list(backlog.lines)
@@ -71,12 +73,14 @@ class ActorPool:
         ended.pop().result()
 
     async def _keep_replica(self, number: int) -> None:
-        ranks, losses = self._resources.ranks, 0
+        ranks = self._resources.ranks
+        losses = 0
         actor_class: Any = ray.remote(num_cpus=ranks * self._resources.cpus, num_gpus=ranks * self._resources.gpus)(
             _Replica
         )
         while not self._backlog.is_done:
-            actor, answered = actor_class.remote(), list[int]()
+            actor = actor_class.remote()
+            answered = list[int]()
             try:
                 await self._run_replica(actor, f"Replica {number}", answered)
             except ray.exceptions.RayError as error:
@@ -90,7 +94,8 @@ class ActorPool:
                 ray.kill(actor)
 
     async def _run_replica(self, actor: Any, name: str, answered: list[int]) -> None:
-        host, held = await actor.locate.remote(), set[int]()
+        host = await actor.locate.remote()
+        held = set[int]()
         self._placed += 1
         try:
             if self._require_weights:
@@ -123,7 +128,8 @@ class ActorPool:
         needs = " and ".join(
             f"{each * self._resources.ranks:g} {name}(s)" for name, each in self._resources.bundle.items()
         )
-        problem, waited = f"a replica needs {needs} on one node, and no node has that free", 0
+        problem = f"a replica needs {needs} on one node, and no node has that free"
+        waited = 0
         while waited < self._config.placement_timeout:
             await asyncio.sleep(1)
             waited = 0 if self._placed else waited + 1

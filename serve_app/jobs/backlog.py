@@ -36,7 +36,9 @@ class Backlog:
         self, lines: Sequence[Line], write: Callable[[Line, Answer], None], advance: Callable[[int], None]
     ) -> None:
         """`advance` hears how many lines have just been answered."""
-        self.lines, self._write, self._advance = lines, write, advance
+        self.lines = lines
+        self._write = write
+        self._advance = advance
         self._waiting = list(range(len(lines)))  # a heap
         self._unwritten: dict[int, Answer] = {}
         self._written = 0

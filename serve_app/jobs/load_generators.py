@@ -30,7 +30,8 @@ class LoadGenerators:
         self._actors = actors
 
     async def take_turn(self, run: Run, prompts: list[Prompt], load: Load) -> Turn:
-        start, fresh = time.perf_counter(), replace(run, turns=[])
+        start = time.perf_counter()
+        fresh = replace(run, turns=[])
         shares = list(zip(self._actors, load.split(prompts, len(self._actors)), strict=False))
         with _as_server_error():
             turns = await asyncio.gather(

@@ -20,7 +20,8 @@ def result_line(line: Line, answer: Answer) -> str:
 
 class ResultsFile:
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file = path, file
+        self._path = path
+        self._file = file
         self._digests: list[str] = []  # of the answers of earlier runs
         self._torn_at: int | None = None  # where what is to be written anew begins
         self.failures: list[str] = []  # among those answers

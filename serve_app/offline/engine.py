@@ -62,7 +62,9 @@ class OfflineEngine:
         self._reasoning_parser = reasoning_parser
         if config.data_parallel_size > 1:
             raise StartupError("data_parallel_size needs `outrider serve`; without a server, use tensor_parallel_size")
-        self._config, self._checkpoint, self._chat_template = config, Checkpoint(config), chat_template
+        self._config = config
+        self._checkpoint = Checkpoint(config)
+        self._chat_template = chat_template
         for notice in self._checkpoint.notices:
             logger.warning(notice)
         self._adapters = given_adapters(config, self._checkpoint.model_config)
@@ -133,7 +135,8 @@ class OfflineEngine:
         truncation = truncation_for(params, self._rules, default_side="right")
         ask = partial(self._rules.embedding_request, mean=pooling.mean, adapter=self._adapter(adapter))
         requests = [ask(self._tokens_of(prompt, truncation), params) for prompt in prompts]
-        replies, vectors = self._replies(requests), []
+        replies = self._replies(requests)
+        vectors = []
         for request in requests:
             reply = replies[request.id]
             if reply.scores is None or (reply.finish and reply.finish.message):
@@ -159,10 +162,8 @@ class OfflineEngine:
         self, tokens: Sequence[int], params: SamplingParams, new_turn: bool, images: tuple[Image, ...] = ()
     ) -> list[Request]:
         prediction = self.tokenizer.encode(params.prediction, "prediction", False) if params.prediction else ()
-        thinking, adapter = (
-            self._thinking(tokens, params.thinking_token_budget, new_turn),
-            self._adapter(params.adapter),
-        )
+        thinking = self._thinking(tokens, params.thinking_token_budget, new_turn)
+        adapter = self._adapter(params.adapter)
         grammar = self._grammars.checked(grammar_for(params.structured_outputs)) if params.structured_outputs else None
         return self._rules.requests(
             tokens,
@@ -201,7 +202,8 @@ class OfflineEngine:
         return replies
 
     def _result(self, requests: list[Request], replies: list[RequestUpdate]) -> RequestOutput:
-        scoring, scores = requests[0].scoring, next(filter(None, (reply.scores for reply in replies)), None)
+        scoring = requests[0].scoring
+        scores = next(filter(None, (reply.scores for reply in replies)), None)
         has_logprobs = scores is not None and scoring is not None and scoring.logprobs is not None
         scores = scores or PromptScores()
         return RequestOutput(
@@ -215,7 +217,8 @@ class OfflineEngine:
 
     def _output(self, index: int, request: Request, reply: RequestUpdate) -> CompletionOutput:
         assert reply.finish is not None
-        reasoning, text = "", Detokenizer(self._checkpoint.token_bytes, request).add(reply)
+        reasoning = ""
+        text = Detokenizer(self._checkpoint.token_bytes, request).add(reply)
         if request.thinking:
             reasoning, text = ReasoningSplitter(request.thinking).add(text, final=True)
         logprobs = None if request.sampling.logprobs is None else reply.logprobs

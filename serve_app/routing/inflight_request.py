@@ -16,7 +16,9 @@ _MOST_LOSSES = 8
 
 class InflightRequest:
     def __init__(self, request: Request, output_queue: OutputQueue) -> None:
-        self.request, self.output_queue, self.num_seqs = request, output_queue, num_seqs_of(request)
+        self.request = request
+        self.output_queue = output_queue
+        self.num_seqs = num_seqs_of(request)
         self.rank: RankClient | None = None
         self.losses = self.failed_trials = 0
         self._delayed = False  # it has been without a rank
@@ -51,7 +53,9 @@ class InflightRequest:
         return request
 
     def strand(self) -> None:
-        self.rank, self._steps_on_rank, self._delayed = None, 0, True
+        self.rank = None
+        self._steps_on_rank = 0
+        self._delayed = True
 
     def blame(self) -> bool:
         """Its replica has failed. Returns whether it may try again."""
@@ -61,7 +65,8 @@ class InflightRequest:
 
     def deliver(self, update: RequestUpdate) -> None:
         if not self._reply:
-            self._first_token_at, self._cached_tokens = time.monotonic(), update.cached_tokens
+            self._first_token_at = time.monotonic()
+            self._cached_tokens = update.cached_tokens
         self._reply += update.tokens
         self._steps_on_rank += 1
         update.cached_tokens = self._cached_tokens

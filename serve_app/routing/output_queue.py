@@ -28,5 +28,6 @@ class OutputQueue:
                 raise self._error
             self._arrived.clear()
             await self._arrived.wait()
-        updates, self._updates = self._updates, {}
+        updates = self._updates
+        self._updates = {}
         return list(updates.values())

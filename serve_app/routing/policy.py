@@ -21,7 +21,8 @@ class RoutingDecision(NamedTuple):
 
 
 def blocks_of(request: Request, block_hasher: BlockHasher) -> list[int]:
-    hashes, count = list[bytes](), (len(request.prompt) - 1) // block_hasher.block_size
+    hashes = list[bytes]()
+    count = (len(request.prompt) - 1) // block_hasher.block_size
     block_hasher.extend(hashes, request.prompt, request, min(count, _MOST_BLOCKS))
     return [short_name(digest) for digest in hashes]
 
@@ -35,7 +36,8 @@ def choose(places: list[tuple[RankClient, ReplicaClient]], length: int, blocks: 
         return RoutingDecision(rank, length - cached * rank.endpoint.block_hasher.block_size, blocks[cached:])
 
     def cost(choice: RoutingDecision, replica: ReplicaClient) -> tuple[bool, float, int, float]:
-        rank, missing = choice.rank, choice.missing_tokens
+        rank = choice.rank
+        missing = choice.missing_tokens
         free = (rank.stats.kv_blocks_total - rank.stats.kv_blocks_used) * rank.endpoint.block_hasher.block_size
         must_queue = rank.load >= rank.endpoint.rules.max_num_seqs or (rank.load > 0 and missing > free)
         slowness = min(2.0, max(0.5, rank.step_ms / usual_ms)) if usual_ms and rank.step_ms else 1.0

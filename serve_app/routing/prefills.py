@@ -21,12 +21,15 @@ class Terms:
 
 class Prefills:
     def __init__(self, fleet: ReplicaDiscovery, vocabulary: str, terms: Terms) -> None:
-        self.pool, self._terms = ReplicaPool(fleet, vocabulary, self), terms
+        self.pool = ReplicaPool(fleet, vocabulary, self)
+        self._terms = terms
         self._pairs: dict[str, tuple[RankClient, RankClient]] = {}  # the prefill and the decode side, to the end
 
     def arrange(self, samples: list[Request], decode: RoutingDecision, blocks: list[int]) -> dict[str, Route]:
         """The decode side's routes for samples of one prompt. The later ones need theirs only if the first ends."""
-        first, own, terms = samples[0], decode.rank.endpoint.partner, self._terms
+        first = samples[0]
+        own = decode.rank.endpoint.partner
+        terms = self._terms
         if own is None or first.beams or first.reply or decode.missing_tokens < terms.min_tokens:
             return {}
         self.pool.wake()

@@ -43,9 +43,13 @@ class RankClient:
     stats: EngineStats
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint, self.engine_metrics, self.draining = endpoint, EngineMetrics(), False
+        self.endpoint = endpoint
+        self.engine_metrics = EngineMetrics()
+        self.draining = False
         self.unfinished: dict[str, int] = {}  # the seats of each request
-        self.last_step_at, self.step_ms, self.last_miss_at = time.monotonic(), 0.0, 0.0
+        self.last_step_at = time.monotonic()
+        self.step_ms = 0.0
+        self.last_miss_at = 0.0
         self._others = 0  # requests from other ingresses
         self._cached: set[int] = set()
         self._promises: dict[str, _Promise] = {}  # the prompts that it has been sent and has not yet computed
@@ -131,7 +135,8 @@ class RankClient:
                     deliver(update)
 
     def status(self) -> dict[str, Any]:
-        stats, since = self.stats, time.monotonic() - 60
+        stats = self.stats
+        since = time.monotonic() - 60
         return {name: getattr(stats, name) for name in _SUMMED} | {
             "waiting": max(stats.waiting, self.load - stats.running),
             "steps_per_minute": sum(steps for at, steps in self._recent_steps if at > since),
@@ -150,12 +155,15 @@ class RankClient:
 
     def _note(self, report: EngineOutputs) -> None:
         if steps := report.stats.steps - self.stats.steps:
-            self.last_step_at, latest = time.monotonic(), report.stats.last_step.total
+            self.last_step_at = time.monotonic()
+            latest = report.stats.last_step.total
             self.step_ms += (latest - self.step_ms) * (_STEP_RATE if self.step_ms else 1)
             self._recent_steps.append((self.last_step_at, steps))
             while self._recent_steps[0][0] < self.last_step_at - 60:
                 self._recent_steps.popleft()
-        self.stats, self._others, self.draining = report.stats, report.others, report.draining
+        self.stats = report.stats
+        self._others = report.others
+        self.draining = report.draining
         self.engine_metrics = report.engine_metrics or self.engine_metrics
         for block, cached in report.cached.items():
             (self._cached.add if cached else self._cached.discard)(block)

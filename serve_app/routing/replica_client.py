@@ -39,7 +39,8 @@ class ReplicaClient:
 
     def status(self, state: str) -> dict[str, Any]:
         """From the last reports, so it answers while a rank hangs."""
-        each, latest = [rank.status() for rank in self.ranks], max(self.ranks, key=lambda rank: rank.last_step_at)
+        each = [rank.status() for rank in self.ranks]
+        latest = max(self.ranks, key=lambda rank: rank.last_step_at)
         tp = len(self.card.sites) // len(self.ranks)
         return {
             "id": self.card.id,

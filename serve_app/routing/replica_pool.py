@@ -43,7 +43,10 @@ class Listener(Protocol):
 class ReplicaPool:
     def __init__(self, fleet: ReplicaDiscovery, vocabulary: str, listener: Listener) -> None:
         self.connected: list[ReplicaClient] = []
-        self.least, self._fleet, self._vocabulary, self._listener = fleet.least, fleet, vocabulary, listener
+        self.least = fleet.least
+        self._fleet = fleet
+        self._vocabulary = vocabulary
+        self._listener = listener
         self._connections: dict[str, asyncio.Task[None]] = {}
         self._misses: dict[str, int] = {}
         self._lost: dict[ReplicaClient, float] = {}  # shown until they are replaced

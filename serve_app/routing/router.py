@@ -42,17 +42,17 @@ class Router:
         self, engines: ReplicaDiscovery, prefills: ReplicaDiscovery | None, config: ServerConfig, vocabulary: str
     ) -> None:
         terms = Terms(config.pd_entrance, config.pd_min_prompt_tokens, config.pd_timeout)
-        self._pool, self._prefills = (
-            ReplicaPool(engines, vocabulary, self),
-            Prefills(prefills, vocabulary, terms) if prefills else None,
-        )
+        self._pool = ReplicaPool(engines, vocabulary, self)
+        self._prefills = Prefills(prefills, vocabulary, terms) if prefills else None
         self._pools = [self._pool, *([self._prefills.pool] if self._prefills else [])]
-        self._max_queued, self._resume_timeout = config.max_num_queued_reqs, config.resume_timeout
+        self._max_queued = config.max_num_queued_reqs
+        self._resume_timeout = config.resume_timeout
         self._ranks_per_replica = config.engine.data_parallel_size
         self._inflights: dict[str, InflightRequest] = {}
         self._stranded: dict[InflightRequest, asyncio.TimerHandle] = {}  # those with no rank, and when each gives up
         self._on_trial: InflightRequest | None = None
-        self._connected, self._closed = asyncio.Event(), False
+        self._connected = asyncio.Event()
+        self._closed = False
 
     async def connect(self) -> None:
         """Only a replica knows the limits that requests are checked against."""
@@ -64,7 +64,8 @@ class Router:
 
     async def drain(self) -> None:
         """Takes no more requests, and returns when the last has ended."""
-        self._closed, busy = True, True
+        self._closed = True
+        busy = True
         while busy:
             busy = bool(self._inflights)
             await asyncio.sleep(_DRAIN_PERIOD_S)
@@ -147,7 +148,8 @@ class Router:
             self._resume()
 
     def _place(self, inflights: list[InflightRequest]) -> bool:
-        first, places = inflights[0], self._pool.places
+        first = inflights[0]
+        places = self._pool.places
         if not (places := [(rank, replica) for rank, replica in places if first.fits(rank)]):
             return False
         has_choice = len(places) > 1 or self._prefills is not None
@@ -182,7 +184,8 @@ class Router:
     def _strand(self, inflight: InflightRequest) -> None:
         inflight.strand()
         self._pool.wake()
-        left, later = inflight.seconds_left, asyncio.get_running_loop().call_later
+        left = inflight.seconds_left
+        later = asyncio.get_running_loop().call_later
         if left and left < self._resume_timeout:
             self._stranded[inflight] = later(left, self._time_out, inflight)
         else:

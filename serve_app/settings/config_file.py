@@ -62,7 +62,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
     text = read_yaml_bytes(path)
     refuse_repeated_keys(path, text)
     with parsing(path):
-        content, spelt = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader)
+        content = yaml.safe_load(text) or {}
+        spelt = yaml.load(text, yaml.BaseLoader)
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold `flag: value` lines")
     # A text setting is taken as it is spelt: YAML would read the key 012345 as the number 5349.

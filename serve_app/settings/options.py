@@ -92,7 +92,8 @@ class ServerConfig:
             require(not set(host) & set("/* "), "allowed_media_domains", "whole host names such as example.com", host)
         self._check_sizes()
         check_reasoning_parser(self.reasoning_parser)
-        parsers, parser = f"one of {', '.join(TOOL_CALL_PARSERS)}", self.tool_call_parser
+        parsers = f"one of {', '.join(TOOL_CALL_PARSERS)}"
+        parser = self.tool_call_parser
         require(parser is None or parser in TOOL_CALL_PARSERS, "tool_call_parser", parsers, parser)
         if self.enable_auto_tool_choice and parser is None:
             raise StartupError(f"--enable-auto-tool-choice needs --tool-call-parser, {parsers}")
@@ -198,7 +199,8 @@ def read_options(given: Mapping[str, Any]) -> ServerConfig:
     if "lora_dir" in values:
         if not (values["lora_dir"] and (folder := Path(values["lora_dir"]).expanduser().resolve()).is_dir()):
             raise StartupError(f"--lora-dir: {values['lora_dir']!r} is not a folder")
-        values["lora_dir"], engine = str(folder), {"max_loras": USUAL_ADAPTER_SLOTS} | engine
+        values["lora_dir"] = str(folder)
+        engine = {"max_loras": USUAL_ADAPTER_SLOTS} | engine
     if "system_prompts" in values:
         values["tasks"] = read_system_prompts(values["system_prompts"])
     return ServerConfig(engine=EngineConfig(model=str(model), **engine), notices=tuple(notices), **values)

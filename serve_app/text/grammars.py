@@ -29,7 +29,8 @@ class Grammar:
 
 class GrammarChecker:
     def __init__(self, folder: Path, token_bytes: list[bytes], eos_token_ids: frozenset[int]) -> None:
-        self._trials, self._has_eos = GrammarSandbox(folder, token_bytes, eos_token_ids), bool(eos_token_ids)
+        self._trials = GrammarSandbox(folder, token_bytes, eos_token_ids)
+        self._has_eos = bool(eos_token_ids)
         self._passed: set[bytes] = set()
 
     def checked(self, grammar: Grammar | None, scope: object = None) -> str | None:

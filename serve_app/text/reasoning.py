@@ -27,7 +27,8 @@ def require_parser_for_budget(budget: int | None, field: str = "thinking_token_b
 
 class ReasoningParser:
     def __init__(self, name: str, tokenizer: Tokenizer, token_bytes: list[bytes]) -> None:
-        self._token_bytes, (self._start, self._end) = token_bytes, REASONING_PARSERS[name]
+        self._token_bytes = token_bytes
+        (self._start, self._end) = REASONING_PARSERS[name]
         self._tokenizer = tokenizer
         # After a newline, as in a reply: at the start of a text some tokenizers add a space.
         tokens = tokenizer.encode(f"\n{self._end.decode()}", add_special_tokens=False)
@@ -75,7 +76,8 @@ class ReasoningSplitter:
     """Splits one reply's text as it comes. It holds back what may be part of a marker."""
 
     def __init__(self, thinking: Thinking) -> None:
-        self._thinking, self._section = thinking, ReasoningState.first(thinking)
+        self._thinking = thinking
+        self._section = ReasoningState.first(thinking)
 
     def add(self, text: str, final: bool) -> tuple[str, str]:
         """The new reasoning and the new answer."""
@@ -91,7 +93,9 @@ class ReasoningCounter:
     """Counts the tokens that begin between the markers, as the budget does."""
 
     def __init__(self, thinking: Thinking, token_bytes: list[bytes]) -> None:
-        self._thinking, self._token_bytes, self._section = thinking, token_bytes, ReasoningState.first(thinking)
+        self._thinking = thinking
+        self._token_bytes = token_bytes
+        self._section = ReasoningState.first(thinking)
         self._starts: list[int] = []  # of each token, in bytes of reasoning
         self._length = 0
 

@@ -72,7 +72,8 @@ class Tokenizer:
         encoded = self._tokenizer(
             text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
         )
-        offsets, reached = [], 0
+        offsets = []
+        reached = 0
         for start, end in encoded["offset_mapping"]:
             offsets.append(min(start, reached) if end else reached)  # an added token has no span; some omit a space
             reached = max(reached, end)

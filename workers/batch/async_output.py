@@ -25,7 +25,8 @@ class AsyncOutput:
     def send(self) -> None:
         """Into pinned memory, with no wait."""
         if self._parts:
-            self._sent, self._parts = torch.cat(self._parts).to("cpu", non_blocking=True), []
+            self._sent = torch.cat(self._parts).to("cpu", non_blocking=True)
+            self._parts = []
 
     def read(self, result: ModelRunnerOutput) -> ModelRunnerOutput:
         """Once the device has got past `send`."""

@@ -19,7 +19,8 @@ class GraphBackend(Protocol):
 
 class CudaGraphBackend:
     def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
         with torch.cuda.stream(self._stream):  # cuBLAS sets up a workspace for each stream, and must not in a graph
             ones = torch.ones(16, 16, device="cuda", dtype=torch.float16)
             torch.nn.functional.linear(ones @ ones, ones, ones[0])

@@ -15,7 +15,9 @@ class ImageInputs:
     """A step that only decodes has none, so a recorded pass takes nothing from here."""
 
     def __init__(self, image_slices: list[ImageSlice], row_starts: np.ndarray, device: torch.device) -> None:
-        self._image_slices, self._starts, self._device = image_slices, row_starts, device
+        self._image_slices = image_slices
+        self._starts = row_starts
+        self._device = device
 
     def cover(self, embedded: Tensor) -> Tensor:
         for one in self._image_slices:
@@ -31,7 +33,8 @@ class ImageInputs:
         positions = (layout.positions + shifts)[:, None].repeat(1, 3)
         for one in self._image_slices:
             if one.positions:
-                own, first = self._upload(one.positions, np.int32).view(-1, 3), self._starts[one.segment]
+                own = self._upload(one.positions, np.int32).view(-1, 3)
+                first = self._starts[one.segment]
                 positions[first : first + len(own)] = own
         places = torch.arange(len(positions), dtype=torch.int32, device=self._device)
         return cos_sin.gather(0, positions.index_select(1, axes).long()), replace(layout, positions=places)

@@ -57,11 +57,15 @@ class Rows(NamedTuple):
 
 class InputBatch:
     def __init__(self, plan: SchedulerOutput, shape: BatchShape, req_indices: RequestStates) -> None:
-        self._plan, self._shape, self._req_states = plan, shape, req_indices
-        count, padding = len(plan.scheduled_reqs), shape.rows - plan.rows
+        self._plan = plan
+        self._shape = shape
+        self._req_states = req_indices
+        count = len(plan.scheduled_reqs)
+        padding = shape.rows - plan.rows
         segments = np.zeros((2, shape.segments), np.int64)
         owners, known = segments
-        owners[:count], owners[count:] = [one.req_index for one in plan.scheduled_reqs], req_indices.scratch
+        owners[:count] = [one.req_index for one in plan.scheduled_reqs]
+        owners[count:] = req_indices.scratch
         known[:count] = 1 if plan.only_decodes else [one.num_new_tokens for one in plan.scheduled_reqs]
         if padding:
             known[count : count + (padding if shape.widest == 1 else 1)] = 1 if shape.widest == 1 else padding
@@ -74,7 +78,8 @@ class InputBatch:
         nodes = np.array(_KNOWN).repeat(shape.rows).reshape(4, -1)
         self._grown: list[int] = []  # the rows that wait for the drafter's nodes
         for index, draft in plan.drafted:
-            end, host_drafts = starts[index + 1], draft.host_drafts
+            end = starts[index + 1]
+            host_drafts = draft.host_drafts
             if draft.grows:
                 self._grown += range(end - draft.rows, end)
             elif draft.rows:
@@ -89,8 +94,10 @@ class InputBatch:
         self._columns = PackedInputs(
             req_indices.device, np.int64, nodes=nodes, rows=rows, segments=segments, starts=starts
         )
-        self._owners, self._tree_sizes = owners[:count], (sizes - known + 1)[:count]
-        self.inputs, self.row_starts = self._columns.data, starts[: count + 1]
+        self._owners = owners[:count]
+        self._tree_sizes = (sizes - known + 1)[:count]
+        self.inputs = self._columns.data
+        self.row_starts = starts[: count + 1]
         self._views = self._columns.views(self.inputs)
 
     @property
@@ -104,7 +111,9 @@ class InputBatch:
 
     def lay_out(self, inputs: Tensor) -> tuple[Tensor, AttentionMetadata]:
         """Returns the `Rows` as one tensor. It takes only the shape from the host, so it can be captured."""
-        views, tables, shape = self._columns.views(inputs), self._req_states, self._shape
+        views = self._columns.views(inputs)
+        tables = self._req_states
+        shape = self._shape
         drafted, parents, depths, ancestors = views["nodes"]
         req_indices, offsets, known_offsets = views["rows"]
         first = tables.lengths[req_indices]
@@ -131,7 +140,8 @@ class InputBatch:
 
     def sampled_rows(self, rows: Tensor) -> SamplingMetadata | None:
         """`rows` is what `lay_out` gave."""
-        plan, special = self._plan, self._req_states.settings
+        plan = self._plan
+        special = self._req_states.settings
         sampling = np.arange(len(plan.scheduled_reqs))
         sampling = sampling if plan.only_decodes else sampling[[one.samples for one in plan.scheduled_reqs]]
         if not len(sampling):

@@ -18,16 +18,21 @@ class RequestStates:
     """Padding goes to the `scratch` seat. It always has length 0, and all its blocks are one that no sequence has."""
 
     def __init__(self, device: torch.device, count: int, max_length: int, block_size: int, scratch_block: int) -> None:
-        self.device, self.scratch, self.max_length, self.block_size = device, count, max_length, block_size
+        self.device = device
+        self.scratch = count
+        self.max_length = max_length
+        self.block_size = block_size
         blocks = (max_length + MAX_NODES) // block_size + 1  # side branches take slots past the last position
 
         def column(dtype: torch.dtype, *width: int) -> Tensor:
             return torch.zeros(count + 1, *width, dtype=dtype, device=device)
 
-        self.tokens, self.blocks = column(torch.int32, blocks * block_size), column(torch.int32, blocks)
+        self.tokens = column(torch.int32, blocks * block_size)
+        self.blocks = column(torch.int32, blocks)
         self.lengths = column(torch.int32)  # how many of the tokens have KV
         self.sampling = SamplingTable(*map(column, (torch.float32, torch.int32, *[torch.float32] * 2, torch.int64)))
-        self.adapters, self.rope_shifts = column(torch.int32) - 1, column(torch.int32)
+        self.adapters = column(torch.int32) - 1
+        self.rope_shifts = column(torch.int32)
         self.adapted: set[int] = set()  # the seats that have an adapter
         self.blocks[self.scratch] = scratch_block
         self.settings: dict[int, Sampling] = {}  # of the seats that want more than that table holds
@@ -47,7 +52,9 @@ class RequestStates:
         return self.blocks[req_indices, indices // self.block_size] * self.block_size + indices % self.block_size
 
     def _admit(self, new_req: NewRequestData) -> None:
-        req_index, sampling, table = new_req.req_index, new_req.sampling, self.sampling
+        req_index = new_req.req_index
+        sampling = new_req.sampling
+        table = self.sampling
         for column, values in ((self.tokens, new_req.tokens), (self.blocks, new_req.blocks)):
             column[req_index, : len(values)] = upload(np.array(values, np.int32), self.device)
         self.lengths[req_index].fill_(new_req.num_computed_tokens)

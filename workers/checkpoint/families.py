@@ -67,10 +67,12 @@ def _qwen_windows(config: Config) -> list[int | None]:
 
 
 def _qwen_mixture(config: Config) -> MoEConfig | None:
-    step, dense = config["decoder_sparse_step"], config.get("mlp_only_layers") or ()
+    step = config["decoder_sparse_step"]
+    dense = config.get("mlp_only_layers") or ()
     layers = tuple(layer for layer in range(step - 1, config["num_hidden_layers"], step) if layer not in dense)
     experts = config.get("num_local_experts", config["num_experts"])
-    size, top_k = config["moe_intermediate_size"], config["num_experts_per_tok"]
+    size = config["moe_intermediate_size"]
+    top_k = config["num_experts_per_tok"]
     return MoEConfig(layers, experts, size, top_k, bool(config.get("norm_topk_prob"))) if experts else None
 
 

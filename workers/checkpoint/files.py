@@ -14,7 +14,9 @@ from .fp8_format import Fp8Format, read_fp8_format
 
 class ModelFiles:
     def __init__(self, name: str, revision: str | None, cache_dir: str | None) -> None:
-        self._name, self._cache_dir, self.revision = name, cache_dir, revision
+        self._name = name
+        self._cache_dir = cache_dir
+        self.revision = revision
         self.folder = Path(name).expanduser()
         self.is_local = self.folder.is_dir()
         self.notices: list[str] = []
@@ -22,7 +24,8 @@ class ModelFiles:
         config_file = self._file("config.json")
         if config_file is None:
             raise StartupError(f"{name} has no config.json")
-        self.folder, self.config = config_file.parent, read_json(config_file)
+        self.folder = config_file.parent
+        self.config = read_json(config_file)
         if not self.is_local:
             self.revision = self.folder.name  # the commit, so that every file comes from the same one
 

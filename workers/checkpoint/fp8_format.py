@@ -56,7 +56,8 @@ def _compressed_tensors(settings: Config) -> Fp8Format:
     for group in (settings.get("config_groups") or {}).values():
         if not (weights := group.get("weights")):
             continue
-        kind, strategy = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}", weights.get("strategy")
+        kind = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
+        strategy = weights.get("strategy")
         if kind != "float8" or not weights.get("symmetric", True):
             raise _refusal(f"compressed-tensors {'' if weights.get('symmetric', True) else 'asymmetric '}{kind}")
         if strategy not in (None, "tensor", "channel", "block"):

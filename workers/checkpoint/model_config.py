@@ -35,7 +35,8 @@ class ModelConfig:
 
     @property
     def mtp_prefixes(self) -> list[str]:
-        prefix, layers = self.mtp.prefix if self.mtp else "", len(self.windows)
+        prefix = self.mtp.prefix if self.mtp else ""
+        layers = len(self.windows)
         return [prefix.format(module=module, layer=layers + module) for module in range(self.mtp_modules)]
 
     @property

@@ -16,7 +16,8 @@ from ..core.request import Adapter
 from .model_config import ModelConfig
 
 MAX_NAME_LENGTH = 256
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_CONFIG = "adapter_config.json"
+_WEIGHTS = "adapter_model.safetensors"
 _MOST_BYTES = {_CONFIG: 1 << 20, _WEIGHTS: 8 << 30}
 _FACTOR = re.compile(
     r"(?:base_model\.model\.)*"  # PEFT adds one each time that it wraps a model, and transformers needs none
@@ -107,7 +108,8 @@ def _factors_of(
         up = sides.get((name, "B"))
         if down is None or up is None:
             raise AdapterError(f"{name} lacks one of lora_A and lora_B")
-        (outputs, inputs), rank = shapes[name], len(down)
+        (outputs, inputs) = shapes[name]
+        rank = len(down)
         if (down.shape, up.shape) != ((rank, inputs), (outputs, rank)) or not rank:
             raise AdapterError(f"it is for another model: its {name} does not fit {outputs} x {inputs}{origin}")
         if rank > max_rank:
@@ -133,13 +135,17 @@ def _alpha_of(spellings: tuple[str, ...], config: dict[str, Any]) -> float:
 
 
 def _projections(model: ModelConfig) -> dict[str, tuple[int, int]]:
-    hidden, queries, keys = model.hidden_size, model.query_heads * model.head_dim, model.kv_heads * model.head_dim
+    hidden = model.hidden_size
+    queries = model.query_heads * model.head_dim
+    keys = model.kv_heads * model.head_dim
     attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
     shapes: dict[str, tuple[int, int]] = {}
     for layer in range(len(model.windows)):
-        mlp, inner = "mlp", model.intermediate_size
+        mlp = "mlp"
+        inner = model.intermediate_size
         if (mixture := model.mixture) and layer in mixture.layers:
-            mlp, inner = f"{mixture.module}.shared_experts", mixture.shared_size
+            mlp = f"{mixture.module}.shared_experts"
+            inner = mixture.shared_size
         dense = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)} if inner else {}
         for module, own in (("self_attn", attention), (mlp, dense)):
             shapes |= {f"model.layers.{layer}.{module}.{name}_proj": shape for name, shape in own.items()}

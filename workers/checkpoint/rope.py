@@ -51,13 +51,17 @@ def read_rope(config: dict[str, Any], head_dim: int, partial: bool) -> Rope:
     try:
         factor = settings["factor"] or context / trained
         if kind == "linear":
-            slowed, magnitude = np.ones_like(frequencies), 1.0
+            slowed = np.ones_like(frequencies)
+            magnitude = 1.0
         elif kind == "llama3":
             turns = trained * frequencies / (2 * math.pi)
-            low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-            slowed, magnitude = np.clip((high - turns) / (high - low or 1e-9), 0, 1), 1.0
+            low = settings["low_freq_factor"]
+            high = settings["high_freq_factor"]
+            slowed = np.clip((high - turns) / (high - low or 1e-9), 0, 1)
+            magnitude = 1.0
         else:
-            slowed, magnitude = _yarn_ramp(settings, width, theta, trained), _yarn_magnitude(settings, factor)
+            slowed = _yarn_ramp(settings, width, theta, trained)
+            magnitude = _yarn_magnitude(settings, factor)
     except KeyError as error:
         raise StartupError(f"config.json's {kind} rope settings lack {error}") from None
     if kind != "llama3":  # whose configs always state the extended length
@@ -69,10 +73,13 @@ def _yarn_ramp(settings: dict[str, Any], width: int, theta: float, trained: int)
     def pair_that_turns(times: float) -> float:
         return width / 2 * math.log(trained / (2 * math.pi * times), theta)
 
-    first, last = pair_that_turns(settings.get("beta_fast") or 32), pair_that_turns(settings.get("beta_slow") or 1)
+    first = pair_that_turns(settings.get("beta_fast") or 32)
+    last = pair_that_turns(settings.get("beta_slow") or 1)
     if settings.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, width - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, width - 1)
     return np.clip((np.arange(width // 2) - first) / (last - first or 1e-3), 0, 1)
 
 

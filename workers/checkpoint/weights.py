@@ -50,7 +50,8 @@ def open_weights(files: ModelFiles, load_format: str, allow_pickle: bool = False
 
 class StoredWeights:
     def __init__(self, files: list[Path], fp8: Fp8Format | None, rename: Callable[[str], str] = str) -> None:
-        self.checksums, self._fp8 = [0, 0], fp8
+        self.checksums = [0, 0]
+        self._fp8 = fp8
         # Older checkpoints store the frequencies, which the config implies.
         unused = ("rotary_emb.inv_freq", *(UNUSED_SUFFIXES if fp8 else ()))
         self._files: dict[str, tuple[Path, str]] = {}  # and the name that a tensor has there
@@ -155,7 +156,8 @@ class DummyWeights:
     def take(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
         if "norm" in name:
             return torch.ones(shape)
-        size, start = torch.Size(shape).numel(), zlib.crc32(name.encode()) % _DUMMY_PERIOD
+        size = torch.Size(shape).numel()
+        start = zlib.crc32(name.encode()) % _DUMMY_PERIOD
         whole = self._draw.repeat((start + size) // _DUMMY_PERIOD + 1)[start : start + size].view(shape)
         return whole[_index_of(part, dim)]
 

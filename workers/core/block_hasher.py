@@ -27,10 +27,12 @@ class BlockHasher:
     def extend(self, hashes: list[bytes], tokens: Sequence[int], request: Request, blocks: int) -> None:
         """Adds to `hashes` until it has one for each of the first `blocks`."""
         for index in range(len(hashes), blocks):
-            start, end = index * self.block_size, (index + 1) * self.block_size
+            start = index * self.block_size
+            end = (index + 1) * self.block_size
             # All placeholders are one token, so an image's digest enters at the block where it begins.
             images = b"".join(image.digest for image in request.images if start <= image.places[0] < end)
-            previous, own = hashes[-1] if hashes else _START, tokens[start:end]
+            previous = hashes[-1] if hashes else _START
+            own = tokens[start:end]
             if previous is _START or previous in self.pinned:  # the namespace enters where the pinned text ends
                 shared = not request.adapter and _block_hash(previous + images, own) in self.pinned
                 previous += b"" if shared else b":" + request.cache_namespace

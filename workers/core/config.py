@@ -36,7 +36,8 @@ def require_count(name: str, value: object, lowest: int, highest: int) -> None:
 def require_choices(config: Any, prefix: str = "") -> None:
     for option in fields(config):
         if get_origin(option.type) is Literal:
-            choices, value = get_args(option.type), getattr(config, option.name)
+            choices = get_args(option.type)
+            value = getattr(config, option.name)
             require(value in choices, prefix + option.name, f"one of {', '.join(choices)}", value)
 
 

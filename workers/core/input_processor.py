@@ -80,8 +80,10 @@ class InputProcessor:
         )
         if params.num_beams > self.max_num_seqs:
             raise InvalidRequest("num_beams", f"must not be above this server's max_num_seqs, {self.max_num_seqs}")
-        width, parent_id = int(params.num_beams), secrets.token_hex(12) if params.n * params.num_beams > 1 else ""
-        sampling, scoring = self._sampling(params, len(tokens), stopping), self._scoring(params)
+        width = int(params.num_beams)
+        parent_id = secrets.token_hex(12) if params.n * params.num_beams > 1 else ""
+        sampling = self._sampling(params, len(tokens), stopping)
+        scoring = self._scoring(params)
         speculation = params.speculation if width == 1 else 0
         expected = self.checked_ids("prediction", prediction)
         seed = secrets.randbits(64) if params.seed is None or params.seed == _NO_SEED else int(params.seed)

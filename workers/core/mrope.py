@@ -20,7 +20,8 @@ def grid_positions(images: Sequence[Image], start: int, end: int) -> np.ndarray:
     for at, image in enumerate(images):
         if image.grid:
             offsets = indices - image.places[0]
-            inside, corner = (offsets >= 0) & (offsets < len(image.places)), image.places[0] + final_shift(images[:at])
+            inside = (offsets >= 0) & (offsets < len(image.places))
+            corner = image.places[0] + final_shift(images[:at])
             positions[inside] = corner + np.stack([0 * offsets, *np.divmod(offsets, image.grid[1])], 1)[inside]
             positions[offsets >= len(image.places)] += final_shift([image])
     return positions

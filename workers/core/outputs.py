@@ -26,7 +26,8 @@ class PromptScores:
     def merge(self, later: "PromptScores") -> None:
         self.state_sum = list(map(sum, zip_longest(self.state_sum, later.state_sum, fillvalue=0)))
         self.logprobs += later.logprobs
-        self.hidden_state, self.logits = later.hidden_state, later.logits
+        self.hidden_state = later.hidden_state
+        self.logits = later.logits
 
 
 @dataclass(slots=True)
@@ -71,7 +72,8 @@ class RequestUpdate:
         self.tokens += later.tokens
         self.logprobs += later.logprobs
         self.sources += later.sources
-        self.cached_tokens, self.finish = later.cached_tokens, later.finish
+        self.cached_tokens = later.cached_tokens
+        self.finish = later.finish
         self.scores = self.scores or later.scores
 
     def merge_into(self, by_id: dict[str, "RequestUpdate"]) -> None:

@@ -90,7 +90,9 @@ class DraftPlan:
     __slots__ = ("depth", "grows", "host_drafts", "model", "rows", "slots")
 
     def __init__(self, host_drafts: DraftTree = NO_DRAFT, model: DrafterPlan | None = None) -> None:
-        self.host_drafts, self.model, self.grows = host_drafts, model, bool(model and model.depth)
+        self.host_drafts = host_drafts
+        self.model = model
+        self.grows = bool(model and model.depth)
         self.rows = model.nodes if model and self.grows else len(host_drafts)
         self.depth = min(self.rows, max(len(host_drafts), model.depth if model else 0))  # at most
         # Past the known tokens. The drafter's nodes use the same slots as the target's, in a pool of its own.
@@ -201,10 +203,8 @@ class SchedulerOutput:
         for index, draft in drafts:
             scheduled_reqs[index].draft = _unpack(*draft)
         new_reqs = [_unpack_new_req(*one) for one in admitted]
-        prompt_score_specs, transfers = (
-            [PromptScoreSpec(*one) for one in prompt_score_specs],
-            KVTransfers([KVExport(*one) for one in exports], *moved),
-        )
+        prompt_score_specs = [PromptScoreSpec(*one) for one in prompt_score_specs]
+        transfers = KVTransfers([KVExport(*one) for one in exports], *moved)
         image_slices = [ImageSlice(*one) for one in image_slices]
         return SchedulerOutput(
             new_reqs, scheduled_reqs, new_blocks, prompt_score_specs, dict.fromkeys(guided), transfers, image_slices

@@ -54,11 +54,18 @@ class Engine:
         self.rules = rules
         self.fingerprint, self.vocabulary, self.findings, self.summary = provenance
         self._overlap = overlap
-        self._scheduler, self._runner, self._controller, self._sync = scheduler, runner, controller, sync
-        self.connector, self._grammar_queue = connector, connector.grammar_queue
-        self.engine_metrics, self.kv_cache_manager = scheduler.engine_metrics, scheduler.kv_cache_manager
+        self._scheduler = scheduler
+        self._runner = runner
+        self._controller = controller
+        self._sync = sync
+        self.connector = connector
+        self._grammar_queue = connector.grammar_queue
+        self.engine_metrics = scheduler.engine_metrics
+        self.kv_cache_manager = scheduler.kv_cache_manager
         self._held_up = False  # all its requests wait for hand-offs
-        self._steps, self._last_step, self._collected_at = 0, StepTimes(), 0.0
+        self._steps = 0
+        self._last_step = StepTimes()
+        self._collected_at = 0.0
         self._in_flight: _InFlight | None = None
 
     def add(self, request: Request, waited: float = 0.0, route: Route | None = None) -> None:
@@ -109,7 +116,8 @@ class Engine:
         return updates + self.connector.advance()
 
     def _can_look_ahead(self) -> bool:
-        scheduler, controller = self._scheduler, self._controller
+        scheduler = self._scheduler
+        controller = self._controller
         return scheduler.can_look_ahead() and not (controller and controller.needs_tokens(scheduler.queues.running))
 
     def _launch(self) -> _InFlight:
@@ -120,7 +128,8 @@ class Engine:
         propose_seconds = time.perf_counter() - scheduled_at
         plan = self._scheduler.plan(chunks, self.connector.scheduled(chunks, drafts), self.connector.take_transfers())
         self._held_up = self.connector.open_handoffs > 0 and not (chunks or any(plan.transfers))
-        flags, planned_at = self._runner.flags(plan), time.perf_counter()
+        flags = self._runner.flags(plan)
+        planned_at = time.perf_counter()
         passes = self._sync.lead(flags, plan.pack)
         sync_seconds = time.perf_counter() - planned_at
         return _InFlight(chunks, plan, self._runner.launch(plan, passes), started_at, propose_seconds, sync_seconds)
@@ -130,7 +139,8 @@ class Engine:
         if self._controller and step.plan.works:  # before any request ends
             self._controller.observe_feedback(step.chunks, result)
         updates = self.connector.committed(step.chunks, result, self._scheduler.commit(result))
-        waited, self._collected_at = step.started_at >= self._collected_at, time.perf_counter()
+        waited = step.started_at >= self._collected_at
+        self._collected_at = time.perf_counter()
         if not step.chunks:  # a step for the sake of other ranks leaves no trace
             return updates
         self._held_up = False
@@ -146,7 +156,8 @@ class Engine:
         return updates
 
     def stats(self) -> EngineStats:
-        queues, pool = self._scheduler.queues, self._scheduler.kv_cache_manager.pool
+        queues = self._scheduler.queues
+        pool = self._scheduler.kv_cache_manager.pool
         return EngineStats(
             running=len(queues.running),
             waiting=len(queues.waiting) + len(self._grammar_queue),

@@ -40,7 +40,8 @@ def load_models(
     findings = []
     if fast_gpu:
         findings = require_sound_kernels(ops, kernel_shape(config, checkpoint, _dtype(config, checkpoint), mesh), mesh)
-    target, speculation = load_decoder(config, checkpoint, ops, mesh), config.speculative_config
+    target = load_decoder(config, checkpoint, ops, mesh)
+    speculation = config.speculative_config
     drafter: Drafter | Recycling | None = load_drafter(target) if load_drafter else None
     if speculation.method == "recycling" or (speculation.method == "auto" and fast_gpu and not drafter):
         drafter = Recycling(target.model_config.vocab_size, target.max_length)

@@ -40,14 +40,19 @@ def _faults_of_all_ranks(findings: list[CheckResult], mesh: Mesh) -> str:
 
 
 def kernel_shape(config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtype, mesh: Mesh) -> KernelShape:
-    model, fp8, tp, experts = checkpoint.model_config, checkpoint.fp8, mesh.tp, None
+    model = checkpoint.model_config
+    fp8 = checkpoint.fp8
+    tp = mesh.tp
+    experts = None
     keeps_fp8 = fp8 is not None and config.quantization != "int8"
     query_heads, kv_heads = shard_heads(model.query_heads, model.kv_heads, tp.rank, tp.size)
     if mixture := model.mixture:
         routing = Routing.of(mixture)
-        held, inner = range(mixture.experts), shard(mixture.expert_size, tp.rank, tp.size)
+        held = range(mixture.experts)
+        inner = shard(mixture.expert_size, tp.rank, tp.size)
         if mesh.layout.expert_parallel:
-            held, inner = shard(mixture.experts, mesh.world.rank, mesh.world.size), range(mixture.expert_size)
+            held = shard(mixture.experts, mesh.world.rank, mesh.world.size)
+            inner = range(mixture.expert_size)
         experts = ExpertShape(mixture.experts, len(held), len(inner), routing)
     return KernelShape(
         dtype=dtype,
@@ -72,7 +77,8 @@ def compare_replay(eager: SampledTokens, replayed: SampledTokens) -> CheckResult
     """Of one step that asked for logprobs."""
     if not (eager.logprobs and replayed.logprobs):
         return CheckResult("graphs", eager.failed and replayed.failed, "the logits are not finite")
-    ours, theirs = dict(replayed.logprobs[0].top), dict(eager.logprobs[0].top)
+    ours = dict(replayed.logprobs[0].top)
+    theirs = dict(eager.logprobs[0].top)
     gaps = [abs(ours[token] - theirs[token]) for token in ours.keys() & theirs.keys()]
     if 4 * len(gaps) < 3 * len(theirs) or max(gaps) > _LOGPROB_TOLERANCE:
         return CheckResult("graphs", False, "a replayed step gives other logits than the same step run eagerly")

@@ -73,17 +73,19 @@ def start_engine(
     new_graph_backend: NewGraphBackend | None = None,
     transport: Transport | None = None,
 ) -> Engine:
-    model_config, max_model_len = checkpoint.model_config, checkpoint.max_model_len
+    model_config = checkpoint.model_config
+    max_model_len = checkpoint.max_model_len
     token_bytes = checkpoint.token_bytes  # before the weights: a broken tokenizer should fail at once
-    loaded, speculation = (
-        load_rank(config, checkpoint, mesh, ops, new_graph_backend, transport),
-        config.speculative_config,
-    )
-    controller, overlap = None, _overlaps(config, mesh)
+    loaded = load_rank(config, checkpoint, mesh, ops, new_graph_backend, transport)
+    speculation = config.speculative_config
+    controller = None
+    overlap = _overlaps(config, mesh)
     if loaded.costs:
         proposer = proposer or (LookupProposer() if speculation.uses_lookup else None)
         controller = SpeculationController(proposer, loaded.planner, loaded.costs, loaded.limits, speculation, overlap)
-    pool, limits, pinned = BlockPool(loaded.blocks), loaded.limits, config.pinned_prompts
+    pool = BlockPool(loaded.blocks)
+    limits = loaded.limits
+    pinned = config.pinned_prompts
     kv_cache_manager = KVCacheManager(
         pool, config.block_size, model_config.kv_window, config.enable_prefix_caching, pinned
     )
@@ -150,7 +152,8 @@ def load_rank(
 ) -> LoadedRank:
     """All ranks call this together."""
     models, findings = load_models(config, checkpoint, mesh, ops, new_graph_backend)
-    loader, speculation = models.target.loader, config.speculative_config
+    loader = models.target.loader
+    speculation = config.speculative_config
     images = load_image_feed(config, checkpoint, models.target, mesh)
     limits = step_limits(config, mesh.device)
     settings = config.hf_overrides, loader.dtype, config.quantization, mesh.device.type, config.deterministic
@@ -166,7 +169,8 @@ def load_rank(
     warmup.compile_kernels()
     memory = warmup.memory_for_kv(config.gpu_memory_utilization) - _TOWER_BYTES * (images is not None)
     blocks = pool_blocks(config, mesh, memory, warmup.block_bytes, checkpoint.max_model_len)
-    costs, planner = None, None
+    costs = None
+    planner = None
     proposer_spec = _proposer_spec(models.drafter, config.block_size, limits) if models.drafter else None
     if speculation.method != "none" and config.role != "prefill":
         costs = warmup.step_costs(checkpoint.model_config.kv_window) if speculation.adaptive else unmeasured()

@@ -38,7 +38,8 @@ _LINEAR_FROM = 3.0  # times the cost of one row: from there on a step is bound b
 _ROUNDS = 3
 _GREEDY = Sampling()
 _CAUGHT_UP_TOKENS = 96
-_LONG_CONTEXT, _LONG_ROWS = 2048, 12
+_LONG_CONTEXT = 2048
+_LONG_ROWS = 12
 
 
 class Warmup:
@@ -48,9 +49,14 @@ class Warmup:
     """
 
     def __init__(self, models: Models, mesh: Mesh, limits: BatchLimits, block_size: int, overlap: bool) -> None:
-        self._overlap, self._padded = overlap, models.new_graph_backend is not None
-        self._mesh, self._device, self._limits, self._size = mesh, mesh.device, limits, block_size
-        self._max_length, self._vocab_size = models.target.max_length, models.target.model_config.vocab_size
+        self._overlap = overlap
+        self._padded = models.new_graph_backend is not None
+        self._mesh = mesh
+        self._device = mesh.device
+        self._limits = limits
+        self._size = block_size
+        self._max_length = models.target.max_length
+        self._vocab_size = models.target.model_config.vocab_size
         self._drafter_length = models.drafter.max_length if models.drafter else 0
         self._blocks = -(-(_LONG_CONTEXT + MAX_NODES + 1) // block_size)
         self._runner = ModelRunner(
@@ -61,7 +67,8 @@ class Warmup:
     def check_graphs(self) -> CheckResult:
         """A shape's first step is eager, and its second is recorded. The third replays that on the first's inputs."""
         text = [(7 * index + 3) % 200 % self._vocab_size for index in range(min(_CHECKED_TOKENS, self._max_length - 4))]
-        sampling, blocks = Sampling(logprobs=MAX_LOGPROBS), self._plan(0, []).new_reqs[0].blocks
+        sampling = Sampling(logprobs=MAX_LOGPROBS)
+        blocks = self._plan(0, []).new_reqs[0].blocks
 
         def step(start: int, end: int, draft: DraftPlan) -> SampledTokens:
             new_req = NewRequestData(0, sampling, text[:end], start, blocks)
@@ -120,7 +127,8 @@ class Warmup:
             if rows >= 16 and seconds[rows] > _LINEAR_FROM * seconds[1]:
                 break
         long_rows = max(rows for rows in seconds if rows <= _LONG_ROWS)
-        context, long_seconds = _long_context(max_length), math.inf
+        context = _long_context(max_length)
+        long_seconds = math.inf
         # Sizes take turns, and the least time counts: the machine's speed wanders, and noise only ever adds.
         for _ in range(_ROUNDS):
             for rows in seconds:
@@ -164,7 +172,8 @@ class Warmup:
 
     def _run(self, plan: SchedulerOutput, score: bool = True) -> float:
         """Returns the seconds of the whole step, or of its drafting if that is all that runs."""
-        start, result = time.perf_counter(), self._result(plan, score)
+        start = time.perf_counter()
+        result = self._result(plan, score)
         whole = result.score_seconds + result.sample_seconds if self._overlap else time.perf_counter() - start
         return max(self._mesh.world.share(whole if score else result.draft_seconds, "warm-up times"))
 

@@ -21,7 +21,8 @@ class KVConnector:
     wakeup_socket: socket.socket | None = None  # readable when a message has come
 
     def __init__(self, grammar_queue: GrammarQueue, scheduler: Scheduler) -> None:
-        self.grammar_queue, self._scheduler = grammar_queue, scheduler
+        self.grammar_queue = grammar_queue
+        self._scheduler = scheduler
         self.transfers = KVTransfers([], [], [])  # for the next step to carry out
 
     @property
@@ -29,7 +30,8 @@ class KVConnector:
         return 0
 
     def take_transfers(self) -> KVTransfers:
-        transfers, self.transfers = self.transfers, KVTransfers([], [], [])
+        transfers = self.transfers
+        self.transfers = KVTransfers([], [], [])
         return transfers
 
     def add(self, request: Request, waited: float, route: Route | None) -> None:
@@ -74,7 +76,9 @@ class PairedConnector(KVConnector, ABC):
 
     def __init__(self, grammar_queue: GrammarQueue, scheduler: Scheduler, kv_worker: KVConnectorWorker) -> None:
         super().__init__(grammar_queue, scheduler)
-        self.card, self.wakeup_socket, self._kv_worker = kv_worker.card, kv_worker.mailbox.wakeup_socket, kv_worker
+        self.card = kv_worker.card
+        self.wakeup_socket = kv_worker.mailbox.wakeup_socket
+        self._kv_worker = kv_worker
         self._block_size = scheduler.kv_cache_manager.block_size
 
     def _read_mail(self) -> None:

@@ -48,7 +48,8 @@ class DecodeConnector(PairedConnector):
         wait = self._waits[request.id] = _Wait(request=request, route=route, arrived_at=time.monotonic() - waited)
         if route.entrance == "decode" and all(other.queued for other in self._relatives_of(wait)):
             self._queue(wait)
-        early, self._early = self._early, []
+        early = self._early
+        self._early = []
         for at, message in early:
             self._hear(message, at)
 
@@ -62,7 +63,8 @@ class DecodeConnector(PairedConnector):
 
     def advance(self) -> list[RequestUpdate]:
         self._read_mail()
-        updates, imported = list[RequestUpdate](), 0
+        updates = list[RequestUpdate]()
+        imported = 0
         for request_id, wait in list(self._waits.items()):
             if (sequence := self._scheduler.find(request_id)) is None:
                 if wait.overdue or (wait.queued and request_id not in self.grammar_queue):
@@ -91,7 +93,8 @@ class DecodeConnector(PairedConnector):
                 wait.needless = wait.ordered_from is None
                 self.cancel(request_id)
             elif sequence.parked and wait.ordered_from is None:
-                wait.ordered_from, wait.heard_at = sequence.num_computed_tokens, time.monotonic()
+                wait.ordered_from = sequence.num_computed_tokens
+                wait.heard_at = time.monotonic()
                 route = replace(wait.route, partner=self.card)
                 self._tell(wait, KVRequest(wait.request, route, sequence.num_computed_tokens // self._block_size))
         return drafts
@@ -133,7 +136,8 @@ class DecodeConnector(PairedConnector):
 
     def _take_in(self, wait: _Wait, sequence: Sequence, room: int) -> int:
         """Pieces that every rank has, in order, and no more in a step than it will hardly notice."""
-        length, blocks = len(wait.request.prompt), 0
+        length = len(wait.request.prompt)
+        blocks = 0
         for piece in sorted(wait.landed, key=lambda piece: piece.first_block):
             if (
                 wait.landed[piece] < piece.parcels
@@ -149,7 +153,8 @@ class DecodeConnector(PairedConnector):
             self.transfers.imports.append((piece.id, piece.first_block, sequence.blocks[piece.first_block : end]))
             self._scheduler.note_imported(sequence, min(end * self._block_size, length))
             del wait.landed[piece]
-            blocks, wait.heard_at = blocks + piece.blocks, time.monotonic()
+            blocks = blocks + piece.blocks
+            wait.heard_at = time.monotonic()
         if wait.baton and sequence.num_computed_tokens == length:
             self._scheduler.take_over(sequence, wait.ordered_from or 0, wait.baton.drafted, wait.baton.drafts)
             self._close(wait, "done")

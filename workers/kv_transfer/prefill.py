@@ -65,7 +65,8 @@ class PrefillConnector(PairedConnector):
         for request_id, job in list(self._jobs.items()):
             sequence = self._scheduler.find(request_id)
             if sequence and sequence.num_computed_tokens > job.num_computed_tokens:
-                job.num_computed_tokens, job.heard_at = sequence.num_computed_tokens, time.monotonic()
+                job.num_computed_tokens = sequence.num_computed_tokens
+                job.heard_at = time.monotonic()
             gone = sequence is None and request_id not in self.grammar_queue
             preempted = sequence is not None and job.preemptions not in (None, sequence.metrics.preemptions)
             if gone or preempted or job.overdue:
@@ -75,10 +76,12 @@ class PrefillConnector(PairedConnector):
 
     def scheduled(self, chunks: list[ScheduledSequence], drafts: list[DraftPlan]) -> list[DraftPlan]:
         """The drafter reads each chunk in the step after the model has, and then grows a chain from the first token."""
-        drafts, proposer_spec = [NO_DRAFTS] * len(chunks), self._proposer_spec
+        drafts = [NO_DRAFTS] * len(chunks)
+        proposer_spec = self._proposer_spec
         budget = proposer_spec.rows + len(chunks) if proposer_spec else 0
         for index, chunk in enumerate(chunks):
-            sequence, job = chunk.sequence, self._jobs.get(chunk.sequence.request.id)
+            sequence = chunk.sequence
+            job = self._jobs.get(chunk.sequence.request.id)
             if not (proposer_spec and job and job.drafting):
                 continue
             start = max(sequence.drafted, first_key := proposer_spec.first_key(sequence))
@@ -89,7 +92,8 @@ class PrefillConnector(PairedConnector):
                 work = DrafterPlan(start, tokens, first_key)
             else:
                 continue
-            drafts[index], budget = DraftPlan(model=work), budget - work.tokens
+            drafts[index] = DraftPlan(model=work)
+            budget = budget - work.tokens
         return drafts
 
     def committed(
@@ -118,10 +122,12 @@ class PrefillConnector(PairedConnector):
         elif isinstance(message, KVRequest) and (
             job := self._jobs.get(message.id) or self._take_on(message.request, message.route)
         ):
-            job.next_block, job.heard_at = message.cached_blocks, time.monotonic()
+            job.next_block = message.cached_blocks
+            job.heard_at = time.monotonic()
 
     def _take_on(self, request: Request, route: Route) -> _Job | None:
-        proposer_spec, length = self._proposer_spec, len(request.prompt)
+        proposer_spec = self._proposer_spec
+        length = len(request.prompt)
         drafting = proposer_spec is not None and request.max_drafts != 0 and length < proposer_spec.max_length
         job = _Job(request=request, route=route, drafting=drafting)
         if not self.card.can_share(route.partner, length):
@@ -134,7 +140,9 @@ class PrefillConnector(PairedConnector):
 
     def _ship(self, job: _Job, sequence: Sequence, first: int) -> None:
         """Whole blocks that are final, and at the end all the rest."""
-        length, partner, most = len(job.request.prompt), job.route.partner, self._kv_worker.piece_blocks
+        length = len(job.request.prompt)
+        partner = job.route.partner
+        most = self._kv_worker.piece_blocks
         ready = min(sequence.num_computed_tokens, sequence.drafted if job.drafting else length, length - 1)
         final = -(-length // self._block_size) if sequence.parked else ready // self._block_size
         end = min(final, first + self._room_for(partner))

@@ -27,13 +27,17 @@ _FORGOTTEN_AFTER_S = 3600  # a parcel whose sender died before it could say so
 class KVConnectorWorker:
     def __init__(self, transport: Transport, pools: list[Pool], tp: Group, identity: str, longest_prompt: int) -> None:
         """All ranks of the group call this together."""
-        self.transport, self.mailbox, self._pools, self._rank = transport, Mailbox(), pools, tp.rank
+        self.transport = transport
+        self.mailbox = Mailbox()
+        self._pools = pools
+        self._rank = tp.rank
         heads = tuple((pool.first_head, pool.first_head + pool.pages.shape[2]) for pool in pools)
         block_bytes = sum(pool.pages[:, 0].nbytes for pool in pools)
         addresses, all_heads, sizes = zip(*tp.share((transport.address, heads, block_bytes), "the docks"), strict=True)
         self.card = PeerInfo(identity, addresses, all_heads, longest_prompt)
         self.piece_blocks = max(1, _PIECE_BYTES // max(sizes))
-        self._device, self._waiter = pools[0].pages.device, ThreadPoolExecutor(1, "outrider-dock")
+        self._device = pools[0].pages.device
+        self._waiter = ThreadPoolExecutor(1, "outrider-dock")
         self._arrived: dict[tuple[str, int], list[tuple[int, int, Tensor]]] = defaultdict(list)
         self._arrived_at: dict[str, float] = {}
         self._blocks_in_transit: Counter[str] = Counter()  # by the address of the partner's first rank
@@ -61,7 +65,8 @@ class KVConnectorWorker:
             self._waiter.submit(self.transport.cancel, handoff)  # behind the exports that are still being copied
 
     def _export(self, export: KVExport) -> None:
-        places, shares = upload(np.array(export.blocks), self._device), split_heads(self.card.heads, export.heads)
+        places = upload(np.array(export.blocks), self._device)
+        shares = split_heads(self.card.heads, export.heads)
         cargo = {
             export.addresses[receiver]: {index: (part.start, self._copy(index, part, places)) for index, part in own}
             for (sender, receiver), own in shares.items()

@@ -22,7 +22,9 @@ class ForwardBatch:
 
 class RMSNorm:
     def __init__(self, name: str, size: int, eps: float, loader: WeightLoader) -> None:
-        self._ops, self._weight, self._eps = loader.ops, loader.vector(f"{name}.weight", size), eps
+        self._ops = loader.ops
+        self._weight = loader.vector(f"{name}.weight", size)
+        self._eps = eps
 
     def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
         """Adds `update` to `residual` in place first, so that each add joins a norm."""
@@ -36,9 +38,13 @@ class DecoderLayer:
         self, model: ModelConfig, index: int, prefix: str, cos_sin: Tensor, loader: WeightLoader, inputs: int = 0
     ) -> None:
         """`index` is its place in `model` and in the KV cache. `inputs` is the width that attention reads."""
-        self._ops, self._tp, self._cos_sin = loader.ops, loader.mesh.tp, cos_sin
-        self._index, self._window = index, model.windows[index]
-        attention, hidden = f"{prefix}.self_attn", model.hidden_size
+        self._ops = loader.ops
+        self._tp = loader.mesh.tp
+        self._cos_sin = cos_sin
+        self._index = index
+        self._window = model.windows[index]
+        attention = f"{prefix}.self_attn"
+        hidden = model.hidden_size
         query_heads, kv_heads = shard_heads(model.query_heads, model.kv_heads, self._tp.rank, self._tp.size)
         queries = Slice(model.query_heads * model.head_dim, scaled(query_heads, model.head_dim))
         keys = Slice(model.kv_heads * model.head_dim, scaled(kv_heads, model.head_dim))
@@ -59,8 +65,12 @@ class DecoderLayer:
 
     def forward(self, x: Tensor, residual: Tensor, inputs: ForwardBatch) -> Tensor:
         """Adds attention over `x` to `residual`, and returns the MLP's update for the next norm to add."""
-        ops, tp, layout, cache = self._ops, self._tp, inputs.layout, inputs.cache
-        adapters, (cos_sin, places) = inputs.adapters, inputs.rotations or (self._cos_sin, layout)
+        ops = self._ops
+        tp = self._tp
+        layout = inputs.layout
+        cache = inputs.cache
+        adapters = inputs.adapters
+        (cos_sin, places) = inputs.rotations or (self._cos_sin, layout)
         x = ops.rotate_and_store(self._qkv(x, adapters), cos_sin, self._head_norms, places, cache, self._index)
         x = ops.attend(x, layout, cache, self._index, self._window)
         x = self._mlp_norm(residual, tp.all_reduce(self._output(x, adapters)))

@@ -11,7 +11,8 @@ from ...parallel.group import Group
 from ..checkpoint.model_config import ModelConfig
 from .weight_loader import WeightLoader
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
 
 
 class TokenTable:
@@ -19,7 +20,9 @@ class TokenTable:
 
     def __init__(self, shard: Weight, tokens: int, loader: WeightLoader, is_head: bool) -> None:
         """Only a head is read whole in every step, so a table that is just looked up in stays wide."""
-        self._ops, self._tp, self._tokens = loader.ops, loader.mesh.tp, tokens
+        self._ops = loader.ops
+        self._tp = loader.mesh.tp
+        self._tokens = tokens
         own = _own_tokens(tokens, self._tp)
         self._first = own.start
         shard = loader.precision.convert(shard) if is_head else dequantize(shard, loader.dtype)

@@ -13,7 +13,11 @@ from ..checkpoint.peft_format import LoRAWeights
 class Linear:
     def __init__(self, ops: Ops, matrix: Matrix, bias: Tensor | None, outputs: dict[str, range], inputs: range) -> None:
         """`outputs` has this rank's rows of each named weight, and `inputs` its columns of them all."""
-        self._ops, self._matrix, self._bias, self._outputs, self._inputs = ops, matrix, bias, outputs, inputs
+        self._ops = ops
+        self._matrix = matrix
+        self._bias = bias
+        self._outputs = outputs
+        self._inputs = inputs
         self._bounds = [0, *accumulate(map(len, outputs.values()))]
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
@@ -23,7 +27,9 @@ class Linear:
         return out
 
     def make_slots(self, count: int, max_rank: int, dtype: torch.dtype) -> None:
-        parts, width, device = len(self._outputs), max_rank + -max_rank % LOW_RANK_MULTIPLE, self._ops.device
+        parts = len(self._outputs)
+        width = max_rank + -max_rank % LOW_RANK_MULTIPLE
+        device = self._ops.device
         self._stack = LoRAStack(
             down=torch.zeros(count, parts, width, len(self._inputs), dtype=dtype, device=device),
             up=torch.zeros(count, width, self._bounds[-1], dtype=dtype, device=device),
@@ -34,7 +40,8 @@ class Linear:
 
     def fill_slot(self, slot: int, adapter: Mapping[str, LoRAWeights]) -> None:
         """In place, so recorded graphs see it. With split inputs, the ranks' updates add up as their products do."""
-        stack, inputs = self._stack, self._inputs
+        stack = self._stack
+        inputs = self._inputs
         for tensor in (stack.down, stack.up, stack.ranks):
             tensor[slot].zero_()
         for part, (name, own) in enumerate(self._outputs.items()):
@@ -42,4 +49,5 @@ class Linear:
                 down, up, scale = adapter[name]
                 stack.down[slot, part, : len(down)] = down[:, inputs.start : inputs.stop]
                 stack.up[slot, : len(down), self._bounds[part] : self._bounds[part + 1]] = up[own.start : own.stop].T
-                stack.ranks[slot, part], stack.scales[slot, part] = len(down), scale
+                stack.ranks[slot, part] = len(down)
+                stack.scales[slot, part] = scale

@@ -16,7 +16,8 @@ _NO_EXPERT = -1
 
 class DenseMLP:
     def __init__(self, prefix: str, hidden: int, inner_size: int, bias: bool, loader: WeightLoader) -> None:
-        self._ops, inner = loader.ops, loader.tp_slice(inner_size)
+        self._ops = loader.ops
+        inner = loader.tp_slice(inner_size)
         self._gate_up = loader.split_outputs(prefix, {"gate_proj": inner, "up_proj": inner}, hidden, bias)
         self._down = loader.split_inputs(f"{prefix}.down_proj", hidden, inner, bias)
 
@@ -28,7 +29,9 @@ class FusedMoE:
     """A rank holds either a slice of every expert, as of a dense MLP, or some of the replica's experts whole."""
 
     def __init__(self, layer: str, hidden: int, mixture: MoEConfig, loader: WeightLoader) -> None:
-        self._ops, mesh, prefix = loader.ops, loader.mesh, f"{layer}.{mixture.module}"
+        self._ops = loader.ops
+        mesh = loader.mesh
+        prefix = f"{layer}.{mixture.module}"
         self._partners = mesh.dp if mesh.layout.passes_are_collective else None
         self._routing = Routing.of(mixture)
         self._router = loader.router(f"{prefix}.gate", mixture.experts, hidden)
@@ -38,7 +41,8 @@ class FusedMoE:
         if mixture.shared_size:
             self._shared = DenseMLP(f"{prefix}.shared_experts", hidden, mixture.shared_size, False, loader)
 
-        self._held, inner = range(mixture.experts), loader.tp_slice(mixture.expert_size)
+        self._held = range(mixture.experts)
+        inner = loader.tp_slice(mixture.expert_size)
         if mesh.layout.expert_parallel:
             self._held = shard(mixture.experts, mesh.world.rank, mesh.world.size)
             inner = Slice(inner.total, range(inner.total))

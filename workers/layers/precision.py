@@ -43,7 +43,8 @@ class Precision:
             return parts[0]
         narrow = [part for part in parts if isinstance(part, Quantized)]
         if len(narrow) == len(parts) and len({part.group for part in narrow}) == 1:
-            values, scales = torch.cat([part.values for part in narrow]), torch.cat([part.scales for part in narrow])
+            values = torch.cat([part.values for part in narrow])
+            scales = torch.cat([part.scales for part in narrow])
             return Quantized(values, scales, narrow[0].group, self.dtype)
         return self.convert(torch.cat([dequantize(part, self.dtype) for part in parts]))
 

@@ -27,7 +27,10 @@ class Slice:
 
 class WeightLoader:
     def __init__(self, weights: Weights, ops: Ops, precision: Precision, mesh: Mesh) -> None:
-        self.weights, self.ops, self.precision, self.mesh = weights, ops, precision, mesh
+        self.weights = weights
+        self.ops = ops
+        self.precision = precision
+        self.mesh = mesh
         self.dtype = precision.dtype
         self.linears: list[Linear] = []  # all that it has made
 
@@ -68,7 +71,8 @@ class WeightLoader:
     def split_outputs(self, prefix: str, outputs: dict[str, Slice], inputs: int, bias: bool) -> Linear:
         """Column parallel: one product for this rank's outputs of all the named projections, which share an input."""
         biases = [self.vector(f"{prefix}.{name}.bias", of.total, of.own) for name, of in outputs.items() if bias]
-        weight, own = self.rows(prefix, outputs, inputs), {f"{prefix}.{name}": of.own for name, of in outputs.items()}
+        weight = self.rows(prefix, outputs, inputs)
+        own = {f"{prefix}.{name}": of.own for name, of in outputs.items()}
         return self._linear(weight, torch.cat(biases) if bias else None, own, range(inputs))
 
     def split_inputs(self, name: str, outputs: int, inputs: Slice, bias: bool) -> Linear:

@@ -13,7 +13,9 @@ logger = logging.getLogger(__name__)
 
 class LoRAManager:
     def __init__(self, decoder: Decoder, count: int, max_rank: int) -> None:
-        self._decoder, self._max_rank, self._held = decoder, max_rank, [b""] * count
+        self._decoder = decoder
+        self._max_rank = max_rank
+        self._held = [b""] * count
         for linear in decoder.linears:
             linear.make_slots(count, max_rank, decoder.loader.dtype)
 

@@ -21,7 +21,9 @@ class ModelOutput:
 
 class Decoder:
     def __init__(self, model: ModelConfig, loader: WeightLoader, max_length: int) -> None:
-        self.model_config, self.loader, self.max_length = model, loader, max_length
+        self.model_config = model
+        self.loader = loader
+        self.max_length = max_length
         self.embedding, self.head = embedding_and_head(model, loader)
         self.cos_sin = loader.rotations(model.rope, max_length)
         self._layers = [
@@ -29,7 +31,8 @@ class Decoder:
             for index in range(len(model.windows))
         ]
         self._norm = RMSNorm("model.norm", model.hidden_size, model.norm_eps, loader)
-        self.linears, axes = list(loader.linears), model.rope.axes
+        self.linears = list(loader.linears)
+        axes = model.rope.axes
         self.rope_axes = torch.tensor(axes * 2, device=loader.ops.device) if axes else None  # by column of cos_sin
         loader.weights.leave(*(f"{prefix}." for prefix in model.mtp_prefixes), *TOWER_PREFIXES)
         loader.weights.check_all_taken()
@@ -39,7 +42,8 @@ class Decoder:
 
     def forward(self, residual: Tensor, inputs: ForwardBatch, taps: tuple[int, ...] = ()) -> ModelOutput:
         """`residual` starts as the embedded tokens."""
-        update, tapped = None, {}
+        update = None
+        tapped = {}
         for index, (norm, layer) in enumerate(self._layers):
             x = norm(residual, update)
             if index in taps:

@@ -24,11 +24,9 @@ class Encoder:
     """Each image is encoded alone, so its states do not depend on any other."""
 
     def __init__(self, checkpoint: Checkpoint, load_format: str, loader: WeightLoader, threads: int) -> None:
-        self._processor, weights, device = (
-            ImageProcessor(checkpoint),
-            open_weights(checkpoint, load_format),
-            loader.ops.device,
-        )
+        self._processor = ImageProcessor(checkpoint)
+        weights = open_weights(checkpoint, load_format)
+        device = loader.ops.device
         dtype = loader.dtype if device.type == "cuda" else torch.float32
         with device:
             tower = self._processor.eyes.new_tower()

@@ -55,15 +55,19 @@ class ImageProcessor:
 class _Idefics3:
     """Tiles of the image, row by row, and then all of it in one."""
 
-    processor, options = "Idefics3ImageProcessor", {"return_row_col_info": True}
+    processor = "Idefics3ImageProcessor"
+    options = {"return_row_col_info": True}  # noqa: RUF012
 
     def __init__(self, config: Any) -> None:
-        self._config, vision = config, config.vision_config
+        self._config = config
+        vision = config.vision_config
         self._tile_tokens = (vision.image_size // vision.patch_size) ** 2 // config.scale_factor**2
 
     def spell(self, inputs: Any, placeholder: str) -> Placeholders:
-        rows, columns = int(inputs["rows"][0][0]), int(inputs["cols"][0][0])
-        fence, tile = "<fake_token_around_image>", placeholder * self._tile_tokens
+        rows = int(inputs["rows"][0][0])
+        columns = int(inputs["cols"][0][0])
+        fence = "<fake_token_around_image>"
+        tile = placeholder * self._tile_tokens
         lines = ["".join(f"{fence}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(columns)) for y in range(rows)]
         return Placeholders("\n".join([*lines, *[""] * bool(lines), f"{fence}<global-img>{tile}{fence}"]))
 
@@ -80,7 +84,8 @@ class _Idefics3:
 
 
 class _Qwen:
-    processor, options = "Qwen2VLImageProcessor", dict[str, bool]()
+    processor = "Qwen2VLImageProcessor"
+    options = dict[str, bool]()  # noqa: RUF012
 
     def __init__(self, config: Any) -> None:
         self._config = config.vision_config
@@ -95,7 +100,8 @@ class _Qwen:
         return {"visual.": Qwen2_5_VisionTransformerPretrainedModel(self._config)}
 
     def encode(self, inputs: Any, *tower: nn.Module) -> Iterator[Tensor]:
-        [vision], weight = tower, next(tower[0].parameters())
+        [vision] = tower
+        weight = next(tower[0].parameters())
         out = vision(inputs["pixel_values"].to(weight, copy=True), grid_thw=inputs["image_grid_thw"].to(weight.device))
         yield out if isinstance(out, torch.Tensor) else out.pooler_output
 

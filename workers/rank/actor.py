@@ -95,7 +95,8 @@ class RankActor:
 
 
 def own_rank_info() -> RankInfo:
-    node_id, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+    node_id = ray.get_runtime_context().get_node_id()
+    host = ray.util.get_node_ip_address()
     folder = os.stat(tempfile.gettempdir())
     return RankInfo(node_id, host, os.getpid(), _assigned_gpu(), f"{host} {folder.st_dev} {folder.st_ino}")
 

@@ -13,7 +13,8 @@ class Connection:
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket, self.trusted = sock, False
+        self.socket = sock
+        self.trusted = False
         self.requests: set[str] = set()  # that came this way and have not ended
         # All these are merged while the reader is behind.
         self.updates: dict[str, RequestUpdate] = {}
@@ -22,7 +23,8 @@ class Connection:
         self.engine_metrics: EngineMetrics | None = None
         self._reported: tuple[EngineStats, int, bool] | None = None
         self._repeats = Repeats()
-        self._inbox, self._outbox = bytearray(), memoryview(b"")
+        self._inbox = bytearray()
+        self._outbox = memoryview(b"")
 
     @property
     def flushed(self) -> bool:
@@ -58,8 +60,12 @@ class Connection:
                 report = EngineOutputs(
                     list(self.updates.values()), *state, self.cached, self.engine_metrics, self.traces
                 )
-                self._outbox, self._reported = memoryview(frame(report)), state
-                self.updates, self.cached, self.engine_metrics, self.traces = {}, {}, None, []
+                self._outbox = memoryview(frame(report))
+                self._reported = state
+                self.updates = {}
+                self.cached = {}
+                self.engine_metrics = None
+                self.traces = []
             try:
                 self._outbox = self._outbox[self.socket.send(self._outbox) :]
             except BlockingIOError:

@@ -14,7 +14,9 @@ from ..runner.model_runner import LaunchedStep, ModelRunner
 
 class Follower:
     def __init__(self, runner: ModelRunner, mesh: Mesh) -> None:
-        self.runner, self._sync, self._heartbeat = runner, StepSync(mesh), mesh.heartbeat
+        self.runner = runner
+        self._sync = StepSync(mesh)
+        self._heartbeat = mesh.heartbeat
 
     def run(self) -> None:
         while True:

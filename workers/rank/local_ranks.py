@@ -30,7 +30,8 @@ class LocalRanks:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         for rank in reversed(range(checkpoint.layout.ranks)):
             pick_device(config, rank)  # fails here, with nothing started, if a GPU is missing
-        rendezvous, children = Rendezvous("127.0.0.1", one_machine=True), list[subprocess.Popen[bytes]]()
+        rendezvous = Rendezvous("127.0.0.1", one_machine=True)
+        children = list[subprocess.Popen[bytes]]()
         self.close = weakref.finalize(self, _end, children)
         search_path = os.pathsep.join([str(Path(_package_file).parents[1]), os.environ.get("PYTHONPATH", "")])
         for rank in range(1, checkpoint.layout.ranks):

@@ -21,8 +21,11 @@ _METRICS_PERIOD_S = 1.0
 
 class RankLoop:
     def __init__(self, engine: Engine, mesh: Mesh, host: str) -> None:
-        self._engine, self._heartbeat, self._secret = engine, mesh.heartbeat, secrets.token_bytes(SECRET_BYTES)
-        self._listener, self._alarm = listen_on(host), Mailbox()
+        self._engine = engine
+        self._heartbeat = mesh.heartbeat
+        self._secret = secrets.token_bytes(SECRET_BYTES)
+        self._listener = listen_on(host)
+        self._alarm = Mailbox()
         self._selector = selectors.DefaultSelector()
         wakeup_sockets = [
             self._alarm.wakeup_socket,
@@ -34,7 +37,8 @@ class RankLoop:
         self._connections: list[Connection] = []
         self._owners: dict[str, Connection] = {}
         self._profiles: list[tuple[Connection, Profiling]] = []
-        self._tallied_at, self._draining = 0.0, False
+        self._tallied_at = 0.0
+        self._draining = False
         engine.kv_cache_manager.pool.on_change = self._note_cached
         self.stats = engine.stats()
         self.endpoint = Endpoint(
@@ -83,7 +87,8 @@ class RankLoop:
                 update.merge_into(owner.updates)
                 if update.finish:
                     self._disown(update.id)
-        before, self.stats = self.stats, self._engine.stats()
+        before = self.stats
+        self.stats = self._engine.stats()
         for connection, profiling in self._profiles[:1]:
             if trace := profiling.after_steps(self.stats.steps - before.steps, idle=not self._engine.has_work):
                 connection.traces.append(trace)

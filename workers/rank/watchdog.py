@@ -19,7 +19,8 @@ class RankHealth:
 
 
 def read_health(heartbeat: Heartbeat, thread: int | None) -> RankHealth:
-    frames, frame = [], sys._current_frames().get(thread or 0)
+    frames = []
+    frame = sys._current_frames().get(thread or 0)
     while frame:
         frames.append(frame)
         frame = frame.f_back
@@ -39,7 +40,9 @@ class Watchdog:
         self._moved_at = now
 
     def hear(self, rank: int, health: RankHealth, now: float) -> None:
-        before, self._health[rank], self._heard_at[rank] = self._health[rank], health, now
+        before = self._health[rank]
+        self._health[rank] = health
+        self._heard_at[rank] = now
         all_rest = all(one and one.resting for one in self._health)
         if before is None or health.beats != before.beats or health.preparing or all_rest:
             self._moved_at = now

@@ -61,7 +61,9 @@ class ModelRunner:
     """Only the passes are captured. What follows them varies with the requests, and is queued while they run."""
 
     def __init__(self, models: Models, mesh: Mesh, limits: BatchLimits, blocks: int, block_size: int) -> None:
-        self._ops, self._model, self._acceptance = models.ops, models.target, models.acceptance
+        self._ops = models.ops
+        self._model = models.target
+        self._acceptance = models.acceptance
         self.req_states = RequestStates(
             mesh.device, limits.max_num_seqs, self._model.max_length, block_size, scratch_block=blocks
         )
@@ -69,11 +71,11 @@ class ModelRunner:
         self._sampler = Sampler(self._ops, models.acceptance, mesh.tp)
         self._scorer = PromptScorer(self._ops, self._model.head.logits, self.req_states, limits.sampled_rows)
         new_graph_backend: Callable[[], GraphBackend | None] = models.new_graph_backend or (lambda: None)
-        self._graphs, self._pad_context = (
-            GraphRunner(new_graph_backend()),
-            self._model.max_length if models.new_graph_backend else 0,
-        )
-        self._drafter, self._drafts, self._adapters = models.drafter, None, models.adapters
+        self._graphs = GraphRunner(new_graph_backend())
+        self._pad_context = self._model.max_length if models.new_graph_backend else 0
+        self._drafter = models.drafter
+        self._drafts = None
+        self._adapters = models.adapters
         self.kv_worker: KVMover | None = None
         self._features = models.drafter.features if models.drafter else None
         if models.drafter:
@@ -104,7 +106,8 @@ class ModelRunner:
         """Queue the whole step. It waits for the device only if a guide must see what the drafter grew."""
         self._admit(plan)
         lost_adapters = self._load_adapters(plan)
-        timer, report = DeviceTimer(self._ops.device), AsyncOutput()
+        timer = DeviceTimer(self._ops.device)
+        report = AsyncOutput()
         proposal = self._drafts.propose(plan, passes) if self._drafts and passes.drafts else None
         timer.mark("draft")
         if not passes.target:
@@ -155,24 +158,26 @@ class ModelRunner:
 
     def _load_adapters(self, plan: SchedulerOutput) -> dict[bytes, str]:
         """Returns what went wrong."""
-        wanted, slots = dict.fromkeys(one.adapter for one in plan.new_reqs if one.adapter), self._adapters
+        wanted = dict.fromkeys(one.adapter for one in plan.new_reqs if one.adapter)
+        slots = self._adapters
         return {req_index.digest: why for req_index in wanted if slots and (why := slots.fill(req_index))}
 
     def _score(self, batch: InputBatch, shape: BatchShape, image_slices: ImageInputs, inputs: Tensor) -> Outputs:
-        (rows, layout), model, features, req_states = (
-            batch.lay_out(inputs),
-            self._model,
-            self._features,
-            self.req_states,
-        )
-        own, adapters, rotations = Rows(*rows), None, None
+        (rows, layout) = batch.lay_out(inputs)
+        model = self._model
+        features = self._features
+        req_states = self.req_states
+        own = Rows(*rows)
+        adapters = None
+        rotations = None
         if self._adapters and (shape.padded or batch.has_adapters):  # a recording must serve any requests
             adapters = req_states.adapters[own.req_indices]
         if model.rope_axes is not None:
             rotations = image_slices.rotations(
                 model.cos_sin, model.rope_axes, layout, req_states.rope_shifts[own.req_indices]
             )
-        embedded, taps = image_slices.cover(model.embedding.embed(own.tokens)), features.taps if features else ()
+        embedded = image_slices.cover(model.embedding.embed(own.tokens))
+        taps = features.taps if features else ()
         states = model.forward(embedded, ForwardBatch(layout, self._cache, shape.group_rows, adapters, rotations), taps)
         return (rows, states.final, features.join(states)) if features else (rows, states.final)
 

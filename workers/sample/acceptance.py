@@ -59,8 +59,10 @@ class Rejection:
         self, ops: Ops, logits: Tensor, rows: SamplingMetadata, sampled: Tensor, drafted: DraftLogits | None
     ) -> tuple[Tensor, Tensor]:
         if drafted is not None:
-            parents, drafts = _parent_rows(rows)[drafted.nodes], rows.trees.tokens[drafted.nodes].long()[:, None]
-            req_indices, table = rows.req_indices[parents], rows.table
+            parents = _parent_rows(rows)[drafted.nodes]
+            drafts = rows.trees.tokens[drafted.nodes].long()[:, None]
+            req_indices = rows.req_indices[parents]
+            table = rows.table
             p, q = (_distribution(one, table, req_indices) for one in (logits[parents], drafted.logits))
             taken = (p.gather(1, drafts) / q.gather(1, drafts)).nan_to_num(0, 0).clamp(max=1)
             residual = (p - q).clamp(min=0)
@@ -85,7 +87,8 @@ class Threshold:
     def accept(
         self, ops: Ops, logits: Tensor, rows: SamplingMetadata, sampled: Tensor, drafted: DraftLogits | None
     ) -> tuple[Tensor, Tensor]:
-        parents, drafts = _parent_rows(rows), rows.trees.tokens
+        parents = _parent_rows(rows)
+        drafts = rows.trees.tokens
         probabilities = (logits[parents, drafts.long()].float() - ops.log_normalizers(logits)[parents]).exp()
         likely = _first_child(rows, probabilities >= self.least, sampled)
         tokens = torch.where(_first_child(rows, drafts == sampled[parents], likely) == sampled, sampled, likely)

@@ -20,5 +20,6 @@ def logprob_table(ops: Ops, logits: Tensor, tokens: Tensor) -> Tensor:
 
 
 def read_logprobs(row: np.ndarray, top: int) -> TokenLogprobs:
-    ids, values = row[: len(row) // 2].tolist(), floats(row[len(row) // 2 :])
+    ids = row[: len(row) // 2].tolist()
+    values = floats(row[len(row) // 2 :])
     return TokenLogprobs(values[-1], list(zip(ids[:top], values, strict=False)))

@@ -14,7 +14,8 @@ from ..batch.sampling_metadata import SamplingMetadata
 def apply_masks(scores: Tensor, rows: SamplingMetadata) -> None:
     if not rows.guided:
         return
-    size, row = scores.shape[1], 0
+    size = scores.shape[1]
+    row = 0
     masks = np.empty((sum(1 + len(tree) for _, tree in rows.guided.values()), -(-size // 32)), np.int32)
     for grammar_matcher, tree in rows.guided.values():
         grammar_matcher.masks(tree.tokens, tree.parents, masks[row : (row := row + 1 + len(tree))])

@@ -94,14 +94,18 @@ class _History:
     """Of the rows `own`, as [rows, length]. What lies past a row's own length is stale."""
 
     def __init__(self, scores: Tensor, rows: SamplingMetadata, own: Tensor, length: int, most_nodes: int) -> None:
-        self._scores, self._size, self._firsts = scores.view(-1), scores.shape[1], own[:, None] * scores.shape[1]
+        self._scores = scores.view(-1)
+        self._size = scores.shape[1]
+        self._firsts = own[:, None] * scores.shape[1]
         self._tokens = rows.known_tokens[:, :length][rows.req_indices[own]]
         if most_nodes:
-            nodes, roots = torch.arange(most_nodes, device=own.device), rows.roots[own, None]
+            nodes = torch.arange(most_nodes, device=own.device)
+            roots = rows.roots[own, None]
             is_ancestor = rows.ancestors[rows.rows[own], None] >> nodes & 1
             path = roots + (1 + nodes) * is_ancestor  # the root stands in for the other nodes
             self._tokens.scatter_(1, rows.positions[path].long() - 1, rows.trees.tokens[path])
-        self._places, self._lengths = torch.arange(length, device=own.device), rows.positions[own, None].long()
+        self._places = torch.arange(length, device=own.device)
+        self._lengths = rows.positions[own, None].long()
         self._known = self._places < self._lengths
         self._last = self._tokens.gather(1, self._lengths - 1)
 

@@ -23,14 +23,18 @@ class PromptScorer:
     def __init__(
         self, ops: Ops, logits_of: Callable[[Tensor], Tensor], req_states: RequestStates, rows_at_once: int
     ) -> None:
-        self._ops, self._logits_of, self._req_states, self._rows_at_once = ops, logits_of, req_states, rows_at_once
+        self._ops = ops
+        self._logits_of = logits_of
+        self._req_states = req_states
+        self._rows_at_once = rows_at_once
 
     def score(
         self, plan: SchedulerOutput, row_starts: np.ndarray, rows: Rows, states: Tensor, report: AsyncOutput
     ) -> None:
         for reading in plan.prompt_score_specs:
             start = int(row_starts[reading.segment])
-            first, last = start + reading.first, start + plan.scheduled_reqs[reading.segment].num_new_tokens - 1
+            first = start + reading.first
+            last = start + plan.scheduled_reqs[reading.segment].num_new_tokens - 1
             if reading.state_sum and reading.rows:
                 units = (states[first : first + reading.rows].float() / STATE_UNIT).round().long().sum(0)
                 report.add(units.view(torch.int32), partial(_read_sum, reading))

@@ -27,13 +27,16 @@ _PROCESSORS: tuple[Processor, ...] = (add_biases, suppress, bar_early_tokens, pe
 
 class Sampler:
     def __init__(self, ops: Ops, rule: Acceptance, tp: Group) -> None:
-        self._ops, self._rule, self._tp = ops, rule, tp
+        self._ops = ops
+        self._rule = rule
+        self._tp = tp
 
     def sample(
         self, logits: Tensor, rows: SamplingMetadata, drafted: DraftLogits | None, report: AsyncOutput
     ) -> Tensor:
         """Returns each row's token, and then the paths as `Ops.accept` gives them."""
-        ops, scores = self._ops, self._scores(logits, rows)
+        ops = self._ops
+        scores = self._scores(logits, rows)
         tokens = ops.sample(scores, rows.table, rows.req_indices, rows.positions)
         # The first rank's word holds, whatever another computed. Only it has the penalties and the masks.
         outcome = self._tp.broadcast(torch.stack(self._rule.accept(ops, scores, rows, tokens, drafted)))
@@ -74,7 +77,8 @@ def _read_paths(rows: SamplingMetadata, outcome: np.ndarray, result: ModelRunner
             path = [row for row in paths[start:end] if row >= 0]
             one = SampledTokens([tokens[start + row] for row in path], [row - 1 for row in path[1:]])
         if one.tokens[-1] == NO_TOKEN:
-            one.tokens, one.failed = one.tokens[:-1], True
+            one.tokens = one.tokens[:-1]
+            one.failed = True
         result.accepted.append(one)
 
 

@@ -30,8 +30,11 @@ class BeamSearch:
 
     def __init__(self, first: Sequence, token_bytes: list[bytes]) -> None:
         assert first.request.beams is not None
-        self.receivers, self._settings, self._token_bytes = [first], first.request.beams, token_bytes
-        self._root, self._steps = _copy_of(first, 0), 0
+        self.receivers = [first]
+        self._settings = first.request.beams
+        self._token_bytes = token_bytes
+        self._root = _copy_of(first, 0)
+        self._steps = 0
         self._trails = {self._root: _Trail()}
         self._offers: dict[Sequence, SampledTokens] = {}
         self._endings: list[_Ending] = []
@@ -47,15 +50,18 @@ class BeamSearch:
 
     def choose(self) -> list[tuple[Sequence, Sequence]]:
         """The next beams, each with its parent. With none, the search is over."""
-        width, self._steps = self._settings.width, self._steps + 1
+        width = self._settings.width
+        self._steps = self._steps + 1
         divisor = self._steps**self._settings.length_penalty
         options = [(beam, one) for beam in self._trails for one in self._offers[beam].candidates]
         options.sort(key=lambda option: -self._trails[option[0]].score - option[1].score)
-        children, trails = list[tuple[Sequence, Sequence]](), dict[Sequence, _Trail]()
+        children = list[tuple[Sequence, Sequence]]()
+        trails = dict[Sequence, _Trail]()
         for place, (beam, candidate) in enumerate(options):
             if len(children) == width or (place >= width and beam.tokens_left == 1):
                 break
-            child, trail = _copy_of(beam, len(children)), self._extended(beam, candidate)
+            child = _copy_of(beam, len(children))
+            trail = self._extended(beam, candidate)
             with contextlib.suppress(GrammarError):  # its grammar failed, so it alone goes no further
                 if (finish := commit_token(child, candidate.token, self._token_bytes)) is None:
                     children.append((child, beam))
@@ -66,15 +72,21 @@ class BeamSearch:
         self._endings = sorted(self._endings, key=lambda ending: -ending.worth)[:width]
         best = max((trail.score / divisor for trail in trails.values()), default=0.0)
         if len(self._endings) == width and best <= self._endings[-1].worth:
-            children, trails = [], {}
-        self._trails, self._offers = trails, {}
+            children = []
+            trails = {}
+        self._trails = trails
+        self._offers = {}
         return children
 
     def result_for(self, receiver: Sequence) -> RequestUpdate:
         """If a grammar leaves fewer replies than were asked for, the last one is repeated."""
-        request, root, metrics = receiver.request, self._root, receiver.metrics
-        receiver.admitted_at, receiver.first_token_at = root.admitted_at, root.first_token_at
-        metrics.steps, metrics.preemptions = self._steps, root.metrics.preemptions
+        request = receiver.request
+        root = self._root
+        metrics = receiver.metrics
+        receiver.admitted_at = root.admitted_at
+        receiver.first_token_at = root.first_token_at
+        metrics.steps = self._steps
+        metrics.preemptions = root.metrics.preemptions
         update = RequestUpdate(request.id, cached_tokens=root.cached_tokens or 0, scores=root.scores)
         if not (self._endings and request.beams):
             return replace(update, finish=Finish("error", metrics, message="no beam could go on to its end"))
@@ -93,10 +105,8 @@ class BeamSearch:
 
 def _copy_of(sequence: Sequence, place: int) -> Sequence:
     copy = Sequence(sequence.request, (*sequence.rank[:2], place), sequence.arrived_at, list(sequence.tokens))
-    copy.recent_text, copy.grammar_matcher = (
-        sequence.recent_text,
-        sequence.grammar_matcher and sequence.grammar_matcher.fork(),
-    )
+    copy.recent_text = sequence.recent_text
+    copy.grammar_matcher = sequence.grammar_matcher and sequence.grammar_matcher.fork()
     if len(copy.rank) == len(sequence.rank):  # all beams count their preemptions together
         copy.metrics = sequence.metrics
     return copy

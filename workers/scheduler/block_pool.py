@@ -54,7 +54,8 @@ class BlockPool:
 
     def publish(self, block: int, digest: bytes, pin: bool = False) -> None:
         if digest not in self._by_hash:
-            self._by_hash[digest], self._hash_of[block] = block, digest
+            self._by_hash[digest] = block
+            self._hash_of[block] = digest
             self.on_change(digest, True)
             if pin:
                 self.share(block)

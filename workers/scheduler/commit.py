@@ -6,7 +6,8 @@ from .sequence import Sequence
 
 def commit_token(sequence: Sequence, token: int, token_bytes: list[bytes]) -> Finish | None:
     """Raises `GuideError` if the request's grammar has failed."""
-    request, stopping = sequence.request, sequence.request.stopping
+    request = sequence.request
+    stopping = sequence.request.stopping
     if sequence.grammar_matcher:
         sequence.grammar_matcher.advance(token)
     sequence.tokens.append(token)

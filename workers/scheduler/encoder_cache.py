@@ -19,11 +19,9 @@ class EncoderCacheManager:
         self._held: dict[Sequence, dict[Image, Encoding]] = {}
 
     def ready_rows(self, sequence: Sequence, wanted: int) -> int:
-        start, held, request = (
-            sequence.num_computed_tokens + sequence.launched,
-            self._held.get(sequence, {}),
-            sequence.request,
-        )
+        start = sequence.num_computed_tokens + sequence.launched
+        held = self._held.get(sequence, {})
+        request = sequence.request
         ahead = [image for image in request.images if image.places[-1] >= start]
         held = self._held[sequence] = {
             one: held.get(one) or self._encode(one, request.cache_namespace) for one in ahead
@@ -44,9 +42,11 @@ class EncoderCacheManager:
         wait(pending, _IDLE_WAIT_S, FIRST_COMPLETED)
 
     def overlay(self, segment: int, sequence: Sequence, start: int, end: int) -> ImageSlice:
-        rows, states = list[int](), b""
+        rows = list[int]()
+        states = b""
         for image, encoding in self._held.get(sequence, {}).items():
-            first, last = bisect_left(image.places, start), bisect_left(image.places, end)
+            first = bisect_left(image.places, start)
+            last = bisect_left(image.places, end)
             if first < last:
                 rows += [place - start for place in image.places[first:last]]
                 states += encoding.states.result()[first:last].tobytes()

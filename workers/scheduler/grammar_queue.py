@@ -24,7 +24,8 @@ class _Arrival:
 
 class GrammarQueue:
     def __init__(self, guides: StructuredOutputManager, scheduler: Scheduler) -> None:
-        self._guides, self._scheduler = guides, scheduler
+        self._guides = guides
+        self._scheduler = scheduler
         self._waiting: dict[str, _Arrival] = {}
         guides.warm_up()
 
@@ -60,9 +61,11 @@ class GrammarQueue:
         """Passes on those that are ready, and returns the ends of those that never will be."""
         if idle and self._waiting:
             wait([arrival.grammar_matcher for arrival in self._waiting.values()], _IDLE_WAIT_S, FIRST_COMPLETED)
-        ends, now = {}, time.monotonic()
+        ends = {}
+        now = time.monotonic()
         for request_id, arrival in list(self._waiting.items()):
-            request, waited = arrival.request, now - arrival.arrived_at
+            request = arrival.request
+            waited = now - arrival.arrived_at
             if arrival.grammar_matcher.done():
                 del self._waiting[request_id]
                 try:

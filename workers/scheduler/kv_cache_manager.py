@@ -19,8 +19,11 @@ class KVCacheManager:
         pinned: Iterable[tuple[int, ...]] = (),
     ) -> None:
         """The whole blocks of `pinned` prompts stay cached once computed, and every namespace shares them."""
-        self.pool, self.block_hasher = pool, BlockHasher.pinning(pinned, block_size)
-        self._size, self._window, self._caching = block_size, window, prefix_caching
+        self.pool = pool
+        self.block_hasher = BlockHasher.pinning(pinned, block_size)
+        self._size = block_size
+        self._window = window
+        self._caching = prefix_caching
         self._pinned = self.block_hasher.pinned
         self._leaving: deque[list[int]] = deque()  # for each step in flight, the blocks that it is the last to touch
 
@@ -59,11 +62,9 @@ class KVCacheManager:
         for block in shared:
             self.pool.share(block)
         sequence.blocks = [0] * first + shared + [self.pool.allocate() for _ in range(new)]
-        sequence.first_block, sequence.published, sequence.num_computed_tokens = (
-            first,
-            len(found),
-            len(found) * self._size,
-        )
+        sequence.first_block = first
+        sequence.published = len(found)
+        sequence.num_computed_tokens = len(found) * self._size
         sequence.drafted = (first + len(list(takewhile(self.pool.drafted.__contains__, shared)))) * self._size
         return True
 
@@ -72,12 +73,16 @@ class KVCacheManager:
 
     def fork(self, child: Sequence, parent: Sequence, length: int) -> None:
         """The child shares the KV of the parent's first tokens. It must call `unshare` before it runs."""
-        first, full = self._first_needed(length), length // self._size
+        first = self._first_needed(length)
+        full = length // self._size
         child.blocks = [0] * first + parent.blocks[first : self._blocks_for(length)]
         for block in child.blocks[first:]:
             self.pool.share(block)
-        child.first_block, child.published, child.hashes = first, full, parent.hashes[:full]
-        child.num_computed_tokens, child.drafted = length, min(parent.drafted, length)
+        child.first_block = first
+        child.published = full
+        child.hashes = parent.hashes[:full]
+        child.num_computed_tokens = length
+        child.drafted = min(parent.drafted, length)
 
     def unshare(self, sequence: Sequence) -> tuple[int, int] | None:
         """Gives it a block of its own for its next token, of which one must be free. Returns the copy that takes."""

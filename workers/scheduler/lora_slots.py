@@ -14,7 +14,8 @@ class LoRASlots:
         return adapter.digest in self._slots or len(_in_use(running)) < self._count
 
     def take(self, adapter: Adapter, running: list[Sequence]) -> LoRASlot:
-        digest, slots = adapter.digest, self._slots
+        digest = adapter.digest
+        slots = self._slots
         if digest in slots or len(slots) < self._count:
             slots[digest] = slots.pop(digest, len(slots))
         else:

@@ -20,7 +20,8 @@ class RequestQueues:
         self.running: list[Sequence] = []  # both in order of rank
         self.waiting: list[Sequence] = []
         self.preemptions = 0
-        self._kv_cache_manager, self._step_tokens = kv_cache_manager, limits.rows
+        self._kv_cache_manager = kv_cache_manager
+        self._step_tokens = limits.rows
         self._free_req_indices = list(reversed(range(limits.max_num_seqs)))
         self._adapters = LoRASlots(limits.adapters)
         self._new_reqs: dict[Sequence, NewRequestData] = {}
@@ -46,7 +47,10 @@ class RequestQueues:
             self._kv_cache_manager.release(sequence)
             self._new_reqs.pop(sequence, None)
             self._free_req_indices.append(sequence.req_index)
-            sequence.req_index, sequence.parked, sequence.stalled, sequence.awaits_from = -1, False, False, None
+            sequence.req_index = -1
+            sequence.parked = False
+            sequence.stalled = False
+            sequence.awaits_from = None
         elif self.waiting[(at := bisect.bisect_left(self.waiting, sequence.rank, key=_by_rank)) : at + 1] == [sequence]:
             del self.waiting[at]
 
@@ -67,9 +71,11 @@ class RequestQueues:
 
     def admit(self) -> None:
         """Admit only what this step has tokens for: a later one may find more of its prefix cached."""
-        at, slots_are_awaited = 0, False
+        at = 0
+        slots_are_awaited = False
         while at < len(self.waiting):
-            sequence, relative = self.waiting[at], self._relative_of(self.waiting[at])
+            sequence = self.waiting[at]
+            relative = self._relative_of(self.waiting[at])
             if relative and (relative.parked or relative.stalled):  # the others need not wait with it
                 at += 1
             elif (
@@ -77,7 +83,9 @@ class RequestQueues:
                 and not relative
                 and (slots_are_awaited or not self._adapters.can_take(adapter, self.running))
             ):
-                at, slots_are_awaited = at + 1, True  # only the base model's requests pass, so a slot will come free
+                # only the base model's requests pass, so a slot will come free
+                at = at + 1
+                slots_are_awaited = True
             elif self._free_req_indices and self._should_wait(sequence, relative):
                 return
             elif self._free_req_indices and self._take_blocks(sequence, relative):
@@ -101,7 +109,8 @@ class RequestQueues:
         """It goes on from the tokens and the KV that it has by now."""
         if sequence.parked:
             self._describe(sequence, None)
-        sequence.parked, sequence.awaits_from = False, None
+        sequence.parked = False
+        sequence.awaits_from = None
 
     def branch(self, parents: list[Sequence], children: list[tuple[Sequence, Sequence]]) -> None:
         """Each child, given with its parent, has one token more. The parents leave."""
@@ -122,7 +131,8 @@ class RequestQueues:
         return bool(self.waiting) and self._relative_of(self.waiting[0]) is sequence
 
     def take_new_reqs(self) -> list[NewRequestData]:
-        new_reqs, self._new_reqs = list(self._new_reqs.values()), {}
+        new_reqs = list(self._new_reqs.values())
+        self._new_reqs = {}
         return new_reqs
 
     def _relative_of(self, sequence: Sequence) -> Sequence | None:
@@ -147,7 +157,9 @@ class RequestQueues:
 
     def _take_blocks(self, sequence: Sequence, relative: Sequence | None) -> bool:
         """A spare block for each running sequence keeps a newcomer from being pushed out again at once."""
-        kv_cache_manager, spare, copy = self._kv_cache_manager, len(self.running), None
+        kv_cache_manager = self._kv_cache_manager
+        spare = len(self.running)
+        copy = None
         if relative is None:
             if not kv_cache_manager.admit(sequence, spare):
                 return False
@@ -155,7 +167,8 @@ class RequestQueues:
             return False
         else:
             kv_cache_manager.fork(sequence, relative, len(sequence.tokens) - 1)
-            copy, sequence.scored = kv_cache_manager.unshare(sequence), relative.scored
+            copy = kv_cache_manager.unshare(sequence)
+            sequence.scored = relative.scored
             sequence.scores = relative.scores and PromptScores(list(relative.scores.logprobs))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = relative.cached_tokens if relative else sequence.num_computed_tokens
@@ -172,7 +185,8 @@ class RequestQueues:
 
     def _describe(self, sequence: Sequence, copy: tuple[int, int] | None) -> None:
         """To the device, with the next step."""
-        request, sequence.sent_blocks = sequence.request, len(sequence.blocks)
+        request = sequence.request
+        sequence.sent_blocks = len(sequence.blocks)
         memory = _memory_of(request)
         adapter = self._adapters.take(request.adapter, self.running) if request.adapter else None
         self._new_reqs[sequence] = NewRequestData(

@@ -59,9 +59,15 @@ class Scheduler:
         decodes: bool = True,
         images: EncoderCacheManager | None = None,
     ) -> None:
-        self.engine_metrics, self._decodes, self._images = EngineMetrics(), decodes, images
-        self.kv_cache_manager, self._limits, self._arrivals = kv_cache_manager, limits, itertools.count()
-        self._token_bytes, self._on_end, self._clock = token_bytes, on_end, clock
+        self.engine_metrics = EngineMetrics()
+        self._decodes = decodes
+        self._images = images
+        self.kv_cache_manager = kv_cache_manager
+        self._limits = limits
+        self._arrivals = itertools.count()
+        self._token_bytes = token_bytes
+        self._on_end = on_end
+        self._clock = clock
         self._pins = [
             Request(f"pin {index}", prompt, Sampling(), Stopping(1), max_drafts=0, priority=_FIRST_OF_ALL)
             for index, prompt in enumerate(pinned_prompts)
@@ -90,11 +96,9 @@ class Scheduler:
         sequence = self._sequences[request.id] = Sequence(request, rank, self._clock() - waited, list(request.prompt))
         for token in request.reply:  # so that a stop string which began in them is still found
             commit_token(sequence, token, self._token_bytes)
-        sequence.grammar_matcher, sequence.awaits_from, sequence.internal = (
-            grammar_matcher,
-            awaits_from,
-            request.priority == _FIRST_OF_ALL,
-        )
+        sequence.grammar_matcher = grammar_matcher
+        sequence.awaits_from = awaits_from
+        sequence.internal = request.priority == _FIRST_OF_ALL
         if request.adapter:
             self.adapters[request.adapter.name] += 1
         if request.timeout:
@@ -122,7 +126,8 @@ class Scheduler:
         self._start_empty()
 
     def expire(self) -> list[RequestUpdate]:
-        now, updates = self._clock(), []
+        now = self._clock()
+        updates = []
         for sequence in list(self._with_deadlines.values()):
             if (timeout := sequence.request.timeout) and now - sequence.arrived_at >= timeout:
                 finish = Finish.of_timeout(timeout, sequence.metrics)
@@ -148,7 +153,9 @@ class Scheduler:
         return not self._decodes and any(one.owed for one in self.queues.running)
 
     def schedule(self) -> list[ScheduledSequence]:
-        queues, chunks, prefilling = self.queues, [], []
+        queues = self.queues
+        chunks = []
+        prefilling = []
         queues.make_room()
         queues.admit()
         for sequence in queues.running:  # decoding never waits
@@ -180,12 +187,11 @@ class Scheduler:
         self, chunks: list[ScheduledSequence], drafts: list[DraftPlan], transfers: KVTransfers | None = None
     ) -> SchedulerOutput:
         """Drafts take what blocks are free, and never push a sequence out."""
-        plan, now = (
-            SchedulerOutput(self.queues.take_new_reqs(), [], transfers=transfers or KVTransfers([], [], [])),
-            self._clock(),
-        )
+        plan = SchedulerOutput(self.queues.take_new_reqs(), [], transfers=transfers or KVTransfers([], [], []))
+        now = self._clock()
         for index, (chunk, draft) in enumerate(zip(chunks, drafts, strict=True)):
-            sequence, count = chunk.sequence, chunk.count
+            sequence = chunk.sequence
+            count = chunk.count
             if draft.slots:
                 draft = draft.within(self.kv_cache_manager.reserve(sequence, count + draft.slots) - count)
             if (sent := sequence.sent_blocks) < len(sequence.blocks):
@@ -214,7 +220,9 @@ class Scheduler:
 
     def commit(self, result: ModelRunnerOutput) -> list[RequestUpdate]:
         """The oldest step in flight."""
-        (chunks, plan), outcomes, updates = self._in_flight.popleft(), iter(result.accepted), list[RequestUpdate]()
+        (chunks, plan) = self._in_flight.popleft()
+        outcomes = iter(result.accepted)
+        updates = list[RequestUpdate]()
         now = self._clock()
         for digest, why in result.lost_adapters.items():  # first, so that the KV made without it is never cached
             users = [one for one in self._sequences.values() if (own := one.request.adapter) and own.digest == digest]
@@ -224,7 +232,8 @@ class Scheduler:
             if so_far := chunks[index].sequence.scores:
                 so_far.merge(scores)
         for chunk, segment in zip(chunks, plan.scheduled_reqs, strict=True):
-            sequence, accepted = chunk.sequence, next(outcomes) if chunk.samples else None
+            sequence = chunk.sequence
+            accepted = next(outcomes) if chunk.samples else None
             if sequence.ended:
                 continue
             sequence.launched -= chunk.count
@@ -252,7 +261,8 @@ class Scheduler:
     def commit_first(self, sequence: Sequence, first: RequestUpdate) -> RequestUpdate:
         """The first token, which a prefill replica has sampled. The prompt's KV may still be on its way."""
         sequence.scores, sequence.scored = first.scores, len(sequence.request.prompt) - 1
-        sequence.cached_tokens, sequence.metrics.disaggregated = first.cached_tokens, True
+        sequence.cached_tokens = first.cached_tokens
+        sequence.metrics.disaggregated = True
         self._note_first_token(sequence, now := self._clock())
         update = self._commit_tokens(sequence, SampledTokens(first.tokens, logprobs=first.logprobs), NO_DRAFTS, now)
         if update.finish:
@@ -308,10 +318,12 @@ class Scheduler:
             update.logprobs += accepted.logprobs[: len(update.tokens)]
         if sequence.last_token_at is not None:
             self.engine_metrics.inter_token_latency.add(now - sequence.last_token_at)
-        sequence.last_token_at, sequence.handed_drafts = now, None
+        sequence.last_token_at = now
+        sequence.handed_drafts = None
         sequence.metrics.steps += 1
         self.engine_metrics.generation_tokens += 0 if sequence.internal else len(update.tokens)
-        sources, nodes = accepted.sources(draft.host_drafts) if draft.rows else [], accepted.nodes[: len(update.tokens)]
+        sources = accepted.sources(draft.host_drafts) if draft.rows else []
+        nodes = accepted.nodes[: len(update.tokens)]
         if draft.rows:
             sequence.count_drafts(sources, nodes)
             self.engine_metrics.count_drafts(sources, nodes)
@@ -332,7 +344,8 @@ class Scheduler:
         return updates
 
     def _end(self, sequence: Sequence, reason: str) -> None:
-        request, leaving = sequence.request, [sequence]
+        request = sequence.request
+        leaving = [sequence]
         if request.beams:
             search = self._searches[request.parent_id]
             search.receivers.remove(sequence)
@@ -354,7 +367,8 @@ class Scheduler:
 
 def _reading(segment: int, chunk: ScheduledSequence, start: int) -> PromptScoreSpec:
     """After a preemption, rows that were scored come again."""
-    sequence, scoring = chunk.sequence, chunk.sequence.request.scoring
+    sequence = chunk.sequence
+    scoring = chunk.sequence.request.scoring
     assert scoring is not None
     first = sequence.scored - start
     rows = max(0, min(chunk.count - first, sequence.unscored))

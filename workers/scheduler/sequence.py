@@ -88,7 +88,8 @@ class Sequence:
         )
 
     def count_drafts(self, sources: list[DraftSource], committed_nodes: Collection[int]) -> None:
-        metrics, predicted = self.metrics, sum(sources[node] is DraftSource.PREDICTION for node in committed_nodes)
+        metrics = self.metrics
+        predicted = sum(sources[node] is DraftSource.PREDICTION for node in committed_nodes)
         metrics.draft_tokens += len(sources)
         metrics.accepted_tokens += len(committed_nodes)
         metrics.accepted_prediction_tokens += predicted

@@ -34,7 +34,8 @@ def load_draft_model(checkpoint: Checkpoint, target: Decoder, loader: WeightLoad
 
 def check_tokenizer(drafter: Checkpoint, target: Checkpoint) -> None:
     """A model with no tokenizer is taken at its vocabulary's size."""
-    ours, theirs = drafter.token_bytes, target.token_bytes
+    ours = drafter.token_bytes
+    theirs = target.token_bytes
     if any(ours) and any(theirs):
         clashes = any(one and other and one != other for one, other in zip(ours, theirs, strict=False))
         shared = sum(bool(one and other) for one, other in zip(ours, theirs, strict=False))

@@ -16,7 +16,9 @@ from .head_config import embedding_of, read_block, refuse_unless
 
 class Eagle:
     def __init__(self, block: ModelConfig, target: Decoder, loader: WeightLoader, nested: bool) -> None:
-        self._ops, hidden, self.logits = loader.ops, block.hidden_size, target.head.logits
+        self._ops = loader.ops
+        hidden = block.hidden_size
+        self.logits = target.head.logits
         fusion, first = ("fusion_fc", "transformer") if nested else ("fc", "layers.0")
         cos_sin = loader.rotations(block.rope, target.max_length)
         self._fusion = loader.whole(fusion, hidden, 2 * hidden, bias=f"{fusion}.bias" in loader.weights)

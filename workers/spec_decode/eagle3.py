@@ -20,7 +20,8 @@ _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 class Eagle3:
     def __init__(self, config: Config, block: ModelConfig, target: Decoder, loader: WeightLoader) -> None:
-        hidden, cos_sin = block.hidden_size, loader.rotations(block.rope, target.max_length)
+        hidden = block.hidden_size
+        cos_sin = loader.rotations(block.rope, target.max_length)
         first = "layers.0" if "layers.0.hidden_norm.weight" in loader.weights else "midlayer"
         self._embedding_norm, self._state_norm, self._norm = (
             RMSNorm(name, hidden, block.norm_eps, loader)
@@ -30,7 +31,8 @@ class Eagle3:
         self._rest = [plain_layer(block, at, f"layers.{at}", cos_sin, loader) for at in range(1, len(block.windows))]
         self.vocab_size = config.get("draft_vocab_size") or block.vocab_size
         self._head = load_token_table("lm_head.weight", self.vocab_size, hidden, loader, is_head=True)
-        self._normed_residual, self._normed_output = config.get("norm_before_residual"), config.get("norm_output")
+        self._normed_residual = config.get("norm_before_residual")
+        self._normed_output = config.get("norm_output")
 
     def forward(self, embedded: Tensor, before: Tensor, inputs: ForwardBatch) -> Tensor:
         normed = self._state_norm(before)
@@ -48,7 +50,10 @@ class Fusion:
     """Reduces the tapped states to one. It runs with the target, so that only its narrow result is kept."""
 
     def __init__(self, config: Config, taps: tuple[int, ...], block: ModelConfig, loader: WeightLoader) -> None:
-        self._ops, self._taps, hidden, eps = loader.ops, taps, block.hidden_size, block.norm_eps
+        self._ops = loader.ops
+        self._taps = taps
+        hidden = block.hidden_size
+        eps = block.norm_eps
         self._whole_norm = (
             RMSNorm("input_norm", len(taps) * hidden, eps, loader) if config.get("norm_before_fc") else None
         )
@@ -64,7 +69,8 @@ class Fusion:
 
 
 def load_eagle3(stored: Config, target: Decoder, loader: WeightLoader) -> Drafter:
-    config, block = stored | (stored.get("eagle_config") or {}), read_block(stored, target)
+    config = stored | (stored.get("eagle_config") or {})
+    block = read_block(stored, target)
     refuse_unless(config, "use_aux_hidden_state", True)
     refuse_unless(config, "use_aux_norm", False)
     refuse_unless(config, "target_hidden_size", block.hidden_size)
@@ -72,11 +78,14 @@ def load_eagle3(stored: Config, target: Decoder, loader: WeightLoader) -> Drafte
     if config.get("norm_before_fc"):
         refuse_unless(config, "fc_norm", False)
     taps = _taps(stored, len(target.model_config.windows))
-    module, fusion = Eagle3(config, block, target, loader), Fusion(config, taps, block, loader)
-    embedding, token_ids = embedding_of(block, target, loader), _token_ids(module.vocab_size, block, loader)
+    module = Eagle3(config, block, target, loader)
+    fusion = Fusion(config, taps, block, loader)
+    embedding = embedding_of(block, target, loader)
+    token_ids = _token_ids(module.vocab_size, block, loader)
     loader.weights.leave("t2d")
     loader.weights.check_all_taken()
-    shape, features = partial(kv_shape, block, loader), HiddenStateTap(block.hidden_size, taps, fusion)
+    shape = partial(kv_shape, block, loader)
+    features = HiddenStateTap(block.hidden_size, taps, fusion)
     return Drafter([module], embedding, shape, target.max_length, features, token_ids)
 
 

@@ -43,7 +43,8 @@ def find_drafter(config: EngineConfig, checkpoint: Checkpoint) -> Callable[[Deco
 
 
 def _own(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Loader, Weights] | None:
-    model, method = checkpoint.model_config, config.speculative_config.method
+    model = checkpoint.model_config
+    method = config.speculative_config.method
     if method in ("auto", "mtp") and model.mtp and model.mtp_modules:
         weights = open_weights(checkpoint, config.load_format)
         # Fine-tunes drop the modules and keep the setting.
@@ -55,7 +56,8 @@ def _own(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Loader, Weights]
 
 
 def _named(config: EngineConfig, checkpoint: Checkpoint, files: ModelFiles) -> tuple[Loader, Weights]:
-    weights, method = open_weights(files, config.load_format, allow_pickle=True), config.speculative_config.method
+    weights = open_weights(files, config.load_format, allow_pickle=True)
+    method = config.speculative_config.method
     kind = _kind(files.config, weights)
     if config.load_format == "dummy" and method != "auto":  # only its tensors tell an original EAGLE head from a model
         kind = method

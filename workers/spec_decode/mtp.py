@@ -16,8 +16,13 @@ from .drafter import Drafter, HiddenStateTap
 class MtpModule:
     def __init__(self, block: ModelConfig, index: int, target: Decoder, loader: WeightLoader) -> None:
         assert block.mtp is not None
-        self._ops, self._format, self._index, self.logits = loader.ops, block.mtp, index, target.head.logits
-        prefix, hidden, names = target.model_config.mtp_prefixes[index], block.hidden_size, block.mtp
+        self._ops = loader.ops
+        self._format = block.mtp
+        self._index = index
+        self.logits = target.head.logits
+        prefix = target.model_config.mtp_prefixes[index]
+        hidden = block.hidden_size
+        names = block.mtp
         self._embedding_norm, self._state_norm, self._final_norm = (
             RMSNorm(f"{prefix}.{name}", hidden, block.norm_eps, loader)
             for name in (names.embedding_norm, names.state_norm, names.final_norm)
@@ -36,7 +41,8 @@ class MtpModule:
 
 
 def load_mtp(target: Decoder, loader: WeightLoader) -> Drafter:
-    model, count = target.model_config, target.model_config.mtp_modules
+    model = target.model_config
+    count = target.model_config.mtp_modules
     mixture = model.mixture and replace(model.mixture, layers=tuple(range(count)))
     block = replace(model, windows=model.windows[-1:] * count, mixture=mixture)
     modules = [MtpModule(block, index, target, loader) for index in range(count)]

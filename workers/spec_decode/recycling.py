@@ -19,7 +19,9 @@ from .tree.draft_batch import DraftBatch
 
 _TAUGHT_ROWS = 64  # of a step. A larger one has no rows to spare, and should not pay for a pass over all its logits.
 # An entry is one word, so that writes which race cannot give one owner's token to another.
-_PROB_BITS, _TOKEN_BITS, _OWNER_BITS = 8, 24, 31
+_PROB_BITS = 8
+_TOKEN_BITS = 24
+_OWNER_BITS = 31
 _WHOLE_PROB = (1 << _PROB_BITS) - 1
 
 
@@ -39,7 +41,8 @@ class Recycler:
         self._size = settings.vocab_size
         self._successors = torch.zeros(self._size + 1, MAX_WIDTH, dtype=torch.int64, device=ops.device)
         self._owners = torch.zeros_like(req_indices.lengths, dtype=torch.int64)  # 0 writes to the spare last row
-        floats, ints = torch.zeros_like(req_indices.sampling.temperature), torch.zeros_like(req_indices.sampling.top_k)
+        floats = torch.zeros_like(req_indices.sampling.temperature)
+        ints = torch.zeros_like(req_indices.sampling.top_k)
         self._greedy = SamplingTable(floats, ints, floats + 1, floats, ints.long())
         self.pools: list[Pool] = []
 
@@ -47,7 +50,8 @@ class Recycler:
         self._owners[new_req.req_index].fill_(new_req.memory % (1 << _OWNER_BITS))
 
     def draft(self, rows: DraftBatch, builder: TreeBuilder) -> list[Tensor]:
-        owners, count = self._owners[rows.req_indices][:, None], rows.form.choices
+        owners = self._owners[rows.req_indices][:, None]
+        count = rows.form.choices
         for depth in range(rows.form.depth):
             parents = builder.frontier.tokens if depth else rows.tokens[rows.last_rows][:, None]
             entries = self._successors[:, :count][(parents + owners) % self._size]

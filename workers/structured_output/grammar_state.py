@@ -64,11 +64,15 @@ class CompiledGrammar:
 
 class GrammarState:
     def __init__(self, grammar: CompiledGrammar, origin: "LLMatcher", matcher: "LLMatcher", trail: _Trail) -> None:
-        self._grammar, self._origin, self._matcher, self._trail = grammar, origin, matcher, trail
+        self._grammar = grammar
+        self._origin = origin
+        self._matcher = matcher
+        self._trail = trail
         self._next: tuple[Mask, bool] | None = None
 
     def after(self, *tokens: int) -> "GrammarState":
-        matcher, trail = self._matcher.deep_copy(), self._trail
+        matcher = self._matcher.deep_copy()
+        trail = self._trail
         for token in tokens:
             stand_in = self._escaped_slashes(trail).get(token)
             if stand_in is None or matcher.validate_tokens([token]):

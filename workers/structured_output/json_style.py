@@ -23,7 +23,8 @@ class JsonStyle(NamedTuple):
             if place in ("key", "string"):
                 if byte == b'"' and not escaped:
                     place = "after key" if place == "key" else "after value"
-                length, escaped = length + 1, byte == b"\\" and not escaped
+                length = length + 1
+                escaped = byte == b"\\" and not escaped
                 continue
             if byte.isspace():
                 gap = (gap + byte)[-_MAX_DEPTH:]
@@ -38,9 +39,11 @@ class JsonStyle(NamedTuple):
                 place = "key" if brackets.endswith(b"{") and place != "colon" else "string"
                 length = 0
             elif byte in _CLOSERS:
-                place, brackets = "opened", brackets + byte
+                place = "opened"
+                brackets = brackets + byte
             elif byte in b"}]":
-                place, brackets = "after value", brackets[:-1]
+                place = "after value"
+                brackets = brackets[:-1]
             elif byte in b",:":
                 place = "comma" if byte == b"," else "colon"
             else:
@@ -50,7 +53,8 @@ class JsonStyle(NamedTuple):
 
     def continuations(self) -> list[bytes]:
         """Likeliest first. Each runs on a little, so that its first token is split off as it would be in a text."""
-        depth, comma = len(self.brackets), b"," + (self._line(len(self.brackets)) or self.space) + b'"'
+        depth = len(self.brackets)
+        comma = b"," + (self._line(len(self.brackets)) or self.space) + b'"'
         closer = self._line(depth - 1) + _CLOSERS.get(self.brackets[-1:], b"")
         inner = self._line(depth + 1)
         values = [b'"a', b"1", b"{" + inner + b'"', b"[" + inner + b'"', b"true", b"false", b"null"]

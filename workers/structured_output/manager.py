@@ -55,7 +55,8 @@ class StructuredOutputManager:
             raise GrammarError(f"the grammar cannot be followed here: {error}") from error
 
     def _first_position(self, request: Request) -> MatcherState:
-        thinking, ends = request.thinking, request.stopping.token_ids | self._grammar_vocab.eos_token_ids
+        thinking = request.thinking
+        ends = request.stopping.token_ids | self._grammar_vocab.eos_token_ids
         markers = self._markers(replace(thinking, opened=False, budget=None)) if thinking else None
         grammar = first = None
         if request.grammar is not None:

@@ -30,7 +30,8 @@ class GrammarMatcher:
     """Positions are kept until the reply passes them, so steering, masking and committing work each out only once."""
 
     def __init__(self, root: MatcherState, guesser: GrammarPredictor) -> None:
-        self._root, self._guesser = root, guesser
+        self._root = root
+        self._guesser = guesser
         # False once a branch has failed: recovering compiles the grammar again, which must not recur in every step.
         self.takes_drafts = True
 
@@ -49,7 +50,8 @@ class GrammarMatcher:
             root = self._root
             if root.state and root.section.phase is Phase.ANSWER and reply[done] not in root.rules.ends:
                 answer = list(takewhile(lambda token: token not in self._root.rules.ends, reply[done:]))
-                self._root, done = root.after_answer(answer), done + len(answer)
+                self._root = root.after_answer(answer)
+                done = done + len(answer)
             else:
                 self.advance(reply[done])
                 done += 1
@@ -60,7 +62,8 @@ class GrammarMatcher:
 
     def idle_for(self, tokens: int) -> bool:
         """Whether no mask applies now, nor after any `tokens` more."""
-        root, thinking = self._root, self._root.rules.thinking
+        root = self._root
+        thinking = self._root.rules.thinking
         if root.rules.grammar:
             return False
         if thinking is None or thinking.budget is None or root.section.phase in (Phase.GAP, Phase.ANSWER):
@@ -100,8 +103,13 @@ class GrammarMatcher:
         for index, prob in enumerate(tree.probs()):
             offered[tree.parents[index]].setdefault(tree.tokens[index], (prob, index))
 
-        steered, frontier, positions = DraftTree(), list[_Candidate](), {ROOT: self._root}
-        node, given, path_prob, depth = ROOT, ROOT, 1.0, 0
+        steered = DraftTree()
+        frontier = list[_Candidate]()
+        positions = {ROOT: self._root}
+        node = ROOT
+        given = ROOT
+        path_prob = 1.0
+        depth = 0
         while len(steered) < max_nodes:
             if depth < max_depth:
                 for token, (prob, index) in self._options(positions[node], offered[given]).items():
@@ -110,7 +118,8 @@ class GrammarMatcher:
             if not frontier or not self.takes_drafts:
                 break
             negated_path_prob, given, parent, token, depth = heapq.heappop(frontier)
-            path_prob, child = -negated_path_prob, positions[parent].after(token)
+            path_prob = -negated_path_prob
+            child = positions[parent].after(token)
             assert child is not None
             node = steered.add(
                 token, parent, path_prob, DraftSource.GRAMMAR if given == _GRAFTED else tree.sources[given]

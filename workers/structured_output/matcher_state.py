@@ -43,13 +43,15 @@ class MatcherState:
             try:
                 self._computed = (self._mask(),)
             except GrammarError as error:
-                self._computed, self.failure = (None,), str(error)
+                self._computed = (None,)
+                self.failure = str(error)
         return self._computed[0]
 
     @property
     def closing_token(self) -> int | None:
         """The token that the budget forces."""
-        thinking, markers = self.rules.thinking, self.rules.markers
+        thinking = self.rules.thinking
+        markers = self.rules.markers
         if thinking and markers and self.section.phase is Phase.REASONING and thinking.budget is not None:
             return markers.closing(self.section.held) if self.spent >= thinking.budget else None
         return None
@@ -72,7 +74,8 @@ class MatcherState:
         return MatcherState(self.rules, self.section, self.state.after(*tokens), self.layout.read(text))
 
     def _mask(self) -> Mask | None:
-        rules, (phase, held) = self.rules, self.section
+        rules = self.rules
+        (phase, held) = self.section
         if (closing := self.closing_token) is not None:
             return rules.grammar_vocab.mask_of([closing])
         if rules.grammar is None:
@@ -91,10 +94,13 @@ class MatcherState:
         return mask | self.rules.ends_mask if complete else mask
 
     def _child(self, token: int) -> "MatcherState":
-        rules, state, before = self.rules, self.state, self.section.phase
+        rules = self.rules
+        state = self.state
+        before = self.section.phase
         if state and before is not Phase.REASONING and token in rules.ends and state.next()[1]:
             return MatcherState(rules, ReasoningState(Phase.ANSWER), None)
-        text, section = rules.grammar_vocab.token_bytes[token], self.section
+        text = rules.grammar_vocab.token_bytes[token]
+        section = self.section
         if rules.thinking and before is not Phase.ANSWER:
             section, _, answer = section.read(rules.thinking, text)
             if before is Phase.REASONING or section.phase is Phase.REASONING:

@@ -31,7 +31,8 @@ class GrammarPredictor:
 
     def host_drafts(self, state: GrammarState, layout: JsonStyle, mask: Mask) -> list[GrammarDraft]:
         forced = state.forced_bytes()[:_MOST_FORCED_BYTES]
-        ahead, tokens = layout.read(forced), []
+        ahead = layout.read(forced)
+        tokens = []
         for text in [*(forced + text for text in ahead.continuations()), forced]:
             opening = self._opening_tokens(text)
             if opening and opening[0] not in tokens and allows(mask, opening[0]) and state.accepts(opening):

@@ -26,20 +26,24 @@ class ReasoningState(NamedTuple):
 
     def read(self, thinking: Thinking, text: bytes) -> tuple["ReasoningState", bytes, bytes]:
         """The section after `text`, and what has become certain of the reasoning and of the answer."""
-        phase, text, reasoning = self.phase, self.held + text, b""
+        phase = self.phase
+        text = self.held + text
+        reasoning = b""
         if phase is Phase.UNDECIDED:
             body = text.lstrip()
             if len(text) - len(body) > _MAX_LEAD or not thinking.start.startswith(body[: len(thinking.start)]):
                 return ReasoningState(Phase.ANSWER), b"", text
             if len(body) < len(thinking.start):
                 return ReasoningState(phase, text), b"", b""
-            phase, text = Phase.REASONING, body[len(thinking.start) :]
+            phase = Phase.REASONING
+            text = body[len(thinking.start) :]
         if phase is Phase.REASONING:
             reasoning, end, after = text.partition(thinking.end)
             if not end:
                 cut = start_of_unfinished(text, thinking.end)
                 return ReasoningState(phase, text[cut:]), text[:cut], b""
-            phase, text = Phase.GAP, after
+            phase = Phase.GAP
+            text = after
         if phase is Phase.GAP:
             gap = min(MAX_GAP, len(text) - len(text.lstrip(b"\n")))
             if gap == len(text) < MAX_GAP:

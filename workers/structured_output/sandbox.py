@@ -83,7 +83,8 @@ def serve() -> None:
     """Answers on stdout until stdin closes, so it never outlives its parent."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    grammar_vocab, verdict = GrammarVocabulary(*pickle.load(sys.stdin.buffer)), ""
+    grammar_vocab = GrammarVocabulary(*pickle.load(sys.stdin.buffer))
+    verdict = ""
     grammar_vocab.for_llguidance()
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread, contextlib.suppress(EOFError, BrokenPipeError):

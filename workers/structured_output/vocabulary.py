@@ -35,9 +35,11 @@ class GrammarVocabulary:
     """Grammars read the same bytes as the detokenizer, so what they accept is exactly what the client gets."""
 
     def __init__(self, folder: Path, token_bytes: list[bytes], eos_token_ids: Iterable[int]) -> None:
-        self.token_bytes, self.words = token_bytes, -(-len(token_bytes) // 32)
+        self.token_bytes = token_bytes
+        self.words = -(-len(token_bytes) // 32)
         self.eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < len(token_bytes))
-        self._folder, self._building = folder, threading.Lock()
+        self._folder = folder
+        self._building = threading.Lock()
 
     def mask_of(self, tokens: Iterable[int]) -> Mask:
         mask = np.zeros(self.words, np.uint32)

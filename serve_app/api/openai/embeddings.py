@@ -39,7 +39,9 @@ class Embeddings:
     def __init__(
         self, body: EmbeddingRequest, model: ServedModel, rules: InputProcessor, caller: Caller, adapter: Adapter | None
     ) -> None:
-        self._body, self._model, self.requests = body, model, []
+        self._body = body
+        self._model = model
+        self.requests = []
         params = SamplingParams(
             cache_salt=body.cache_salt,
             priority=body.priority,
@@ -50,7 +52,8 @@ class Embeddings:
         truncation = truncation_for(params, rules, default_side="right")
         require_priority(caller, params.priority)
         model.pooling.check(body.dimensions)
-        inputs, tokens = each_prompt(body.input), 0
+        inputs = each_prompt(body.input)
+        tokens = 0
         try:
             limits.check_choices(len(inputs), params)
             for one in inputs:
@@ -83,7 +86,8 @@ class Embeddings:
         return {"prompt_tokens": tokens, "total_tokens": tokens}
 
     def whole(self) -> Json:
-        body, data = self._body, []
+        body = self._body
+        data = []
         normalize = body.normalize if body.use_activation is None else body.use_activation
         for index, request in enumerate(self.requests):
             scores = self._updates[request.id].scores

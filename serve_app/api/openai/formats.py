@@ -32,18 +32,23 @@ class ChoiceFormat(Protocol):
 
 
 class ChatFormat:
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
     beside_choices: tuple[str, ...] = ("prompt_logprobs",)
 
     def __init__(
         self, model: ServedModel, streamed: bool, parts: MessageParts, echo: Echo | None, spelling: Spelling
     ) -> None:
-        self._model, self._key, self._role = model, "delta" if streamed else "message", {"role": "assistant"}
+        self._model = model
+        self._key = "delta" if streamed else "message"
+        self._role = {"role": "assistant"}
         self._parts = parts
 
     def content(self, text: str, final: bool) -> Json:
         # The role comes with the first token: load generators take an earlier, empty chunk for that token.
-        role, self._role = self._role, {}
+        role = self._role
+        self._role = {}
         return {self._key: {**role, **self._parts.add(text, final)}}
 
     def finish_reason(self, reason: FinishReason) -> str:
@@ -58,33 +63,41 @@ class ChatFormat:
         }
 
     def _entry(self, token: int, logprob: float) -> Json:
-        label, spelling = self._model.label_of(token), self._model.bytes_of(token)
+        label = self._model.label_of(token)
+        spelling = self._model.bytes_of(token)
         return {"token": label, "logprob": finite_logprob(logprob), "bytes": list(spelling)}
 
 
 class CompletionFormat:
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
     beside_choices: tuple[str, ...] = ()
 
     def __init__(
         self, model: ServedModel, streamed: bool, parts: MessageParts, echo: Echo | None, spelling: Spelling
     ) -> None:
-        self._model, self._echo, self._unsent = model, echo, echo.text if echo else ""
+        self._model = model
+        self._echo = echo
+        self._unsent = echo.text if echo else ""
         self._offsets = TextOffsets(len(self._unsent))
         self._spelling = spelling
 
     def content(self, text: str, final: bool) -> Json:
-        text, self._unsent = self._unsent + text, ""
+        text = self._unsent + text
+        self._unsent = ""
         return {"text": text}
 
     def finish_reason(self, reason: FinishReason) -> str:
         return reason
 
     def logprobs(self, update: RequestUpdate, top: int) -> Json:
-        tokens, scored = update.tokens, list[TokenLogprobs | None](update.logprobs)
+        tokens = update.tokens
+        scored = list[TokenLogprobs | None](update.logprobs)
         offsets = [self._offsets.add(self._text_of(token)) for token in tokens]
         if self._echo and update.scores:
-            tokens, offsets = self._echo.tokens + tokens, self._echo.offsets + offsets
+            tokens = self._echo.tokens + tokens
+            offsets = self._echo.offsets + offsets
             scored = [None, *update.scores.logprobs, *scored]  # nothing predicts the first token
         return {
             "tokens": [self._model.label_of(token) for token in tokens],

@@ -36,7 +36,10 @@ class LoadLoRAAdapterRequest(UnloadLoRAAdapterRequest):
 
 class ServedModels:
     def __init__(self, config: ServerConfig, model: ServedModel, registry: Registry, router: Router) -> None:
-        self._config, self._model, self._registry, self._router = config, model, registry, router
+        self._config = config
+        self._model = model
+        self._registry = registry
+        self._router = router
 
     async def adapter_for(self, name: str | None) -> Adapter | None:
         """None stands for the model itself."""
@@ -64,7 +67,8 @@ class ServedModels:
         return self._card(name or self._model.names[0])
 
     async def load_adapter(self, body: LoadLoRAAdapterRequest, http: Request) -> str:
-        root, name = self._folder_to_load_from(http), body.lora_name
+        root = self._folder_to_load_from(http)
+        name = body.lora_name
         if name in self._model.names:
             raise InvalidRequest("lora_name", "is a name of the model itself")
         adapter = await asyncio.to_thread(self._read, name, root, body.lora_path)

@@ -21,7 +21,9 @@ from .served_model import PreparedCall, ServedModel
 
 class _Choice:
     def __init__(self, index: int, request: Request, model: ServedModel, shape: ChoiceFormat) -> None:
-        self.index, self.request, self.format = index, request, shape
+        self.index = index
+        self.request = request
+        self.format = shape
         self.detokenizer = Detokenizer(model.token_bytes, request)
         self.logprob = 0.0  # of the tokens that have been described
         self.so_far = RequestUpdate(request.id)
@@ -32,8 +34,12 @@ class Reply:
     def __init__(
         self, body: BaseCompletionRequest, order: PreparedCall, model: ServedModel, shape: type[ChoiceFormat]
     ) -> None:
-        self.requests, self.streamed = order.requests, body.stream
-        self._body, self._model, self._shape, self._unfinished = body, model, shape, len(order.requests)
+        self.requests = order.requests
+        self.streamed = body.stream
+        self._body = body
+        self._model = model
+        self._shape = shape
+        self._unfinished = len(order.requests)
         self._counts_reasoning = model.reasoning is not None
         self._choices: dict[str, _Choice] = {}
         for index, request in enumerate(order.requests):
@@ -118,7 +124,8 @@ class Reply:
 
     def _describe(self, choice: _Choice, update: RequestUpdate) -> Json:
         finish = update.finish if update.finish and not failure_of(update) else None
-        request, top = choice.request, choice.request.sampling.logprobs
+        request = choice.request
+        top = choice.request.sampling.logprobs
         described = {
             "index": choice.index,
             **choice.format.content(choice.detokenizer.add(update), final=update.finish is not None),

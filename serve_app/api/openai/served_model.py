@@ -66,7 +66,8 @@ class ServedModel:
     def load(cls, config: ServerConfig) -> "ServedModel":
         checkpoint = Checkpoint(config.engine)
         tokenizer = Tokenizer(checkpoint.folder, checkpoint.max_model_len, config.chat_template)
-        token_bytes, parser = checkpoint.token_bytes, config.reasoning_parser
+        token_bytes = checkpoint.token_bytes
+        parser = config.reasoning_parser
         return cls(
             config.model_names,
             tokenizer,
@@ -91,7 +92,8 @@ class ServedModel:
     def encode_conversation(
         self, body: Conversation, task_id: TaskId | None, files: Sequence[bytes], truncation: Truncation | None = None
     ) -> tuple[list[int], tuple[Image, ...]]:
-        turns, tools = [message.for_template() for message in body.messages], body.tools_for_template()
+        turns = [message.for_template() for message in body.messages]
+        tools = body.tools_for_template()
         if system_prompt := self._system_prompt(task_id):
             if self.tokenizer.drops_system_messages:
                 raise InvalidRequest("task_id", "this model's chat template does not show a system message")
@@ -159,11 +161,13 @@ class ServedModel:
             _require_room(len(prompt), body, rules, prompt_field)
         limits.check_scores(lengths, params, body.prompt_top()[1], rules.vocab_size, self.model_config.hidden_size)
 
-        tool_use, grammar = None, grammar_for(*body.structure())
+        tool_use = None
+        grammar = grammar_for(*body.structure())
         if isinstance(body, ChatCompletionRequest):
             tool_use, grammar = plan_tool_use(body, self.call_format, grammar)
         limits.check_grammar(grammar, params.n * len(prompts))
-        lark, requests = self.grammars.checked(grammar, (caller.tenant, params.cache_salt)), []
+        lark = self.grammars.checked(grammar, (caller.tenant, params.cache_salt))
+        requests = []
         new_turn = isinstance(body, ChatCompletionRequest) and not body.continue_final_message
         spelling = spelling_for(params, self.token_table, new_turn)
         for prompt in prompts:

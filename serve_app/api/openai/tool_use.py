@@ -26,7 +26,8 @@ def plan_tool_use(
     body: ChatCompletionRequest, own_format: ToolParser | None, answer: Grammar | None
 ) -> tuple[ToolUse | None, Grammar | None]:
     """`answer` is the grammar that the request gives its content. The one returned is for the whole reply."""
-    choice, several = body.tool_choice, body.parallel_tool_calls
+    choice = body.tool_choice
+    several = body.parallel_tool_calls
     tools = {tool.function.name: tool.function.parameters for tool in body.tools}
     if choice == "none" or (choice == "auto" and not tools):
         return None, answer
@@ -35,7 +36,8 @@ def plan_tool_use(
     if isinstance(choice, NamedToolChoice):
         if (name := choice.function.name) not in tools:
             raise InvalidRequest("tool_choice", f"names {name[:100]!r}, which is not one of the tools")
-        tools, several = {name: tools[name]}, False
+        tools = {name: tools[name]}
+        several = False
     if choice != "auto":  # there will be no content for `answer` to shape
         lark, call_format = forced_calls(tools, own_format, several)
         return ToolUse(call_format, tools, several), Grammar("tools", lark)

@@ -116,7 +116,8 @@ def bench_engine(
         params = {name: value for name, value in sent.items() if name != "messages" and value is not None}
         return offline.prepare_chat(sent["messages"], SamplingParams(**params))[0]
 
-    client, rule = EngineClient(model, offline.engine, request_for), config.engine.speculative_config.acceptance
+    client = EngineClient(model, offline.engine, request_for)
+    rule = config.engine.speculative_config.acceptance
     targets = [Target("engine" if rule == "exact" else f"engine, {rule.upper()} acceptance", client, body)]
     if compare_speculation:
         targets.append(Target("speculation off", client, body | {"speculation": False}))

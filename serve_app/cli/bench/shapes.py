@@ -24,7 +24,8 @@ Output = Annotated[Path | None, typer.Option(help="Write the results here as JSO
 
 def bench_kernels(shape: Shape = REFERENCE_SHAPE.name, device: Device = "auto", output: Output = None) -> None:
     """Time the hot operations at a built-in model shape, against torch's own."""
-    sizes, config = shape_named(shape), read_options({"model": shape, "device": device}).engine
+    sizes = shape_named(shape)
+    config = read_options({"model": shape, "device": device}).engine
     from ....benchmarks.kernel_speeds import measure_kernels
     from ....workers.engine.startup import pick_device
 
@@ -40,7 +41,8 @@ def bench_engine_shape(shape: ModelShape, config: EngineConfig, output: Path | N
 
 def bench_host(shape: Shape = REFERENCE_SHAPE.name, device: Device = "auto", output: Output = None) -> None:
     """Measure what a step of 256 requests costs the host, with the model stubbed out."""
-    load, config = shape_named(shape), read_options({"model": shape, "device": device}).engine
+    load = shape_named(shape)
+    config = read_options({"model": shape, "device": device}).engine
     from ....benchmarks.host_cost import measure_host_cost
 
     _report(load, config, measure_host_cost(load, config.device), output)
@@ -58,7 +60,8 @@ def _report(shape: ModelShape, config: EngineConfig, coming: Iterable[Measure], 
 
     values = {one: getattr(config, one.name) for one in fields(config) if one.name != "model"}
     changed = {one.name: value for one, value in values.items() if value != one.default}
-    sheet, measures = Sheet(describe(pick_device(config)), shape.name, changed), []
+    sheet = Sheet(describe(pick_device(config)), shape.name, changed)
+    measures = []
     say(f"{shape.name} on {sheet.machine['device']} ...")
     for measure in coming:
         print(sheet.line_for(measure), flush=True)

@@ -81,7 +81,9 @@ async def _soak(url: str, plan: SoakPlan, server: psutil.Process) -> tuple[SoakO
             say(f"{_summary(soak.outcome)}; MB: {', '.join(f'{name} {size}' for name, size in memory[-1].items())}")
             await asyncio.sleep(_REPORT_PERIOD_S)
 
-    soak, memory, watchers = Soak(url, plan, kill), list[dict[str, int]](), []
+    soak = Soak(url, plan, kill)
+    memory = list[dict[str, int]]()
+    watchers = []
     say("Running each request alone ...")
     return await soak.run(lambda: watchers.append(asyncio.create_task(watch()))), memory
 
@@ -92,7 +94,8 @@ def _summary(outcome: SoakOutcome) -> str:
 
 def _memory_mb(server: psutil.Process) -> dict[str, int]:
     """Resident, of the largest process of each kind."""
-    kinds, largest = {"ingress": ":Ingress", "proxy": "ProxyActor", "rank": "RankActor"}, dict[str, int]()
+    kinds = {"ingress": ":Ingress", "proxy": "ProxyActor", "rank": "RankActor"}
+    largest = dict[str, int]()
     for process in server.children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             for kind in (kind for kind, mark in kinds.items() if mark in _title(process)):
@@ -107,7 +110,8 @@ def _title(process: psutil.Process) -> str:
 @contextlib.contextmanager
 def _own_server(options: dict[str, Any]) -> Iterator[tuple[str, psutil.Process]]:
     port = free_port("127.0.0.1")
-    config, log = (folder := Path(tempfile.mkdtemp(prefix="outrider-soak-"))) / "config.json", folder / "server.log"
+    config = (folder := Path(tempfile.mkdtemp(prefix="outrider-soak-"))) / "config.json"
+    log = folder / "server.log"
     config.write_text(json.dumps(options | {"port": port}, ensure_ascii=False), encoding="utf-8")
     command = [sys.executable, "-m", "outrider", "serve", "--config", str(config)]
     key_variables = {variable for variables in KEY_VARIABLES.values() for variable in variables}

@@ -24,7 +24,8 @@ _KINDS = {
 
 def check_config(file: Annotated[Path, typer.Argument(help="YAML for Outrider, Serve, `ray up` or KubeRay.")]) -> None:
     """Check a config file, misspelt keys included."""
-    text, findings = read_yaml_bytes(file), Findings()
+    text = read_yaml_bytes(file)
+    findings = Findings()
     content = _document_to_check(file, text)
     refuse_repeated_keys(file, text)
     if kind := next((kind for kind, (keys, _) in _KINDS.items() if keys & content.keys()), None):
@@ -32,7 +33,8 @@ def check_config(file: Annotated[Path, typer.Argument(help="YAML for Outrider, S
             findings.problems.append("Ray cannot read UTF-16; save it as UTF-8")
         _KINDS[kind][1](content, findings)
     else:
-        kind, options = "a config of `outrider serve`", read_config_file(file)
+        kind = "a config of `outrider serve`"
+        options = read_config_file(file)
         try:
             findings.notices += read_server_options({"model": "given on the command line"} | options).notices
         except StartupError as error:

@@ -37,7 +37,8 @@ def doctor(
         raise StartupError("fp8 needs a GPU; on a CPU, use int8")
     for name, fact in describe(found).items():
         print(f"{name:<14}{fact}")
-    chosen, failed = chosen or (REFERENCE_SHAPE if found.type == "cuda" else TINY_SHAPE), []
+    chosen = chosen or (REFERENCE_SHAPE if found.type == "cuda" else TINY_SHAPE)
+    failed = []
     print(f"\nChecks, at the shape {chosen.name}:", flush=True)
     for finding in _findings(chosen, config):
         print(printable(f"{'ok' if finding.ok else 'FAILED':<8}{finding.name}: {finding.detail}"), flush=True)

@@ -79,7 +79,8 @@ def check_serve_config(content: dict[Any, Any], findings: Findings, place: str =
     if not ours:
         findings.problems.append(f"{place}applications has none whose import_path is {_IMPORT_PATHS[0]}")
     for index, application in ours.items():
-        args, where = application.args, f"{place}applications[{index}].args"
+        args = application.args
+        where = f"{place}applications[{index}].args"
         names = [name_of(key) for key in args]
         findings.problems += [
             f"{where}.{one} has no effect; {_NOT_FOR_ARGS[one]}" for one in names if one in _NOT_FOR_ARGS

@@ -29,7 +29,8 @@ def check_collectives(device: torch.device) -> CheckResult:
     environment = os.environ | {"PYTHONPATH": search_path, "GLOO_SOCKET_IFNAME": "", "NCCL_SOCKET_IFNAME": "lo"}
     with ExitStack() as stack:
         stack.callback(Path(address).unlink, missing_ok=True)
-        logs, ranks = [stack.enter_context(TemporaryFile("w+", errors="replace")) for _ in range(2)], []
+        logs = [stack.enter_context(TemporaryFile("w+", errors="replace")) for _ in range(2)]
+        ranks = []
         for rank, log in enumerate(logs):
             command = [sys.executable, "-P", "-m", __name__, address, str(rank), f"cuda:{rank}" if on_gpus else "cpu"]
             ranks.append(stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log, env=environment)))
@@ -51,7 +52,8 @@ def wrong_collectives(pair: Group, device: torch.device) -> list[str]:
     """The numbers are whole and small, so every sum is exact."""
     base = torch.arange(4 * 1000, dtype=torch.float32, device=device).view(4, 1000)
     parts = [base + 1, 2 * base]
-    own, total = parts[pair.rank], parts[0] + parts[1]
+    own = parts[pair.rank]
+    total = parts[0] + parts[1]
     results = {
         "all_reduce": (pair.all_reduce(own.clone()), total),
         "broadcast": (pair.broadcast(own.clone()), parts[0]),

@@ -16,7 +16,8 @@ def unknown_keys(value: Any, schema: Schema, place: str = "", root: Schema | Non
         for index, item in enumerate(value):
             yield from unknown_keys(item, schema.get("items", {}), f"{place}[{index}]", root)
     elif isinstance(value, dict):
-        known, is_open = schema.get("properties", {}), schema.get("additionalProperties") is True
+        known = schema.get("properties", {})
+        is_open = schema.get("additionalProperties") is True
         any_other = schema.get("patternProperties", {}).get(".*")
         for key, item in value.items():
             inner = f"{place}.{key}".removeprefix(".")

@@ -51,7 +51,8 @@ class ResourceRequest:
         return all(each * self.ranks <= free.get(name, 0) + freed.get(name, 0) for name, each in self.bundle.items())
 
     def shortfall(self) -> str:
-        total, free = ray.cluster_resources(), ray.available_resources()
+        total = ray.cluster_resources()
+        free = ray.available_resources()
         for name, each in reversed(self.bundle.items()):
             if free.get(name, 0) < (needed := each * self.ranks):
                 has = f"the cluster has {total.get(name, 0):g}, with {free.get(name, 0):g} free"

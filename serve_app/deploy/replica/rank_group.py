@@ -37,7 +37,9 @@ class RankGroup:
         self.summary = ""
         self.sites: list[RankInfo] = []
         self.endpoints: list[Endpoint] = []
-        self._config, self._placement, self._stall_timeout = config, placement, stall_timeout
+        self._config = config
+        self._placement = placement
+        self._stall_timeout = stall_timeout
         self._period = min(_LONGEST_PERIOD_S, stall_timeout / 5)
         self._now = 0.0  # counts the watch's own turns, so that a pause of this process is not laid to the ranks
         self._watchdog = Watchdog(resources.ranks, self._now)
@@ -105,7 +107,8 @@ class RankGroup:
         crowd = Counter(site.node_id for site in sites)
         keys = [(-crowd[site.node_id], site.node_id, site.gpu or 0) for site in sites]
         order = sorted(range(len(sites)), key=keys.__getitem__)
-        self._actors, self.sites = [self._actors[index] for index in order], [sites[index] for index in order]
+        self._actors = [self._actors[index] for index in order]
+        self.sites = [sites[index] for index in order]
 
     async def _run(self) -> None:
         self._watchdog = Watchdog(len(self._actors), self._now)
@@ -150,7 +153,8 @@ class RankGroup:
             return str(getattr(mistakes[0], "cause", mistakes[0]))  # the user's to fix, and no stack would help
         died = [rank for rank, error in errors.items() if isinstance(error, ray.exceptions.RayActorError)]
         reason = f"rank {died[0]} has died" if died else f"rank {min(errors)} has failed" if errors else str(verdict)
-        lines, layout = [f"{reason}; ending all {len(calls)} rank(s) of its replica"], self._config.layout
+        lines = [f"{reason}; ending all {len(calls)} rank(s) of its replica"]
+        layout = self._config.layout
         for rank, site in enumerate(self.sites):
             place = f"TP {layout.tp_rank(rank)}, DP {layout.dp_rank(rank)}, pid {site.pid} on {site.host}"
             lines.append(f"  rank {rank} ({place}), {self._watchdog.describe(rank, self._now)}")

@@ -14,7 +14,8 @@ _ARGUMENT = re.compile(
 def _parse(text: str, tools: Tools) -> list[Call]:
     text = text.strip()
     name = text.partition("<")[0]
-    position, arguments = len(name), []
+    position = len(name)
+    arguments = []
     while position < len(text):
         if not (argument := _ARGUMENT.match(text, position)):
             raise ValueError("not an argument")

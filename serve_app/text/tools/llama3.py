@@ -4,7 +4,8 @@ from .calls import DECODER, Call, ToolParser, Tools, call_from_json
 
 
 def _parse(text: str, tools: Tools) -> list[Call]:
-    calls, text = [], text.strip()
+    calls = []
+    text = text.strip()
     while text:
         value, end = DECODER.raw_decode(text)
         calls.append(call_from_json(value, tools))

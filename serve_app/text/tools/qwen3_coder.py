@@ -13,7 +13,9 @@ _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(.*?)</parameter>(?=\s*(?:<par
 def _parse(text: str, tools: Tools) -> list[Call]:
     if not (function := _FUNCTION.fullmatch(text.strip())):
         raise ValueError("not a function")
-    body, position, arguments = function[2].rstrip(), 0, []
+    body = function[2].rstrip()
+    position = 0
+    arguments = []
     while position < len(body):
         if not (parameter := _PARAMETER.match(body, position)):
             raise ValueError("not a parameter")

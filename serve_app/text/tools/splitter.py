@@ -12,7 +12,9 @@ class CallSplitter:
     """
 
     def __init__(self, call_format: ToolParser, tools: Tools, several: bool) -> None:
-        self._format, self._tools, self._several = call_format, tools, several
+        self._format = call_format
+        self._tools = tools
+        self._several = several
         self._held = ""
         self._searched = self._closers = 0  # how far the held call has been searched for its end, and the ends tried
         self._after_call = self._is_prose = False
@@ -34,7 +36,9 @@ class CallSplitter:
         return "" if calls else text, calls
 
     def _split_tagged(self, final: bool) -> tuple[str, list[Call]]:
-        opener, content, calls = self._format.opener, "", list[Call]()
+        opener = self._format.opener
+        content = ""
+        calls = list[Call]()
         while True:
             if self._after_call:
                 self._held = self._held.lstrip()
@@ -70,7 +74,8 @@ class CallSplitter:
         return len(self._held[: len(self._held) - begun].rstrip())
 
     def _take(self, length: int) -> str:
-        taken, self._held = self._held[:length], self._held[length:]
+        taken = self._held[:length]
+        self._held = self._held[length:]
         return taken
 
     def _parse(self, text: str) -> list[Call]:

@@ -30,7 +30,8 @@ def _value(text: str, types: set[str]) -> Any:
 
 def _types(schema: Any, root: Schema) -> set[str]:
     """Empty if the schema does not say."""
-    types, schemas = set[str](), [schema]
+    types = set[str]()
+    schemas = [schema]
     for visited, one in enumerate(schemas):
         if visited == _MAX_SCHEMAS:
             break

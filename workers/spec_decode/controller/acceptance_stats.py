@@ -55,7 +55,9 @@ class AcceptanceRecord:
     ) -> list[float]:
         """The survivals to expect, best first, if the drafter grows `depth` levels beside these guesses."""
         first, deeper = (max(rate.value, _HOPE) if hopeful else rate.value for rate in self._hits)
-        guessed, path_probs, trunk = _best_by_depth(host_drafts), [], 1.0
+        guessed = _best_by_depth(host_drafts)
+        path_probs = []
+        trunk = 1.0
         for level in range(depth):
             guess = guessed[level + 1] / guessed[level] if level + 1 < len(guessed) else 0.0
             prob = max(deeper if level else first, guess)
@@ -92,7 +94,8 @@ class AcceptanceStats:
         return self._requests[request.id]
 
     def saving_to_come(self, sequence: Sequence) -> float:
-        so_far, usual = len(sequence.tokens) - len(sequence.request.prompt), self._reply_length.value
+        so_far = len(sequence.tokens) - len(sequence.request.prompt)
+        usual = self._reply_length.value
         tokens = min(sequence.tokens_left, max(usual - so_far, usual / 2, so_far))
         return tokens * max(0.0, self.of(sequence.request).saving.value)
 

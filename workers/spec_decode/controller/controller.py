@@ -41,8 +41,12 @@ class SpeculationController:
         config: SpeculativeConfig,
         overlap: bool = False,
     ) -> None:
-        self._proposer, self._planner, self._overlap = proposer, planner, overlap
-        self._costs, self._limits, self._adaptive = costs, limits, config.adaptive
+        self._proposer = proposer
+        self._planner = planner
+        self._overlap = overlap
+        self._costs = costs
+        self._limits = limits
+        self._adaptive = config.adaptive
         self._max_nodes = config.num_speculative_tokens or (MAX_NODES if config.adaptive else _FIXED_NODES)
         self._steers = config.acceptance != "rejection"  # which must verify just what the drafter drew
         self._until_probe = _PROBE_EVERY
@@ -56,7 +60,8 @@ class SpeculationController:
 
     def draft(self, chunks: list[ScheduledSequence]) -> list[DraftPlan]:
         """Drafts for each chunk: the prefix of all their nodes, best first, that gives the most tokens a second."""
-        probing, guessing = self._will_probe(len(chunks)), self._will_guess(len(chunks))
+        probing = self._will_probe(len(chunks))
+        guessing = self._will_guess(len(chunks))
         self._until_probe = _PROBE_EVERY if probing else self._until_probe - 1
         offered = (one.sequence for one in chunks if one.sequence.grammar_matcher or one.sequence.handed_drafts)
         steering = self._steers and any(one.handed_drafts or one.is_constrained for one in offered)
@@ -68,28 +73,35 @@ class SpeculationController:
             return [NO_DRAFTS] * len(chunks)
 
         start = time.perf_counter()
-        prices, most = StepPrices(self._costs, chunks, spare_rows), min(self._max_nodes, spare_rows)
+        prices = StepPrices(self._costs, chunks, spare_rows)
+        most = min(self._max_nodes, spare_rows)
         min_probs = prices.min_probs(most) if self._adaptive else [0.0] * most
         trees = [self._propose(chunk, min_probs, guessing) for chunk in chunks]
-        nodes, guessed, best = prices.ranked(tree.path_probs for tree in trees), PricedDrafts(1.0, 1.0), 1.0
+        nodes = prices.ranked(tree.path_probs for tree in trees)
+        guessed = PricedDrafts(1.0, 1.0)
+        best = 1.0
         if self._adaptive and (guessing or steering):
             outcomes = prices.outcomes(nodes)
             speedups = [outcome.speedup for outcome in outcomes]
-            best, self._judged_batch = max(speedups), len(chunks)
+            best = max(speedups)
+            self._judged_batch = len(chunks)
             # A probe takes more rows than seem best, so that a cost which was once overrated gets measured again.
             enough = best * (1 - _PROBE_LOSS) if probing else best
             del nodes[max(count for count, speedup in enumerate(speedups) if speedup >= enough) :]
             guessed = outcomes[len(nodes)]
         price = (time.perf_counter() - start + self._wait_seconds.value) / prices.plain_seconds
 
-        kept, works, choice = rows_by_chunk(nodes), {}, None
+        kept = rows_by_chunk(nodes)
+        works = {}
+        choice = None
         if self._planner:
             outlooks = [
                 Outlook(chunk.sequence, tree, min(most, self._nodes_allowed(chunk)))
                 for chunk, tree in zip(chunks, trees, strict=True)
             ]
             if choice := self._planner.choose(Step(outlooks, prices, min_probs, guessed)):
-                kept, works = choice.rows, self._planner.assign(outlooks, choice)
+                kept = choice.rows
+                works = self._planner.assign(outlooks, choice)
         if self._adaptive and guessing:  # beside the drafter's tokens, the proposer's count for less
             self._note_profit((best - 1) / (choice.outcome.tokens if choice else 1), price)
         return [
@@ -152,11 +164,13 @@ class SpeculationController:
 
     def _propose(self, chunk: ScheduledSequence, min_probs: list[float], guessing: bool) -> DraftTree:
         """A guide drops the guesses that it forbids, and adds the tokens that it forces or makes likely."""
-        sequence, min_probs = chunk.sequence, min_probs[: self._nodes_allowed(chunk)]
+        sequence = chunk.sequence
+        min_probs = min_probs[: self._nodes_allowed(chunk)]
         if sequence.owed or not min_probs:
             return NO_DRAFT
         try:
-            tree, depth = NO_DRAFT, sequence.tokens_left - 1
+            tree = NO_DRAFT
+            depth = sequence.tokens_left - 1
             if guessing and self._proposer:
                 tree = self._proposer.propose(sequence.request, sequence.tokens, min_probs, depth)
             if self._steers and (handed := sequence.handed_drafts) and sum(handed.path_probs) > sum(tree.path_probs):

@@ -19,9 +19,11 @@ class StepCosts:
     def __init__(
         self, seconds_by_rows: dict[int, float], seconds_per_key: float, window: int = 0, padded: bool = False
     ) -> None:
-        self._rows, self._padded = sorted(seconds_by_rows), padded
+        self._rows = sorted(seconds_by_rows)
+        self._padded = padded
         self._seconds = [seconds_by_rows[rows] for rows in self._rows]
-        self._per_key, self._window = seconds_per_key, window
+        self._per_key = seconds_per_key
+        self._window = window
         self.drift = 1.0
         self._keep_rising()
 
@@ -66,7 +68,9 @@ class DrafterCosts:
 
     def __init__(self, passes: StepCosts, seconds_per_token: float, target: StepCosts) -> None:
         """A row of `passes` has logits and choices. A token that is only caught up on has not."""
-        self._passes, self._per_token, self._target = passes, seconds_per_token, target
+        self._passes = passes
+        self._per_token = seconds_per_token
+        self._target = target
 
     def seconds(self, passes: tuple[int, ...], length: float) -> float:
         return self._target.drift * sum(self._passes.seconds(rows, rows * length) for rows in passes)

@@ -62,7 +62,9 @@ class DrafterChoice:
 
 class ModelPlanner:
     def __init__(self, costs: DrafterCosts, proposer_spec: ProposerSpec, config: SpeculativeConfig) -> None:
-        self._costs, self._proposer_spec, self._config = costs, proposer_spec, config
+        self._costs = costs
+        self._proposer_spec = proposer_spec
+        self._config = config
         self._records = AcceptanceStats()
         self._deepest = config.tree_depth or (_DEEPEST if config.adaptive else MAX_NODES)
         self._depth = min(3, self._deepest)  # the best one lately, around which the search goes
@@ -82,7 +84,8 @@ class ModelPlanner:
         able = [index for index, outlook in enumerate(step.outlooks) if self._depth_allowed(outlook) > 0]
         if not (able and self._config.adaptive):
             return self._fixed(step, able)
-        steps, self._chosen_at = min(self._steps - self._chosen_at, _LONGEST_REST), self._steps
+        steps = min(self._steps - self._chosen_at, _LONGEST_REST)
+        self._chosen_at = self._steps
         choice = self._search(step, able) if self._steps >= self._rest_until else None
         if choice is None:
             self._probe_seconds += _PROBE_SHARE * steps * step.prices.plain_seconds
@@ -96,13 +99,18 @@ class ModelPlanner:
     def assign(self, outlooks: list[Outlook], choice: DrafterChoice) -> dict[int, DrafterPlan]:
         """A sequence that is too far behind for one pass only catches up."""
         works: dict[int, DrafterPlan] = {}
-        proposer_spec, budget, width = self._proposer_spec, self._proposer_spec.rows, choice.width
+        proposer_spec = self._proposer_spec
+        budget = self._proposer_spec.rows
+        width = choice.width
         choices = self._config.fixed_width or max(width, _CHOICES)
         for index in sorted(choice.joined, key=lambda index: proposer_spec.unread(outlooks[index].sequence)):
             if not budget or (len(works) + 1) * width > max(proposer_spec.rows, width):
                 break
-            outlook, sequence, nodes = outlooks[index], outlooks[index].sequence, choice.rows[index]
-            first_key, tokens = proposer_spec.first_key(sequence), proposer_spec.to_newest(sequence)
+            outlook = outlooks[index]
+            sequence = outlooks[index].sequence
+            nodes = choice.rows[index]
+            first_key = proposer_spec.first_key(sequence)
+            tokens = proposer_spec.to_newest(sequence)
             if tokens is None or tokens > budget:
                 unread = proposer_spec.unread(sequence)
                 works[index] = DrafterPlan(
@@ -138,7 +146,8 @@ class ModelPlanner:
         return DrafterChoice(self._deepest, self._config.fixed_width or 1, joined, rows) if joined else None
 
     def _search(self, step: Step, able: list[int]) -> DrafterChoice | None:
-        start, depths = time.perf_counter(), range(max(1, self._depth - 1), min(self._depth + 1, self._deepest) + 1)
+        start = time.perf_counter()
+        depths = range(max(1, self._depth - 1), min(self._depth + 1, self._deepest) + 1)
         best = max((self._weigh(step, able, depth) for depth in depths), key=lambda choice: choice.saving)
         self._depth = best.depth if best.joined else self._depth
         # Catching up is paid once, so it is judged by all that the drafter would have saved the request so far.
@@ -157,7 +166,8 @@ class ModelPlanner:
             best = self._weigh(step, worthwhile, best.depth)
         if best.pays:
             return best
-        self._rest_until, self._judged_batch = self._steps + _rest_after(start, step), len(step.outlooks)
+        self._rest_until = self._steps + _rest_after(start, step)
+        self._judged_batch = len(step.outlooks)
         return None
 
     def _probe(self, step: Step, able: list[int]) -> DrafterChoice | None:
@@ -176,14 +186,13 @@ class ModelPlanner:
 
     def _weigh(self, step: Step, able: list[int], depth: int, hopeful: bool = False) -> DrafterChoice:
         """The best step in which the drafter grows `depth` levels, for those of `able` that gain by it."""
-        path_probs, joined, fixed_width = (
-            [one.host_drafts.path_probs for one in step.outlooks],
-            [],
-            self._config.fixed_width,
-        )
+        path_probs = [one.host_drafts.path_probs for one in step.outlooks]
+        joined = []
+        fixed_width = self._config.fixed_width
         for index in able:
             outlook = step.outlooks[index]
-            record, levels = self._records.of(outlook.sequence.request), min(depth, self._depth_allowed(outlook))
+            record = self._records.of(outlook.sequence.request)
+            levels = min(depth, self._depth_allowed(outlook))
             forecast = record.forecast(outlook.host_drafts, levels, fixed_width != 1, step.min_probs[0], hopeful)
             del forecast[outlook.nodes_allowed :]
             if _worth(forecast, step.min_probs) > _worth(path_probs[index], step.min_probs):
@@ -202,7 +211,8 @@ class ModelPlanner:
             return DrafterChoice(depth)
         width = fixed_width or min(MAX_WIDTH, -(-sum(rows[index] for index in joined) // (len(joined) * depth)))
         first_rows = sum(min(self._proposer_spec.unread(step.outlooks[index].sequence), depth + 1) for index in joined)
-        passes, length = (first_rows, *[len(joined) * width] * (depth - 1)), fmean(len(one.tokens) for one in sequences)
+        passes = (first_rows, *[len(joined) * width] * (depth - 1))
+        length = fmean(len(one.tokens) for one in sequences)
         drafting = self._costs.seconds(passes, length) / step.prices.plain_seconds
         outcome = PricedDrafts(outcomes[count].tokens, outcomes[count].time + drafting)
         return DrafterChoice(depth, width, joined, rows, outcome, outcome.gain(pace) - step.guessed.gain(pace))

@@ -31,7 +31,9 @@ class StepPrices:
     """Prefill rows make drafts dearer, but are not time that drafts could save."""
 
     def __init__(self, costs: StepCosts, chunks: list[ScheduledSequence], spare_rows: int) -> None:
-        self._costs, self._rows, self._spare_rows = costs, sum(chunk.count for chunk in chunks), spare_rows
+        self._costs = costs
+        self._rows = sum(chunk.count for chunk in chunks)
+        self._spare_rows = spare_rows
         self._keys = [costs.keys_seen(len(chunk.sequence.tokens)) for chunk in chunks]
         sampling = [keys for keys, chunk in zip(self._keys, chunks, strict=True) if chunk.samples]
         self._plain_tokens = len(sampling)
@@ -40,12 +42,15 @@ class StepPrices:
 
     def min_probs(self, count: int) -> list[float]:
         """The least survival at which the batch's n-th draft could pay, even with the help of cheap rows after it."""
-        keys, token_seconds = min(self._keys), self.plain_seconds / self._plain_tokens
+        keys = min(self._keys)
+        token_seconds = self.plain_seconds / self._plain_tokens
         added = [self._added_seconds(nodes, nodes * keys) for nodes in range(count + 1)]
-        min_probs, end = [], count
+        min_probs = []
+        end = count
         for node in reversed(range(count)):
             # The cheapest run of rows from here ends with this one or where the next one's does.
-            alone, together = added[node + 1] - added[node], (added[end] - added[node]) / (end - node)
+            alone = added[node + 1] - added[node]
+            together = (added[end] - added[node]) / (end - node)
             if alone < together:
                 end = node + 1
             min_probs.append(min(alone, together) / token_seconds)
@@ -59,9 +64,12 @@ class StepPrices:
 
     def outcomes(self, nodes: list[Node]) -> list[PricedDrafts]:
         """With each prefix of `nodes`."""
-        outcomes, tokens, keys = [PricedDrafts(1.0, 1.0)], 1.0, 0
+        outcomes = [PricedDrafts(1.0, 1.0)]
+        tokens = 1.0
+        keys = 0
         for count, (path_prob, index) in enumerate(nodes, 1):
-            tokens, keys = tokens + path_prob / self._plain_tokens, keys + self._keys[index]
+            tokens = tokens + path_prob / self._plain_tokens
+            keys = keys + self._keys[index]
             outcomes.append(PricedDrafts(tokens, 1 + self._added_seconds(count, keys) / self.plain_seconds))
         return outcomes
 

@@ -15,13 +15,16 @@ class Successors:
     __slots__ = ("counts", "leaders", "total")
 
     def __init__(self, token: int) -> None:
-        self.counts, self.leaders, self.total = {token: 1}, [token], 1
+        self.counts = {token: 1}
+        self.leaders = [token]
+        self.total = 1
 
     def frequency(self, token: int) -> float:
         return (self.counts.get(token, _DISCOUNT) - _DISCOUNT) / (self.total - _DISCOUNT * len(self.counts))
 
     def add(self, token: int) -> None:
-        counts, leaders = self.counts, self.leaders
+        counts = self.counts
+        leaders = self.leaders
         counts[token] = counts.get(token, 0) + 1
         self.total += 1
         if token in leaders:
@@ -51,7 +54,8 @@ class NgramIndex:
 
     def add(self, position: int) -> None:
         """Count text[position] as a successor of the tokens before it."""
-        text, entries = self.text, self._entries
+        text = self.text
+        entries = self._entries
         for level, order in enumerate(ORDERS):
             if order > position:
                 return
@@ -85,7 +89,8 @@ class NgramIndex:
         return found
 
     def _match_length(self, context: Sequence[int], position: int, length: int) -> int:
-        text, limit = self.text, min(len(context), position)
+        text = self.text
+        limit = min(len(context), position)
         while length < limit and text[position - length - 1] == context[-length - 1]:
             length += 1
         return length

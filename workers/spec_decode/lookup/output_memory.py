@@ -38,7 +38,8 @@ class OutputMemory:
             if not self._positions:
                 self._begin(*self._backlog.popleft())
             assert self._writing is not None
-            now, self._positions = self._positions[:budget], self._positions[budget:]
+            now = self._positions[:budget]
+            self._positions = self._positions[budget:]
             before = len(self._writing)
             for position in now:
                 self._writing.add(position)

@@ -62,8 +62,11 @@ class LookupProposer:
         replies = self._replies.indexes(request.cache_namespace) if request.remembers_replies else []
         _catch_up(text, replies, calibration)
 
-        tree, frontier = DraftTree(), list[_FrontierNode]()
-        node, place, path_prob = ROOT, _Place(0, tuple(tokens[-CONTEXT:]), text.cursor), 1.0
+        tree = DraftTree()
+        frontier = list[_FrontierNode]()
+        node = ROOT
+        place = _Place(0, tuple(tokens[-CONTEXT:]), text.cursor)
+        path_prob = 1.0
         for min_prob in min_probs:
             if place.depth < max_depth and path_prob > min_prob:
                 evidence = _evidence(text, replies, place.context, place.cursor)
@@ -76,7 +79,8 @@ class LookupProposer:
             guess = heapq.heappop(frontier)
             predicted = guess.token == text.prediction.expected(guess.place.cursor)
             source = DraftSource.PREDICTION if predicted else _source_of(guess.token, guess.evidence)
-            path_prob, context = -guess.negated_path_prob, (*guess.place.context[1 - CONTEXT :], guess.token)
+            path_prob = -guess.negated_path_prob
+            context = (*guess.place.context[1 - CONTEXT :], guess.token)
             node = tree.add(guess.token, guess.parent, path_prob, source)
             place = _Place(guess.place.depth + 1, context, text.prediction.advance(guess.place.cursor, context))
         return tree
@@ -89,7 +93,8 @@ class LookupProposer:
 
 def _catch_up(text: _RequestIndex, replies: list[NgramIndex], calibration: Calibration) -> None:
     """Index the tokens that are new, and learn from the newest what their matches were worth."""
-    tokens, budget_end = text.index.text, text.indexed + _INDEX_PER_STEP
+    tokens = text.index.text
+    budget_end = text.indexed + _INDEX_PER_STEP
 
     def index_up_to(end: int) -> None:
         for position in range(text.indexed, min(end, budget_end)):

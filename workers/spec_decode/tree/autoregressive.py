@@ -23,9 +23,13 @@ _OWN_NOISE = 1 << 30  # added to a position, it gives noise that the target neve
 
 class AutoregressiveProposer:
     def __init__(self, drafter: Drafter, ops: Ops, req_states: RequestStates, blocks: int, keep_logits: bool) -> None:
-        self._drafter, self._ops, self._table, self._keep_logits = drafter, ops, req_states.sampling, keep_logits
+        self._drafter = drafter
+        self._ops = ops
+        self._table = req_states.sampling
+        self._keep_logits = keep_logits
         self._idle = idle_rows(req_states)
-        shape, features = drafter.kv_shape(req_states.block_size), drafter.features
+        shape = drafter.kv_shape(req_states.block_size)
+        features = drafter.features
         self._cache = ops.allocate_kv(shape, blocks)
         # What each module reads for known tokens: the target's states, or those of the module before it.
         size = (len(drafter.modules), blocks * req_states.block_size, features.width) if features else (0, 0, 0)
@@ -38,7 +42,10 @@ class AutoregressiveProposer:
         """All that it keeps goes with the blocks."""
 
     def draft(self, rows: DraftBatch, builder: TreeBuilder) -> list[Tensor]:
-        drafter, group_rows, first, kept = self._drafter, rows.shape.group_rows, rows.first_level(), []
+        drafter = self._drafter
+        group_rows = rows.shape.group_rows
+        first = rows.first_level()
+        kept = []
         states = self._catch_up(rows, first.layout, 0, group_rows[0])
         for depth, level in enumerate([first, *rows.deeper_levels()] if rows.form.depth else []):
             if depth:
@@ -66,7 +73,8 @@ class AutoregressiveProposer:
 
     def _catch_up(self, rows: DraftBatch, layout: AttentionMetadata, level: int, group_rows: int) -> dict[int, Tensor]:
         """Runs the modules of a level over known tokens, and returns each one's states at the trees' roots."""
-        slots_before, roots = rows.slots_before() if len(self._states) else None, {}
+        slots_before = rows.slots_before() if len(self._states) else None
+        roots = {}
         for index in self._modules_at(level):
             before = None if slots_before is None else self._states[index][slots_before]
             states = self._forward(index, rows.tokens, before, layout, group_rows)
@@ -79,7 +87,8 @@ class AutoregressiveProposer:
         self, level: int, frontier: Frontier, parents: dict[int, Tensor], layout: AttentionMetadata, group_rows: int
     ) -> dict[int, Tensor]:
         """Later modules read the level too: they will look back at it from theirs."""
-        sources, states = frontier.sources.flatten().long(), {}
+        sources = frontier.sources.flatten().long()
+        states = {}
         for index in self._modules_at(level):
             fed_by = index - 1 if level < len(self._drafter.modules) else index
             before = parents[fed_by][sources] if len(self._states) else None
@@ -94,7 +103,8 @@ class AutoregressiveProposer:
     ) -> Tensor:
         if index and layout.first_keys is not None:  # each module's first state is one position later
             layout = replace(layout, first_keys=torch.minimum(layout.first_keys + index, layout.tree_starts))
-        embedded, inputs = self._drafter.embedding.embed(tokens), ForwardBatch(layout, self._cache, group_rows)
+        embedded = self._drafter.embedding.embed(tokens)
+        inputs = ForwardBatch(layout, self._cache, group_rows)
         return self._drafter.modules[index].forward(
             embedded, embedded if before is None else before.to(embedded), inputs
         )

@@ -16,7 +16,9 @@ from .draft_batch import DraftBatch
 
 class TreeBuilder:
     def __init__(self, ops: Ops, rows: DraftBatch) -> None:
-        self._ops, self._rows, self._column = ops, rows, rows.form.host_drafts
+        self._ops = ops
+        self._rows = rows
+        self._column = rows.form.host_drafts
         zeros = torch.zeros(rows.form.trees, 1, dtype=torch.int32, device=ops.device)
         self.frontier = Frontier(zeros - 1, zeros, zeros, zeros.long())
         self._level = 0
@@ -24,12 +26,15 @@ class TreeBuilder:
 
     def add(self, tokens: Tensor, probs: Tensor) -> None:
         """The children of the frontier's nodes, as `top_drafts` gives them."""
-        rows, level, width = self._rows, self._level, self._rows.form.width
+        rows = self._rows
+        level = self._level
+        width = self._rows.form.width
         self._record += [self.frontier.columns.flatten(), tokens.flatten(), probs.view(torch.int32)[:, 0]]
         self.frontier = self._ops.grow_trees(
             rows.candidates, self.frontier, tokens, probs, rows.trust[level], self._column, level * width, width
         )
-        self._column, self._level = self._column + tokens.numel() // rows.form.trees, level + 1
+        self._column = self._column + tokens.numel() // rows.form.trees
+        self._level = level + 1
 
     def finish(self) -> tuple[Tensor, Tensor]:
         """The result of `fill_trees` with room for the largest trees, and the record that a `TreeReport` reads."""

@@ -32,7 +32,8 @@ class TreeForm(NamedTuple):
 def tree_form(plan: SchedulerOutput) -> TreeForm:
     if not plan.works:
         return TreeForm()
-    first, depth = plan.works[0][1], max(work.depth for _, work in plan.works)
+    first = plan.works[0][1]
+    depth = max(work.depth for _, work in plan.works)
     host_drafts = max(len(segment.draft.host_drafts) for segment, _ in plan.works)
     return TreeForm(len(plan.works), depth, first.width, first.choices, host_drafts)
 
@@ -49,10 +50,12 @@ class DraftShape(NamedTuple):
 
 
 def draft_shape(plan: SchedulerOutput, passes: ForwardPlan, pad_context: int) -> DraftShape:
-    own, group_rows = tree_form(plan), tuple(one.group_tokens for one in passes.drafts)
+    own = tree_form(plan)
+    group_rows = tuple(one.group_tokens for one in passes.drafts)
     if pad_context and max(group_rows) <= BUCKETS[-1]:
         forms = [TreeForm(*flags.trees) for flags in passes.partners]
-        count, rows = bucket(max(form.trees for form in forms)), bucket(max(_FEWEST_ROWS, group_rows[0]))
+        count = bucket(max(form.trees for form in forms))
+        rows = bucket(max(_FEWEST_ROWS, group_rows[0]))
         own, *forms = (one._replace(trees=count, host_drafts=one.host_drafts and MAX_NODES) for one in (own, *forms))
         deeper = [count * max(form.width for form in forms)] * (len(group_rows) - 1)
         return DraftShape(own, rows, rows, pad_context, (rows, *deeper), tuple(forms))
@@ -65,17 +68,16 @@ def draft_shape(plan: SchedulerOutput, passes: ForwardPlan, pad_context: int) ->
 def pack_rows(plan: SchedulerOutput, shape: DraftShape, req_indices: RequestStates) -> PackedInputs:
     """The first pass has one more segment than there are trees, for its padding."""
     form = shape.form
-    segments, trust = np.zeros((6, form.trees + 1), np.int32), np.zeros(form.trees, np.float32)
+    segments = np.zeros((6, form.trees + 1), np.int32)
+    trust = np.zeros(form.trees, np.float32)
     owners, sizes, ends, _, _, nodes = segments
     owners[:] = req_indices.scratch
     columns = form.host_drafts + form.choices * (1 + (form.depth - 1) * form.width) if form.depth else 0
     candidates = np.zeros((3, form.trees, columns), np.int32)
     candidates[1] = ROOT
     for tree, (segment, work) in enumerate(plan.works):
-        segments[:, tree], trust[tree] = (
-            (segment.req_index, work.tokens, work.end, work.first_key, work.depth, work.nodes),
-            work.trust,
-        )
+        segments[:, tree] = (segment.req_index, work.tokens, work.end, work.first_key, work.depth, work.nodes)
+        trust[tree] = work.trust
         if work.depth and (host_drafts := segment.draft.host_drafts):
             candidates[:2, tree, : len(host_drafts)] = host_drafts.tokens, host_drafts.parents
             candidates[2, tree, : len(host_drafts)] = np.array(host_drafts.probs(), np.float32).view(np.int32)
@@ -106,17 +108,25 @@ class DraftBatch:
     """Takes only the shape from the host, so it can be captured."""
 
     def __init__(self, views: dict[str, Tensor], shape: DraftShape, req_indices: RequestStates) -> None:
-        self.shape, self.form, self._tables, count = shape, shape.form, req_indices, shape.form.trees
+        self.shape = shape
+        self.form = shape.form
+        self._tables = req_indices
+        count = shape.form.trees
         owners, sizes, ends, first_keys, depths, nodes = views["segments"]
         ends = torch.where(depths > 0, req_indices.lengths[owners] + 1, ends)
         runs, offsets = views["rows"]
         starts = ends - sizes
-        self._row_req_indices, self._indices = owners[runs], starts[runs] + offsets
+        self._row_req_indices = owners[runs]
+        self._indices = starts[runs] + offsets
         self._segments = views["starts"], starts, ends, owners, first_keys
 
-        self.tokens, self.last_rows = req_indices.tokens[self._row_req_indices, self._indices], views["last_rows"]
-        self.req_indices, self._ends, self._first_keys = owners[:count], ends[:count], first_keys[:count]
-        self.counts, self.starts = nodes[:count], views["node_starts"][:count]
+        self.tokens = req_indices.tokens[self._row_req_indices, self._indices]
+        self.last_rows = views["last_rows"]
+        self.req_indices = owners[:count]
+        self._ends = ends[:count]
+        self._first_keys = first_keys[:count]
+        self.counts = nodes[:count]
+        self.starts = views["node_starts"][:count]
         tokens, parents, probs = views["candidates"]
         self.candidates = Candidates(tokens, parents, probs.view(torch.float32))
         self._growing = depths[:count] > self._count_to(self.form.depth)[:, None]
@@ -134,17 +144,20 @@ class DraftBatch:
 
     def deeper_levels(self) -> list[Level]:
         """Worked out together, as [levels, trees, width]."""
-        (count, depth, width, *_), growing = self.form, self._growing[1:]
+        (count, depth, width, *_) = self.form
+        growing = self._growing[1:]
         if depth < 2:
             return []
-        req_indices, ends = (
-            torch.where(growing, self.req_indices, self._tables.scratch),
-            torch.where(growing, self._ends, 1),
-        )
-        levels, places = self._count_to(depth - 1)[:, None], self._count_to(width)
-        kv_starts, first_keys, row_starts = ends + levels * width, self._first_keys * growing, self._count_to(count + 1)
+        req_indices = torch.where(growing, self.req_indices, self._tables.scratch)
+        ends = torch.where(growing, self._ends, 1)
+        levels = self._count_to(depth - 1)[:, None]
+        places = self._count_to(width)
+        kv_starts = ends + levels * width
+        first_keys = self._first_keys * growing
+        row_starts = self._count_to(count + 1)
         row_req_indices, positions = ((one[..., None] + 0 * places).flatten(1) for one in (req_indices, ends + levels))
-        slots, drawn = self._tables.slots(row_req_indices, (kv_starts[..., None] + places).flatten(1)), positions + 1
+        slots = self._tables.slots(row_req_indices, (kv_starts[..., None] + places).flatten(1))
+        drawn = positions + 1
         row_starts *= width
         return [
             Level(
@@ -175,7 +188,8 @@ class DraftBatch:
         req_indices: Tensor,
         first_keys: Tensor,
     ) -> AttentionMetadata:
-        ancestors, tables = torch.zeros_like(slots, dtype=torch.int64), self._tables.blocks
+        ancestors = torch.zeros_like(slots, dtype=torch.int64)
+        tables = self._tables.blocks
         return AttentionMetadata(
             positions,
             slots,

@@ -19,7 +19,9 @@ def prune(
     Also returns the other trees' nodes, and by segment the nodes that were kept.
     """
     tokens, parents = nodes[:2].tolist()
-    trees, others, start = {}, list[int](), 0
+    trees = {}
+    others = list[int]()
+    start = 0
     for index, draft in plan.drafted:
         own = slice(start, start := start + draft.rows * draft.grows)
         if draft.grows and index in plan.grammar_matchers:
@@ -31,9 +33,11 @@ def prune(
         for index, tree in trees.items()
         if (grammar_matcher := plan.grammar_matchers[index])
     }
-    kept, scheduled_reqs = dict(tp.share(list(permitted.items()), "the permitted drafts")[0]), list(plan.scheduled_reqs)
+    kept = dict(tp.share(list(permitted.items()), "the permitted drafts")[0])
+    scheduled_reqs = list(plan.scheduled_reqs)
     for index, (own_tokens, own_parents) in trees.items():
-        tree, places = DraftTree(), {ROOT: ROOT}
+        tree = DraftTree()
+        places = {ROOT: ROOT}
         for node in kept[index]:
             places[node] = tree.add(own_tokens[node], places[own_parents[node]], 1.0, DraftSource.MODEL)
         scheduled_reqs[index] = replace(scheduled_reqs[index], draft=DraftPlan(tree))

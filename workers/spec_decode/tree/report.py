@@ -13,16 +13,23 @@ _Level = tuple[np.ndarray, np.ndarray, np.ndarray]
 class TreeReport:
     def __init__(self, plan: SchedulerOutput, form: TreeForm, nodes: int, kept: dict[int, list[int]]) -> None:
         """`kept` has, by segment, the nodes that were verified of each tree that was pruned."""
-        self._plan, self._form, self._nodes, self._kept = plan, form, nodes, kept
+        self._plan = plan
+        self._form = form
+        self._nodes = nodes
+        self._kept = kept
 
     def read(self, report: np.ndarray, result: ModelRunnerOutput) -> None:
         """The report has each node's column among the candidates, and then the record of the trees' growth."""
-        picks, levels = report[: self._nodes].tolist(), self._levels(report[self._nodes :])
-        remaining, tree = iter(result.accepted), 0
+        picks = report[: self._nodes].tolist()
+        levels = self._levels(report[self._nodes :])
+        remaining = iter(result.accepted)
+        tree = 0
         for index, segment in enumerate(self._plan.scheduled_reqs):
-            accepted, work = next(remaining) if segment.samples else None, segment.draft.model
+            accepted = next(remaining) if segment.samples else None
+            work = segment.draft.model
             if accepted and work and work.depth:
-                own, picks = picks[: work.nodes], picks[work.nodes :]
+                own = picks[: work.nodes]
+                picks = picks[work.nodes :]
                 accepted.picks = [own[node] for node in self._kept[index]] if index in self._kept else own
                 path = [ROOT, *(accepted.picks[node] for node in accepted.nodes)]
                 accepted.feedback = _feedback(path, accepted.tokens, levels[: work.depth], tree)
@@ -31,7 +38,8 @@ class TreeReport:
             tree += work is not None
 
     def _levels(self, record: np.ndarray) -> list[_Level]:
-        (trees, depth, width, choices, _), levels = self._form, []
+        (trees, depth, width, choices, _) = self._form
+        levels = []
         for places in [trees] + [trees * width] * (depth - 1):
             columns, tokens, probs, record = np.split(record, [places, places * (1 + choices), places * (2 + choices)])
             levels.append(
@@ -45,7 +53,8 @@ class TreeReport:
 
 
 def _chain(levels: list[_Level], tree: int) -> DraftTree:
-    chain, path_prob = DraftTree(), 1.0
+    chain = DraftTree()
+    path_prob = 1.0
     for depth, (_, tokens, probs) in enumerate(levels):
         if not (path_prob := path_prob * float(probs[tree, 0])) > 0:
             break

@@ -34,8 +34,12 @@ class DraftRunner:
     def __init__(
         self, source: DeviceProposer, ops: Ops, tp: Group, req_states: RequestStates, recorder: GraphBackend | None
     ) -> None:
-        self.source, self._ops, self._tp, self._req_states = source, ops, tp, req_states
-        self._graphs, self._pad_context = GraphRunner(recorder), req_states.max_length if recorder else 0
+        self.source = source
+        self._ops = ops
+        self._tp = tp
+        self._req_states = req_states
+        self._graphs = GraphRunner(recorder)
+        self._pad_context = req_states.max_length if recorder else 0
 
     def propose(self, plan: SchedulerOutput, passes: ForwardPlan) -> Proposal | None:
         shape = draft_shape(plan, passes, self._pad_context)
@@ -52,7 +56,8 @@ class DraftRunner:
         count = sum(work.nodes for _, work in plan.works)
         nodes = self._tp.broadcast(nodes[:, :count].contiguous()) if count else nodes[:, :0]
         record = torch.cat([nodes[4].int(), record])
-        pruned, kept = plan, dict[int, list[int]]()
+        pruned = plan
+        kept = dict[int, list[int]]()
         if any(plan.scheduled_reqs[index].draft.grows for index in plan.grammar_matchers):
             # Rejection sampling keeps the distribution only if it sees every draft that was drawn.
             pruned, nodes, kept = prune(plan, nodes, self._tp, keep_all=bool(logits))
@@ -62,7 +67,9 @@ class DraftRunner:
 
 def chain_logits(plan: SchedulerOutput, logits: Tensor, token_ids: Tensor | None, vocab_size: int) -> DraftLogits:
     """For each node of trees that are chains, the logits that it was drawn from."""
-    places, row, tree = [], 0, 0
+    places = []
+    row = 0
+    tree = 0
     for segment in plan.scheduled_reqs:
         if work := segment.draft.model:
             places += [(row + 1 + level, level, tree) for level in range(work.depth)]
