@@ -56,16 +56,16 @@ class Rows(NamedTuple):
 
 
 class InputBatch:
-    def __init__(self, plan: SchedulerOutput, shape: BatchShape, req_indices: RequestStates) -> None:
+    def __init__(self, plan: SchedulerOutput, shape: BatchShape, req_states: RequestStates) -> None:
         self._plan = plan
         self._shape = shape
-        self._req_states = req_indices
+        self._req_states = req_states
         count = len(plan.scheduled_reqs)
         padding = shape.rows - plan.rows
         segments = np.zeros((2, shape.segments), np.int64)
         owners, known = segments
         owners[:count] = [one.req_index for one in plan.scheduled_reqs]
-        owners[count:] = req_indices.scratch
+        owners[count:] = req_states.scratch
         known[:count] = 1 if plan.only_decodes else [one.num_new_tokens for one in plan.scheduled_reqs]
         if padding:
             known[count : count + (padding if shape.widest == 1 else 1)] = 1 if shape.widest == 1 else padding
@@ -92,7 +92,7 @@ class InputBatch:
                 )
         rows = np.stack([owners[runs], offsets, np.minimum(offsets, known[runs] - 1)])
         self._columns = PackedInputs(
-            req_indices.device, np.int64, nodes=nodes, rows=rows, segments=segments, starts=starts
+            req_states.device, np.int64, nodes=nodes, rows=rows, segments=segments, starts=starts
         )
         self._owners = owners[:count]
         self._tree_sizes = (sizes - known + 1)[:count]

@@ -1,9 +1,6 @@
 """Loads a rank's model and drafter onto kernels that have passed their checks."""
 
 from collections.abc import Callable
-from typing import cast
-
-import torch
 
 from ...kernels.checks.findings import CheckResult
 from ...kernels.interface import Ops
@@ -13,13 +10,11 @@ from ...parallel.mesh import Mesh
 from ...parallel.topology import usable_cores
 from ..batch.graphs import CudaGraphBackend, GraphBackend
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.weights import open_weights
 from ..core.config import EngineConfig
 from ..core.errors import StartupError
-from ..layers.precision import precision_for
-from ..layers.weight_loader import WeightLoader
 from ..lora.slots import LoRAManager
 from ..models.decoder import Decoder
+from ..models.loading import load_decoder, model_dtype
 from ..runner.model_runner import Models
 from ..sample.acceptance import acceptance_for
 from ..scheduler.encoder_cache import EncoderCacheManager
@@ -39,7 +34,9 @@ def load_models(
     fast_gpu = ops.device.type == "cuda" and not isinstance(ops, ReferenceOps)  # the reference reads from the device
     findings = []
     if fast_gpu:
-        findings = require_sound_kernels(ops, kernel_shape(config, checkpoint, _dtype(config, checkpoint), mesh), mesh)
+        findings = require_sound_kernels(
+            ops, kernel_shape(config, checkpoint, model_dtype(config, checkpoint), mesh), mesh
+        )
     target = load_decoder(config, checkpoint, ops, mesh)
     speculation = config.speculative_config
     drafter: Drafter | Recycling | None = load_drafter(target) if load_drafter else None
@@ -63,14 +60,6 @@ def load_image_feed(
     return EncoderCacheManager(Encoder(checkpoint, config.load_format, target.loader, _cpu_threads(config, mesh)).start)
 
 
-def load_decoder(config: EngineConfig, checkpoint: Checkpoint, ops: Ops, mesh: Mesh) -> Decoder:
-    precision = precision_for(config.quantization, _dtype(config, checkpoint), ops.device)
-    if checkpoint.fp8 and mesh.world.rank == 0:
-        precision.warn_of_widening()
-    weights = open_weights(checkpoint, config.load_format)
-    return Decoder(checkpoint.model_config, WeightLoader(weights, ops, precision, mesh), checkpoint.max_model_len)
-
-
 def _pick_ops(config: EngineConfig, mesh: Mesh) -> Ops:
     if config.deterministic and (compiler := missing_compiler(mesh.device)):
         raise StartupError(
@@ -78,13 +67,6 @@ def _pick_ops(config: EngineConfig, mesh: Mesh) -> Ops:
             "to run on plain torch, which is slow and whose tokens depend on the batch"
         )
     return ops_for(mesh.device, _cpu_threads(config, mesh), config.deterministic)
-
-
-def _dtype(config: EngineConfig, checkpoint: Checkpoint) -> torch.dtype:
-    name = checkpoint.model_config.dtype if config.dtype == "auto" else config.dtype
-    if (dtype := getattr(torch, name, None)) not in (torch.bfloat16, torch.float16, torch.float32):
-        raise StartupError(f"the checkpoint's dtype {name} is not supported; set dtype to bfloat16, float16 or float32")
-    return cast(torch.dtype, dtype)
 
 
 def _cpu_threads(config: EngineConfig, mesh: Mesh) -> int:

@@ -225,7 +225,7 @@ def _summary(config: EngineConfig, loaded: LoadedRank, mesh: Mesh, uses_lookup: 
 def _proposer_spec(drafter: Drafter | Recycling, block_size: int, limits: BatchLimits) -> ProposerSpec:
     if isinstance(drafter, Recycling):
         return ProposerSpec(0, drafter.max_length, block_size, limits.rows, reads=False)
-    return ProposerSpec(len(drafter.modules) if drafter.features else 0, drafter.max_length, block_size, limits.rows)
+    return ProposerSpec(len(drafter.modules) if drafter.tap else 0, drafter.max_length, block_size, limits.rows)
 
 
 def _overlaps(config: EngineConfig, mesh: Mesh) -> bool:

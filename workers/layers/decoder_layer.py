@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...kernels.interface import AttentionMetadata, KVCache, KVShape, QKNorm
+from ...kernels.interface import AttentionMetadata, KVShape, QKNorm
 from ...parallel.layout import scaled, shard_heads
 from ..checkpoint.model_config import ModelConfig
+from .kv_cache import ModelCache
 from .mlp import DenseMLP, FusedMoE
 from .weight_loader import Slice, WeightLoader
 
@@ -14,7 +15,7 @@ from .weight_loader import Slice, WeightLoader
 @dataclass(frozen=True, slots=True)
 class ForwardBatch:
     layout: AttentionMetadata
-    cache: KVCache
+    cache: ModelCache
     group_rows: int  # the largest batch among the DP ranks that share experts
     adapters: Tensor | None = None  # each row's slot, or -1
     rotations: tuple[Tensor, AttentionMetadata] | None = None  # if they do not follow from the layout's positions
@@ -68,7 +69,7 @@ class DecoderLayer:
         ops = self._ops
         tp = self._tp
         layout = inputs.layout
-        cache = inputs.cache
+        cache = inputs.cache.kv
         adapters = inputs.adapters
         (cos_sin, places) = inputs.rotations or (self._cos_sin, layout)
         x = ops.rotate_and_store(self._qkv(x, adapters), cos_sin, self._head_norms, places, cache, self._index)
@@ -84,6 +85,7 @@ def plain_layer(
     return norm, DecoderLayer(model, index, prefix, cos_sin, loader)
 
 
-def kv_shape(model: ModelConfig, loader: WeightLoader, block_size: int) -> KVShape:
+def allocate_cache(model: ModelConfig, loader: WeightLoader, num_blocks: int, block_size: int) -> ModelCache:
     _, heads = shard_heads(model.query_heads, model.kv_heads, loader.mesh.tp.rank, loader.mesh.tp.size)
-    return KVShape(len(model.windows), len(heads), model.head_dim, block_size, loader.dtype, heads.start)
+    shape = KVShape(len(model.windows), len(heads), model.head_dim, block_size, loader.dtype, heads.start)
+    return ModelCache(loader.ops, shape, num_blocks)

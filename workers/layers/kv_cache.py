@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...kernels.interface import KVCache, Ops
+from ...kernels.interface import KVShape, Ops, Trees
 
 
 class Pool(NamedTuple):
@@ -12,5 +12,15 @@ class Pool(NamedTuple):
     first_head: int = 0
 
 
-def pool_of(ops: Ops, cache: KVCache) -> Pool:
-    return Pool(ops.pages(cache), cache.shape.first_head)
+class ModelCache:
+    """All that a model keeps of its sequences on the device."""
+
+    def __init__(self, ops: Ops, shape: KVShape, num_blocks: int) -> None:
+        self._ops = ops
+        self.kv = ops.allocate_kv(shape, num_blocks)
+        self.dtype = shape.dtype
+        self.pools = [Pool(ops.pages(self.kv), shape.first_head)]
+
+    def commit(self, trees: Trees, paths: Tensor) -> None:
+        """Keeps only each tree's accepted path."""
+        self._ops.compact_kv(self.kv, trees, paths)

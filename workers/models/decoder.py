@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...kernels.interface import KVShape
 from ..checkpoint.model_config import ModelConfig
 from ..checkpoint.vision_families import TOWER_PREFIXES
-from ..layers.decoder_layer import ForwardBatch, RMSNorm, kv_shape, plain_layer
+from ..layers.decoder_layer import ForwardBatch, RMSNorm, allocate_cache, plain_layer
 from ..layers.embedding import embedding_and_head
+from ..layers.kv_cache import ModelCache
 from ..layers.weight_loader import WeightLoader
 
 
@@ -37,8 +37,8 @@ class Decoder:
         loader.weights.leave(*(f"{prefix}." for prefix in model.mtp_prefixes), *TOWER_PREFIXES)
         loader.weights.check_all_taken()
 
-    def kv_shape(self, block_size: int) -> KVShape:
-        return kv_shape(self.model_config, self.loader, block_size)
+    def allocate_cache(self, num_blocks: int, block_size: int) -> ModelCache:
+        return allocate_cache(self.model_config, self.loader, num_blocks, block_size)
 
     def forward(self, residual: Tensor, inputs: ForwardBatch, taps: tuple[int, ...] = ()) -> ModelOutput:
         """`residual` starts as the embedded tokens."""

@@ -21,7 +21,7 @@ from ..batch.request_states import RequestStates
 from ..batch.sampling_metadata import SamplingMetadata
 from ..core.scheduler_output import BatchLimits, KVTransfers, ModelRunnerOutput, SchedulerOutput
 from ..layers.decoder_layer import ForwardBatch
-from ..layers.kv_cache import Pool, pool_of
+from ..layers.kv_cache import Pool
 from ..lora.slots import LoRAManager
 from ..models.decoder import Decoder
 from ..sample.acceptance import Acceptance
@@ -67,7 +67,7 @@ class ModelRunner:
         self.req_states = RequestStates(
             mesh.device, limits.max_num_seqs, self._model.max_length, block_size, scratch_block=blocks
         )
-        self._cache = self._ops.allocate_kv(self._model.kv_shape(block_size), blocks + 1)
+        self._cache = self._model.allocate_cache(blocks + 1, block_size)
         self._sampler = Sampler(self._ops, models.acceptance, mesh.tp)
         self._scorer = PromptScorer(self._ops, self._model.head.logits, self.req_states, limits.sampled_rows)
         new_graph_backend: Callable[[], GraphBackend | None] = models.new_graph_backend or (lambda: None)
@@ -77,7 +77,7 @@ class ModelRunner:
         self._drafts = None
         self._adapters = models.adapters
         self.kv_worker: KVMover | None = None
-        self._features = models.drafter.features if models.drafter else None
+        self._features = models.drafter.tap if models.drafter else None
         if models.drafter:
             # Kept logits would take a graph's memory many times over.
             recorder = None if self._acceptance.needs_draft_logits else new_graph_backend()
@@ -87,7 +87,7 @@ class ModelRunner:
 
     @property
     def pools(self) -> list[Pool]:
-        return [pool_of(self._ops, self._cache), *(self._drafts.source.pools if self._drafts else ())]
+        return [*self._cache.pools, *(self._drafts.source.pools if self._drafts else ())]
 
     def flags(self, plan: SchedulerOutput) -> StepFlags:
         draft_rows = plan.draft_rows
@@ -177,7 +177,7 @@ class ModelRunner:
                 model.cos_sin, model.rope_axes, layout, req_states.rope_shifts[own.req_indices]
             )
         embedded = image_slices.cover(model.embedding.embed(own.tokens))
-        taps = features.taps if features else ()
+        taps = features.layers if features else ()
         states = model.forward(embedded, ForwardBatch(layout, self._cache, shape.group_rows, adapters, rotations), taps)
         return (rows, states.final, features.join(states)) if features else (rows, states.final)
 
@@ -195,7 +195,7 @@ class ModelRunner:
             drafted = chain_logits(plan, proposal.logits, self._drafter.token_ids, logits.shape[1])
         tokens, paths = self._sampler.sample(logits, rows, drafted, report)
         if any(draft.rows > 1 for _, draft in plan.drafted):  # a lone draft is already in its slot
-            self._ops.compact_kv(self._cache, rows.trees, paths)
+            self._cache.commit(rows.trees, paths)
         taken = rows.roots + paths.clamp(min=0)
         self.req_states.tokens[rows.req_indices, rows.positions[taken]] = tokens[taken].clamp(min=0)
         self.req_states.lengths.index_add_(0, rows.req_indices, paths.clamp(0, 1))

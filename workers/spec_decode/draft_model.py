@@ -29,7 +29,7 @@ class DraftModel:
 def load_draft_model(checkpoint: Checkpoint, target: Decoder, loader: WeightLoader) -> Drafter:
     decoder = Decoder(checkpoint.model_config, loader, min(checkpoint.max_model_len, target.max_length))
     module = DraftModel(decoder, target.model_config.vocab_size)
-    return Drafter([module], decoder.embedding, decoder.kv_shape, decoder.max_length)
+    return Drafter([module], decoder.embedding, decoder.allocate_cache, decoder.max_length)
 
 
 def check_tokenizer(drafter: Checkpoint, target: Checkpoint) -> None:

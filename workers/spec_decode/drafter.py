@@ -11,10 +11,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ...kernels.interface import KVShape
+from ..batch.hidden_states import HiddenStateTap
 from ..layers.decoder_layer import ForwardBatch
 from ..layers.embedding import TokenTable
-from ..models.decoder import ModelOutput
+from ..layers.kv_cache import ModelCache
 
 
 class Module(Protocol):
@@ -25,20 +25,11 @@ class Module(Protocol):
 
 
 @dataclass(frozen=True)
-class HiddenStateTap:
-    """What a head reads from the target."""
-
-    width: int
-    taps: tuple[int, ...] = ()  # layers whose input it wants
-    join: Callable[[ModelOutput], Tensor] = lambda states: states.final
-
-
-@dataclass(frozen=True)
 class Drafter:
     modules: Sequence[Module]  # level i of a tree comes from module i, and deeper ones from the last
     embedding: TokenTable
-    kv_shape: Callable[[int], KVShape]  # for a block size
+    allocate_cache: Callable[[int, int], ModelCache]  # for a number of blocks, and their size
     max_length: int
-    features: HiddenStateTap | None = None  # a draft model reads only tokens
+    tap: HiddenStateTap | None = None  # a draft model reads only tokens
     token_ids: Tensor | None = None  # of a reduced vocabulary
     name: str = "a model drafter"

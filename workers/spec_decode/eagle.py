@@ -5,12 +5,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..batch.hidden_states import HiddenStateTap
 from ..checkpoint.families import Config
 from ..checkpoint.model_config import ModelConfig
-from ..layers.decoder_layer import DecoderLayer, ForwardBatch, kv_shape, plain_layer
+from ..layers.decoder_layer import DecoderLayer, ForwardBatch, allocate_cache, plain_layer
 from ..layers.weight_loader import WeightLoader
 from ..models.decoder import Decoder
-from .drafter import Drafter, HiddenStateTap
+from .drafter import Drafter
 from .head_config import embedding_of, read_block, refuse_unless
 
 
@@ -40,5 +41,5 @@ def load_eagle(config: Config, target: Decoder, loader: WeightLoader) -> Drafter
     embedding = embedding_of(block, target, loader)
     loader.weights.leave("lm_head.")  # a copy of the target's
     loader.weights.check_all_taken()
-    shape = partial(kv_shape, block, loader)
-    return Drafter([module], embedding, shape, target.max_length, HiddenStateTap(block.hidden_size))
+    allocate = partial(allocate_cache, block, loader)
+    return Drafter([module], embedding, allocate, target.max_length, HiddenStateTap(block.hidden_size))

@@ -5,14 +5,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..batch.hidden_states import HiddenStateTap
 from ..checkpoint.families import Config
 from ..checkpoint.model_config import ModelConfig
 from ..core.errors import StartupError
-from ..layers.decoder_layer import DecoderLayer, ForwardBatch, RMSNorm, kv_shape, plain_layer
+from ..layers.decoder_layer import DecoderLayer, ForwardBatch, RMSNorm, allocate_cache, plain_layer
 from ..layers.embedding import load_token_table
 from ..layers.weight_loader import WeightLoader
 from ..models.decoder import Decoder, ModelOutput
-from .drafter import Drafter, HiddenStateTap
+from .drafter import Drafter
 from .head_config import embedding_of, read_block, refuse_unless
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -84,9 +85,9 @@ def load_eagle3(stored: Config, target: Decoder, loader: WeightLoader) -> Drafte
     token_ids = _token_ids(module.vocab_size, block, loader)
     loader.weights.leave("t2d")
     loader.weights.check_all_taken()
-    shape = partial(kv_shape, block, loader)
+    allocate = partial(allocate_cache, block, loader)
     features = HiddenStateTap(block.hidden_size, taps, fusion)
-    return Drafter([module], embedding, shape, target.max_length, features, token_ids)
+    return Drafter([module], embedding, allocate, target.max_length, features, token_ids)
 
 
 def _taps(config: Config, layers: int) -> tuple[int, ...]:

@@ -6,11 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..batch.hidden_states import HiddenStateTap
 from ..checkpoint.model_config import ModelConfig
-from ..layers.decoder_layer import ForwardBatch, RMSNorm, kv_shape, plain_layer
+from ..layers.decoder_layer import ForwardBatch, RMSNorm, allocate_cache, plain_layer
 from ..layers.weight_loader import WeightLoader
 from ..models.decoder import Decoder
-from .drafter import Drafter, HiddenStateTap
+from .drafter import Drafter
 
 
 class MtpModule:
@@ -46,5 +47,5 @@ def load_mtp(target: Decoder, loader: WeightLoader) -> Drafter:
     mixture = model.mixture and replace(model.mixture, layers=tuple(range(count)))
     block = replace(model, windows=model.windows[-1:] * count, mixture=mixture)
     modules = [MtpModule(block, index, target, loader) for index in range(count)]
-    shape = partial(kv_shape, block, loader)
-    return Drafter(modules, target.embedding, shape, target.max_length, HiddenStateTap(model.hidden_size))
+    allocate = partial(allocate_cache, block, loader)
+    return Drafter(modules, target.embedding, allocate, target.max_length, HiddenStateTap(model.hidden_size))

@@ -29,20 +29,20 @@ _WHOLE_PROB = (1 << _PROB_BITS) - 1
 class Recycling:
     vocab_size: int
     max_length: int
-    features = None
+    tap = None
     name = "token recycling"
 
 
 class Recycler:
     """Each memory has its rows at an offset of its own, and sees only the entries that it wrote."""
 
-    def __init__(self, settings: Recycling, ops: Ops, req_indices: RequestStates) -> None:
+    def __init__(self, settings: Recycling, ops: Ops, req_states: RequestStates) -> None:
         self._ops = ops
         self._size = settings.vocab_size
         self._successors = torch.zeros(self._size + 1, MAX_WIDTH, dtype=torch.int64, device=ops.device)
-        self._owners = torch.zeros_like(req_indices.lengths, dtype=torch.int64)  # 0 writes to the spare last row
-        floats = torch.zeros_like(req_indices.sampling.temperature)
-        ints = torch.zeros_like(req_indices.sampling.top_k)
+        self._owners = torch.zeros_like(req_states.lengths, dtype=torch.int64)  # 0 writes to the spare last row
+        floats = torch.zeros_like(req_states.sampling.temperature)
+        ints = torch.zeros_like(req_states.sampling.top_k)
         self._greedy = SamplingTable(floats, ints, floats + 1, floats, ints.long())
         self.pools: list[Pool] = []
 

@@ -17,10 +17,10 @@ from outrider.parallel.mesh import lone_mesh
 from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.checkpoint.weights import open_weights
 from outrider.workers.core.errors import StartupError
-from outrider.workers.engine.loading import load_decoder
 from outrider.workers.layers.precision import Precision
 from outrider.workers.layers.weight_loader import WeightLoader
 from outrider.workers.models.decoder import Decoder
+from outrider.workers.models.loading import load_decoder
 from outrider.workers.spec_decode.loading import find_drafter
 from tests.heads.formats import save_drafter
 from tests.ranks import Replica, meshes_for, together

@@ -12,8 +12,8 @@ from outrider.kernels.reference import ReferenceOps
 from outrider.parallel.mesh import lone_mesh
 from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.core.config import EngineConfig
-from outrider.workers.engine.loading import load_decoder
 from outrider.workers.layers.decoder_layer import ForwardBatch
+from outrider.workers.models.loading import load_decoder
 from tests.kernels.scenes import Piece, ints, layout_of, shuffled_tables
 from tests.tiny import SMOLLM, edit_json, engine_for, random_prompt, run, save_model
 
@@ -30,7 +30,7 @@ def our_logits(folder, tokens=PROMPT, ops=None, **settings):
 
 def logits_of(decoder, tokens, group_rows):
     layout = layout_of([Piece(0, 0, len(tokens))], shuffled_tables(1, 8), 16)
-    inputs = ForwardBatch(layout, decoder.loader.ops.allocate_kv(decoder.kv_shape(16), 8), group_rows)
+    inputs = ForwardBatch(layout, decoder.allocate_cache(8, 16), group_rows)
     return decoder.head.logits(decoder.forward(decoder.embedding.embed(ints(tokens)), inputs).final)
 
 

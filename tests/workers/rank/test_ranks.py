@@ -15,8 +15,8 @@ from outrider.kernels.cpu.backend import NumbaOps
 from outrider.parallel.heartbeat import RankLost
 from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.core.errors import StartupError
-from outrider.workers.engine.loading import load_decoder
 from outrider.workers.engine.startup import start_engine
+from outrider.workers.models.loading import load_decoder
 from tests.ranks import Replica, meshes_for, together
 from tests.tiny import (
     SMOLLM,

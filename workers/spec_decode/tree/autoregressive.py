@@ -13,7 +13,7 @@ from ....kernels.interface import AttentionMetadata, Frontier, Ops
 from ...batch.request_states import RequestStates
 from ...core.scheduler_output import NewRequestData
 from ...layers.decoder_layer import ForwardBatch
-from ...layers.kv_cache import Pool, pool_of
+from ...layers.kv_cache import Pool
 from ..drafter import Drafter
 from .builder import TreeBuilder, VerifyOutput
 from .draft_batch import DraftBatch, idle_rows
@@ -28,13 +28,12 @@ class AutoregressiveProposer:
         self._table = req_states.sampling
         self._keep_logits = keep_logits
         self._idle = idle_rows(req_states)
-        shape = drafter.kv_shape(req_states.block_size)
-        features = drafter.features
-        self._cache = ops.allocate_kv(shape, blocks)
+        features = drafter.tap
+        self._cache = drafter.allocate_cache(blocks, req_states.block_size)
         # What each module reads for known tokens: the target's states, or those of the module before it.
         size = (len(drafter.modules), blocks * req_states.block_size, features.width) if features else (0, 0, 0)
-        self._states = torch.empty(size, dtype=shape.dtype, device=ops.device)
-        self.pools = [pool_of(ops, self._cache)]
+        self._states = torch.empty(size, dtype=self._cache.dtype, device=ops.device)
+        self.pools = list(self._cache.pools)
         if features:
             self.pools.append(Pool(self._states.view(len(drafter.modules), blocks, 1, -1)))
 

@@ -65,13 +65,13 @@ def draft_shape(plan: SchedulerOutput, passes: ForwardPlan, pad_context: int) ->
     return DraftShape(own, plan.draft_rows[0], max(work.tokens for _, work in plan.works), context, group_rows)
 
 
-def pack_rows(plan: SchedulerOutput, shape: DraftShape, req_indices: RequestStates) -> PackedInputs:
+def pack_rows(plan: SchedulerOutput, shape: DraftShape, req_states: RequestStates) -> PackedInputs:
     """The first pass has one more segment than there are trees, for its padding."""
     form = shape.form
     segments = np.zeros((6, form.trees + 1), np.int32)
     trust = np.zeros(form.trees, np.float32)
     owners, sizes, ends, _, _, nodes = segments
-    owners[:] = req_indices.scratch
+    owners[:] = req_states.scratch
     columns = form.host_drafts + form.choices * (1 + (form.depth - 1) * form.width) if form.depth else 0
     candidates = np.zeros((3, form.trees, columns), np.int32)
     candidates[1] = ROOT
@@ -85,7 +85,7 @@ def pack_rows(plan: SchedulerOutput, shape: DraftShape, req_indices: RequestStat
     starts, runs, offsets = spread(sizes)
     offsets[starts[-2] :] = 0
     return PackedInputs(
-        req_indices.device,
+        req_states.device,
         np.int32,
         segments=segments,
         starts=starts,
@@ -107,20 +107,20 @@ class Level:
 class DraftBatch:
     """Takes only the shape from the host, so it can be captured."""
 
-    def __init__(self, views: dict[str, Tensor], shape: DraftShape, req_indices: RequestStates) -> None:
+    def __init__(self, views: dict[str, Tensor], shape: DraftShape, req_states: RequestStates) -> None:
         self.shape = shape
         self.form = shape.form
-        self._tables = req_indices
+        self._tables = req_states
         count = shape.form.trees
         owners, sizes, ends, first_keys, depths, nodes = views["segments"]
-        ends = torch.where(depths > 0, req_indices.lengths[owners] + 1, ends)
+        ends = torch.where(depths > 0, req_states.lengths[owners] + 1, ends)
         runs, offsets = views["rows"]
         starts = ends - sizes
         self._row_req_indices = owners[runs]
         self._indices = starts[runs] + offsets
         self._segments = views["starts"], starts, ends, owners, first_keys
 
-        self.tokens = req_indices.tokens[self._row_req_indices, self._indices]
+        self.tokens = req_states.tokens[self._row_req_indices, self._indices]
         self.last_rows = views["last_rows"]
         self.req_indices = owners[:count]
         self._ends = ends[:count]
@@ -208,8 +208,8 @@ class DraftBatch:
         return torch.arange(end, dtype=torch.int32, device=self._tables.device)
 
 
-def idle_rows(req_indices: RequestStates) -> DraftBatch:
+def idle_rows(req_states: RequestStates) -> DraftBatch:
     """One row of padding, for a pass that only other ranks need."""
     shape = DraftShape(TreeForm(1), 1, 1, 1, ())
-    columns = pack_rows(SchedulerOutput([], []), shape, req_indices)
-    return DraftBatch(columns.views(columns.data), shape, req_indices)
+    columns = pack_rows(SchedulerOutput([], []), shape, req_states)
+    return DraftBatch(columns.views(columns.data), shape, req_states)
