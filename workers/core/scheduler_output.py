@@ -41,6 +41,7 @@ class NewRequestData:
     copy: tuple[int, int] | None = None  # a block that it shared, and its own to copy that to
     rope_shift: int = 0  # from a token's index to its rotary position, after any images
     adapter: LoRASlot | None = None
+    need_hidden_states: bool = False
 
 
 class ImageSlice(NamedTuple):

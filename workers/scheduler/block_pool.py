@@ -18,6 +18,7 @@ class BlockPool:
         self._hash_of: dict[int, bytes] = {}
         self.pinned: set[int] = set()  # cached, and with a holder that never lets go
         self.drafted: set[int] = set()  # full blocks whose twin in the model drafter's pool is valid too
+        self.with_states: set[int] = set()  # cached blocks that hold the target's hidden states, if a head keeps any
 
     @property
     def available(self) -> int:
@@ -43,6 +44,7 @@ class BlockPool:
             self.on_change(digest, False)
         self._holders[block] = 1
         self.drafted.discard(block)
+        self.with_states.discard(block)
         return block
 
     def find(self, digest: bytes) -> int | None:

@@ -66,6 +66,8 @@ class KVCacheManager:
         sequence.published = len(found)
         sequence.num_computed_tokens = len(found) * self._size
         sequence.drafted = (first + len(list(takewhile(self.pool.drafted.__contains__, shared)))) * self._size
+        without_states = [index for index, block in enumerate(shared, first) if block not in self.pool.with_states]
+        sequence.first_state_block = max(without_states, default=-1) + 1
         return True
 
     def can_fork(self, parent: Sequence, length: int) -> bool:
@@ -83,6 +85,7 @@ class KVCacheManager:
         child.hashes = parent.hashes[:full]
         child.num_computed_tokens = length
         child.drafted = min(parent.drafted, length)
+        child.first_state_block = parent.first_state_block
 
     def unshare(self, sequence: Sequence) -> tuple[int, int] | None:
         """Gives it a block of its own for its next token, of which one must be free. Returns the copy that takes."""
@@ -113,6 +116,8 @@ class KVCacheManager:
             for index in range(sequence.published, full):
                 digest = self._hash(sequence, index)
                 self.pool.publish(sequence.blocks[index], digest, pin=digest in self._pinned)
+            if sequence.need_hidden_states:
+                self.pool.with_states.update(sequence.blocks[sequence.published : full])
             sequence.published = full
         if len(sequence.blocks) > full + 1 and not sequence.launched:
             end = self._blocks_for(len(sequence.tokens))

@@ -199,6 +199,7 @@ class RequestQueues:
             copy,
             final_shift(request.images),
             adapter,
+            need_hidden_states=sequence.need_hidden_states,
         )
 
 

@@ -99,6 +99,8 @@ class Scheduler:
         sequence.grammar_matcher = grammar_matcher
         sequence.awaits_from = awaits_from
         sequence.internal = request.priority == _FIRST_OF_ALL
+        # Others draft from a pinned prompt's blocks, and from those that a prefill replica sends.
+        sequence.need_hidden_states = request.max_drafts != 0 or sequence.internal or not self._decodes
         if request.adapter:
             self.adapters[request.adapter.name] += 1
         if request.timeout:

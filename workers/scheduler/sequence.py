@@ -20,6 +20,8 @@ class Sequence:
     req_index: int = -1
     blocks: list[int] = field(default_factory=list)
     first_block: int = 0  # entries of `blocks` before this one fell behind the window, and are not held
+    need_hidden_states: bool = False  # the steps that compute its tokens must keep their states, for a head
+    first_state_block: int = 0  # the cached blocks before this one came without hidden states
     sent_blocks: int = 0  # entries of `blocks` that the device has
     hashes: list[bytes] = field(default_factory=list)
     published: int = 0  # blocks offered to the prefix cache

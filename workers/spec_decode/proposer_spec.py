@@ -20,8 +20,10 @@ class ProposerSpec:
         return min(sequence.room - 1, self.max_length - sequence.length - sequence.slack + 1)
 
     def first_key(self, sequence: Sequence) -> int:
-        """A head pairs each token with the state before it, so the first token that is held has no KV."""
-        return sequence.first_block * self.block_size + bool(self.state_readers)
+        """A head pairs each token with the state before it, so the first token that has a state has no KV."""
+        if not self.state_readers:
+            return sequence.first_block * self.block_size
+        return max(sequence.first_block, sequence.first_state_block) * self.block_size + 1
 
     def unread(self, sequence: Sequence) -> int:
         return max(1, sequence.length - max(sequence.drafted, self.first_key(sequence))) if self.reads else 1
