@@ -1,14 +1,20 @@
 """The ways in which ranks combine tensors: on the host or by the device's own library, in a fixed order or not."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Exchange = Callable[[np.ndarray], np.ndarray]
-"""An all-gather of bytes between hosts: from each rank's [length] to [ranks, length], valid until the next call."""
+
+class HostCollectives(Protocol):
+    """Of bytes, in arrays that have the same length on every rank. A result is valid until the next call."""
+
+    def all_gather_bytes(self, own: np.ndarray) -> np.ndarray:
+        """As [ranks, length]."""
+
+    def broadcast_bytes(self, data: np.ndarray) -> np.ndarray:
+        """The first rank's. On the others `data` gives only the length, and may be overwritten."""
 
 
 class Collectives(Protocol):
@@ -29,8 +35,8 @@ class Collectives(Protocol):
 class OrderedCollectives:
     """Gathers, and sums in the order of the ranks. An element's bits depend on neither its place nor the transport."""
 
-    def __init__(self, exchange: Exchange, rank: int) -> None:
-        self._exchange = exchange
+    def __init__(self, hosts: HostCollectives, rank: int) -> None:
+        self._hosts = hosts
         self._rank = rank
 
     def all_reduce(self, x: Tensor) -> None:
@@ -39,7 +45,7 @@ class OrderedCollectives:
 
     def broadcast(self, x: Tensor) -> None:
         own = x.numpy()
-        own[...] = self._gather(own)[0]
+        own[...] = self._hosts.broadcast_bytes(own.reshape(-1).view(np.uint8)).view(own.dtype).reshape(own.shape)
 
     def all_gather(self, x: Tensor, dim: int) -> Tensor:
         return torch.from_numpy(np.concatenate(self._gather(x.numpy()), dim))
@@ -51,7 +57,7 @@ class OrderedCollectives:
         return torch.from_numpy(_sum_in_order(parts, np.empty_like(parts[0])))
 
     def _gather(self, own: np.ndarray) -> np.ndarray:
-        return self._exchange(own.reshape(-1).view(np.uint8)).view(own.dtype).reshape(-1, *own.shape)
+        return self._hosts.all_gather_bytes(own.reshape(-1).view(np.uint8)).view(own.dtype).reshape(-1, *own.shape)
 
 
 def _sum_in_order(parts: np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -87,8 +93,12 @@ class BackendCollectives:
     def abort(self) -> None:
         self._backend.abort()
 
-    def exchange(self, own: np.ndarray) -> np.ndarray:
+    def all_gather_bytes(self, own: np.ndarray) -> np.ndarray:
         return self.all_gather(torch.from_numpy(own), 0).numpy().reshape(self._size, -1)
+
+    def broadcast_bytes(self, data: np.ndarray) -> np.ndarray:
+        self.broadcast(torch.from_numpy(data))
+        return data
 
 
 class OrderedBackendCollectives(BackendCollectives):

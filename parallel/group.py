@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .collectives import BackendCollectives, Collectives, Exchange
+from .collectives import BackendCollectives, Collectives, HostCollectives
 from .heartbeat import Heartbeat
 
 _LENGTH = struct.Struct("<I")
@@ -17,7 +17,7 @@ _FIRST_ROUND_BYTES = 1024  # most messages fit, and then need no second round
 
 @dataclass(frozen=True, slots=True)
 class Links:
-    messages: Exchange
+    hosts: HostCollectives
     tensors: Collectives
     capturable: bool = False
 
@@ -37,11 +37,17 @@ class Group:
         """Whether a CUDA graph can hold its collectives of tensors."""
         return self._links is None or self._links.capturable
 
-    def share(self, value: Any, purpose: str) -> list[Any]:
+    def all_gather_object(self, value: Any, purpose: str) -> list[Any]:
         """Every rank's value, between the hosts. A value is made of numbers, strings, bytes, tuples and lists."""
         if links := self._enter(f"all_gather of {purpose}"):
-            return list(map(marshal.loads, share_bytes(links.messages, marshal.dumps(value))))
+            return list(map(marshal.loads, all_gather_message(links.hosts, marshal.dumps(value))))
         return [value]
+
+    def broadcast_object(self, value: Any, purpose: str) -> Any:
+        """The first rank's value, which is made of the same. The others give None."""
+        if links := self._enter(f"broadcast of {purpose}"):
+            return marshal.loads(_broadcast_message(links.hosts, marshal.dumps(value)))
+        return value
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """In place."""
@@ -71,16 +77,30 @@ class Group:
         return self._links
 
 
-def share_bytes(exchange: Exchange, message: bytes) -> list[bytes]:
-    """An all-gather of messages whose lengths differ."""
+def all_gather_message(hosts: HostCollectives, message: bytes) -> list[bytes]:
+    """The messages' lengths may differ."""
     framed = _LENGTH.pack(len(message)) + message
-    parts = _exchange_padded(exchange, framed[:_FIRST_ROUND_BYTES], _FIRST_ROUND_BYTES)
-    ends = [_LENGTH.size + _LENGTH.unpack_from(part)[0] for part in parts]
+    heads = hosts.all_gather_bytes(_padded(framed[:_FIRST_ROUND_BYTES], _FIRST_ROUND_BYTES))
+    parts = [head.tobytes() for head in heads]
+    ends = [_end_of(part) for part in parts]
     if (more := max(ends) - _FIRST_ROUND_BYTES) > 0:
-        rests = _exchange_padded(exchange, framed[_FIRST_ROUND_BYTES:], more)
-        parts = [part + rest for part, rest in zip(parts, rests, strict=True)]
+        rests = hosts.all_gather_bytes(_padded(framed[_FIRST_ROUND_BYTES:], more))
+        parts = [part + rest.tobytes() for part, rest in zip(parts, rests, strict=True)]
     return [part[_LENGTH.size : end] for part, end in zip(parts, ends, strict=True)]
 
 
-def _exchange_padded(exchange: Exchange, own: bytes, length: int) -> list[bytes]:
-    return [part.tobytes() for part in exchange(np.frombuffer(bytearray(own.ljust(length)), np.uint8))]
+def _broadcast_message(hosts: HostCollectives, message: bytes) -> bytes:
+    framed = _LENGTH.pack(len(message)) + message
+    received = hosts.broadcast_bytes(_padded(framed[:_FIRST_ROUND_BYTES], _FIRST_ROUND_BYTES)).tobytes()
+    end = _end_of(received)
+    if (more := end - _FIRST_ROUND_BYTES) > 0:
+        received += hosts.broadcast_bytes(_padded(framed[_FIRST_ROUND_BYTES:], more)).tobytes()
+    return received[_LENGTH.size : end]
+
+
+def _end_of(framed: bytes) -> int:
+    return _LENGTH.size + _LENGTH.unpack_from(framed)[0]
+
+
+def _padded(data: bytes, length: int) -> np.ndarray:
+    return np.frombuffer(bytearray(data.ljust(length)), np.uint8)

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from .collectives import BackendCollectives, Exchange, OrderedBackendCollectives, OrderedCollectives
-from .group import Group, Links, share_bytes
+from .collectives import BackendCollectives, HostCollectives, OrderedBackendCollectives, OrderedCollectives
+from .group import Group, Links, all_gather_message
 from .heartbeat import Heartbeat
 from .layout import ParallelConfig
 from .mesh import Mesh
@@ -76,8 +76,8 @@ def join(address: str, layout: ParallelConfig, member: Member, heartbeat: Heartb
     store.set_timeout(_JOIN_TIMEOUT)
 
     everyone = _gloo(distributed.PrefixStore("world", store), member.host, member.rank, layout.ranks)
-    world = Group("world", heartbeat, member.rank, layout.ranks, Links(everyone.exchange, everyone))
-    nodes = world.share(member.node, "nodes")
+    world = Group("world", heartbeat, member.rank, layout.ranks, Links(everyone, everyone))
+    nodes = world.all_gather_object(member.node, "nodes")
 
     def group(name: str, ranks: range) -> Group:
         if len(ranks) == 1:
@@ -97,23 +97,16 @@ def join(address: str, layout: ParallelConfig, member: Member, heartbeat: Heartb
     return Mesh(layout, member.device, world, tp, dp, wakeup, heartbeat, nodes.count(member.node))
 
 
-def lone_nccl_group(device: torch.device, ordered: bool = False) -> Group:
-    """A group of one whose tensors do go through NCCL, so that one GPU is enough to check the collectives."""
-    _keep_nccl_on_loopback()
-    tensors = _nccl(distributed.HashStore(), device, 0, 1, ordered)
-    return Group("TP", Heartbeat(), links=Links(lambda own: own[None], tensors, capturable=True))
-
-
 def _keep_nccl_on_loopback() -> None:
     """Its sockets take no secret, and left alone it opens them on an outside interface. It reads this only once."""
     os.environ["NCCL_SOCKET_IFNAME"] = "=lo"
 
 
 def _link(store: Any, member: Member, rank: int, size: int, one_node: bool) -> Links:
-    messages: Exchange = _gloo(store, member.host, rank, size).exchange
+    messages: HostCollectives = _gloo(store, member.host, rank, size)
     if one_node:
         try:
-            messages = open_shared_memory(rank, size, partial(share_bytes, messages)).exchange
+            messages = open_shared_memory(rank, size, partial(all_gather_message, messages))
         except OSError as error:
             logger.warning("the ranks cannot share memory (%s), so they talk through gloo, which is slow", error)
     if member.uses_nccl:

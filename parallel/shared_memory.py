@@ -1,4 +1,4 @@
-"""An all-gather between the processes of one node, in microseconds: gloo takes most of a millisecond.
+"""The fast path of gloo's all-gather and broadcast on one node: microseconds, where gloo takes most of a millisecond.
 
 Each rank writes to its slot, signals every peer and waits for each peer's signal. There are two sets of slots, used
 in turn. A rank that writes to a set again has passed the round in between, which nobody enters before it has read.
@@ -49,16 +49,26 @@ class SharedMemory:
         for signal in self._outgoing:
             _libc.sem_init(signal, 1, 0)
 
-    def exchange(self, own: np.ndarray) -> np.ndarray:
-        """Every rank's bytes as [ranks, length], valid until the next call."""
+    def all_gather_bytes(self, own: np.ndarray) -> np.ndarray:
         if len(own) > _SLOT_BYTES:
             everyone = np.empty((self._size, len(own)), np.uint8)
             for start in range(0, len(own), _SLOT_BYTES):
-                everyone[:, start : start + _SLOT_BYTES] = self.exchange(own[start : start + _SLOT_BYTES])
+                everyone[:, start : start + _SLOT_BYTES] = self.all_gather_bytes(own[start : start + _SLOT_BYTES])
             return everyone
+        return self._round(len(own), own)
+
+    def broadcast_bytes(self, data: np.ndarray) -> np.ndarray:
+        if len(data) > _SLOT_BYTES:
+            for start in range(0, len(data), _SLOT_BYTES):
+                data[start : start + _SLOT_BYTES] = self.broadcast_bytes(data[start : start + _SLOT_BYTES])
+            return data
+        return self._round(len(data), None if self._rank else data)[0]
+
+    def _round(self, length: int, own: np.ndarray | None) -> np.ndarray:
         self._slots.reverse()
-        everyone = self._slots[0][:, : len(own)]
-        everyone[self._rank] = own
+        everyone = self._slots[0][:, :length]
+        if own is not None:
+            everyone[self._rank] = own
         for signal in self._outgoing:
             _libc.sem_post(signal)
         for peer, signal in self._incoming:

@@ -1,7 +1,7 @@
 """The protocol that keeps a replica's ranks in step. Every rank issues the same collectives because of three rules:
 
-1. A step begins with each TP rank 0 sending its plan and flags to its TP group. Every rank then all-gathers the flags
-   with its peers in the other DP ranks, so that all hold the same list.
+1. A step begins with each TP rank 0 broadcasting its plan and flags to its TP group.
+   Every rank then all-gathers the flags with its peers in the other DP ranks, so that all hold the same list.
 2. The step's forward passes follow from that list alone.
 3. If nobody in the list has work, every rank falls asleep and counts a new epoch. The first to get work rings all the
    others with that number. A ring is kept until it is read, so one that comes while a rank is falling asleep wakes it.
@@ -19,7 +19,7 @@ class StepFlags(NamedTuple):
     tokens: int = 0  # rows of the target's pass
     disable_speculation: bool = True  # its step has no drafts
     skip_propose: bool = True  # or none from the model drafter
-    need_hidden_states: bool = False  # the model drafter will want this step's states
+    need_hidden_states: bool = False  # a head or a trainer will read the states of its pass
     draft_tokens: tuple[int, ...] = ()  # rows of each pass of the model drafter
     decodes: int = 0  # its sequences, if none of them is in prefill
     trees: tuple[int, ...] = ()  # their number and form, so that ranks can capture their graphs together
@@ -80,16 +80,16 @@ class StepSync:
     def lead(self, flags: StepFlags, plan: Callable[[], Any]) -> ForwardPlan:
         """Begin a step on TP rank 0."""
         if self._mesh.tp.size > 1:
-            self._mesh.tp.share((tuple(flags), plan()), "the plan")
+            self._mesh.tp.broadcast_object((tuple(flags), plan()), "the plan")
         return self._agree(flags)
 
     def follow(self) -> tuple[Any, ForwardPlan]:
         """Begin a step on another TP rank. Returns the plan too."""
-        flags, plan = self._mesh.tp.share(None, "the plan")[0]
+        flags, plan = self._mesh.tp.broadcast_object(None, "the plan")
         return plan, self._agree(StepFlags(*flags))
 
     def _agree(self, own: StepFlags) -> ForwardPlan:
-        everyone = [StepFlags(*flags) for flags in self._mesh.dp.share(tuple(own), "the step flags")]
+        everyone = [StepFlags(*flags) for flags in self._mesh.dp.all_gather_object(tuple(own), "the step flags")]
         if not any(flags.has_work for flags in everyone):
             self.asleep, self._epoch = True, self._epoch + 1
         return plan_forward(own, everyone if self._mesh.layout.passes_are_collective else [own])

@@ -50,7 +50,7 @@ def connect_wakeups(world: Group, host: str, ringers: range) -> Wakeup:
     """All ranks call this together. No port stays open afterwards."""
     secret = secrets.token_bytes(_SECRET_BYTES)
     with listen_on(host) as listener:
-        doors = world.share((host, listener.getsockname()[1], secret), "addresses")
+        doors = world.all_gather_object((host, listener.getsockname()[1], secret), "addresses")
         del doors[world.rank]
         outgoing = [_connect(*door) for door in doors] if world.rank in ringers else []
         incoming: list[socket.socket] = []

@@ -3,9 +3,13 @@
 import contextlib
 import threading
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import torch
+from torch import distributed
 
+from outrider.parallel import rendezvous
+from outrider.parallel.group import Group, Links
 from outrider.parallel.heartbeat import Heartbeat, RankLost
 from outrider.parallel.rendezvous import Member, Rendezvous, join
 from outrider.workers.checkpoint.checkpoint import Checkpoint
@@ -81,3 +85,11 @@ def _follow(follower, accepted):
     with contextlib.suppress(RankLost):
         while True:
             accepted += [one.tokens for one in follower.runner.collect(follower.step()).accepted]
+
+
+def lone_nccl_group(device, ordered=False):
+    """A group of one whose tensors do go through NCCL, so that one GPU is enough to check the collectives."""
+    rendezvous._keep_nccl_on_loopback()
+    tensors = rendezvous._nccl(distributed.HashStore(), device, 0, 1, ordered)
+    hosts = SimpleNamespace(all_gather_bytes=lambda own: own[None], broadcast_bytes=lambda data: data)
+    return Group("TP", Heartbeat(), links=Links(hosts, tensors, capturable=True))

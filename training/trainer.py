@@ -95,7 +95,7 @@ class Trainer:
                 drafts = [self._logits(level, output).argmax(1) for level in self.head(batch, DEPTH)]
             right = vocabulary[torch.stack(drafts)] == batch.labels
             replies += [count_steps(text.tolist()) for text in right.split(batch.scored_counts, 1)]
-        everyone = self._team.share(torch.tensor(replies).sum(0).tolist(), "acceptance")
+        everyone = self._team.all_gather_object(torch.tensor(replies).sum(0).tolist(), "acceptance")
         return HeadAcceptance(torch.tensor(everyone).sum(0).tolist())
 
     def save(self, path: Path) -> None:

@@ -163,7 +163,7 @@ class Worker:
     def _agree_on_writing(self) -> float:
         """A worker that has waited for another has spent that time too."""
         ledger = self._ledger
-        everyone = self._team.share(
+        everyone = self._team.all_gather_object(
             (ledger.loading_seconds, ledger.engine_start_seconds, ledger.writing_seconds), "time"
         )
         ledger.loading_seconds, ledger.engine_start_seconds, ledger.writing_seconds = map(max, *everyone, everyone[0])
@@ -180,7 +180,7 @@ class Worker:
         trainer.start_round()
         while True:
             own = (trainer.seconds + watch.lap(), watch.every(period), self._is_interrupted())
-            trainer.seconds, is_due, is_interrupted = self._team.share(own, "the clock")[0]
+            trainer.seconds, is_due, is_interrupted = self._team.all_gather_object(own, "the clock")[0]
             progress = min(1, trainer.seconds / budget)
             if is_interrupted:
                 self._save_head()

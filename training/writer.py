@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import cast
 
 import torch
 
-from ..kernels.interface import Ops
-from ..kernels.ops import ops_for
 from ..parallel.mesh import lone_mesh
 from ..workers.checkpoint.checkpoint import Checkpoint
 from ..workers.core.config import EngineConfig, SpeculativeConfig
@@ -20,8 +17,8 @@ from ..workers.rank.local_ranks import LocalRanks
 from ..workers.runner.torch_threads import one_torch_thread
 from .config import MAX_PROMPT_TOKENS, TrainingConfig
 from .questions import Question, Questions
-from .recorder import RecordingOps
 from .sample import TrainingSample
+from .state_store import StateStore
 
 _REQUEST = SamplingParams(temperature=0.9, top_k=0, top_p=1, min_p=0.03, min_tokens=4, max_tokens=64)
 _REPLY_TEMPERATURE = 0.7  # greedy replies would repeat themselves, and each other
@@ -56,13 +53,11 @@ class Writer:
         self._max_num_seqs = step_limits(config.engine, device).max_num_seqs
         settings = self._settings(config)
         checkpoint = Checkpoint(settings)
-        model = checkpoint.model_config
-        ops = ops_for(device, settings.cpu_threads or 1)
         slots = (settings.kv_cache_tokens or 0) + settings.block_size  # the engine adds a scratch block
-        self._recorder = RecordingOps(ops, taps, len(model.windows), model.hidden_size, slots, settings.block_size)
+        self._states = StateStore(taps, checkpoint.model_config.hidden_size, slots, device)
         self._ranks = LocalRanks(settings, checkpoint) if checkpoint.layout.ranks > 1 else None
         mesh = self._ranks.mesh if self._ranks else lone_mesh(device)
-        self._engine = start_engine(settings, checkpoint, mesh, cast(Ops, self._recorder))
+        self._engine = start_engine(settings, checkpoint, mesh, listener=self._states)
         self._open: dict[str, _Text] = {}
         self.tokens_written = 0
 
@@ -96,7 +91,6 @@ class Writer:
     def step(self) -> list[tuple[TrainingSample, bool]]:
         """The texts that ended, each with whether it is held out."""
         updates = self._engine.step()
-        self._recorder.keep_pass()
         ended: list[tuple[TrainingSample, bool]] = []
         for update in updates:
             if text := self._open.get(update.id):
@@ -128,7 +122,7 @@ class Writer:
 
     def _sample(self, text: _Text) -> Iterator[tuple[TrainingSample, bool]]:
         """One that was preempted has lost its states."""
-        if text.has_reply and (states := self._recorder.states_of(text.tokens[:-1])) is not None:
+        if text.has_reply and (states := self._states.states_of(text.tokens[:-1])) is not None:
             yield (
                 TrainingSample(torch.tensor(text.tokens), states, len(text.question.tokens), text.first_own),
                 text.held_out,

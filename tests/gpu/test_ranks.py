@@ -7,11 +7,10 @@ import torch
 
 from outrider import LLM
 from outrider.parallel.mesh import lone_mesh
-from outrider.parallel.rendezvous import lone_nccl_group
 from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.engine.startup import start_engine
 from tests.gpu.test_engine import JOBS, PLAIN, SMALL
-from tests.ranks import Replica
+from tests.ranks import Replica, lone_nccl_group
 from tests.tiny import config_for, engine_for, run, save_model
 
 

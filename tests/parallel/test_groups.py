@@ -51,7 +51,7 @@ def test_the_calls_that_nccl_gets_are_right_on_gloo():
     store, parts = distributed.HashStore(), tensors(6)
     backends = together(lambda rank: rendezvous._gloo(store, "127.0.0.1", rank, 3), range(3))
     groups = [
-        rendezvous.Group("TP", rendezvous.Pulse(), rank, 3, rendezvous.Links(backend.exchange, backend))
+        rendezvous.Group("TP", Heartbeat(), rank, 3, rendezvous.Links(backend, backend))
         for rank, backend in enumerate(backends)
     ]
     for rank, results in enumerate(together(lambda group: every_collective(group, parts), groups)):
@@ -83,10 +83,10 @@ def test_ranks_that_share_a_device_use_gloo_which_no_graph_can_hold():
 def test_the_file_that_nccl_needs_is_removed_at_exit(tmp_path):
     script = """
 import ctypes, os, torch
-from outrider.parallel import layout, pulse, rendezvous
+from outrider.parallel import heartbeat, layout, rendezvous
 address = rendezvous.Rendezvous("127.0.0.1", one_machine=True).address
 member = rendezvous.Member(0, "127.0.0.1", "a", torch.device("cuda"))
-mesh = rendezvous.join(address, layout.Layout(), member, pulse.Pulse())
+mesh = rendezvous.join(address, layout.ParallelConfig(), member, heartbeat.Heartbeat())
 held = torch.distributed.FileStore(address)  # as NCCL's threads hold theirs, past the end
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
 print(os.path.exists(address))
@@ -105,7 +105,7 @@ def test_a_fast_rank_never_overwrites_what_a_slow_one_is_reading(groups):
 
 def test_messages_of_any_length(groups):
     values = [None, (1, [2.5, "three"]), b"x" * 3_000_000]
-    assert together(lambda group: group.share(values[group.rank], "a test"), groups) == [values] * 3
+    assert together(lambda group: group.all_gather_object(values[group.rank], "a test"), groups) == [values] * 3
 
 
 def test_a_rank_that_has_gone_is_noticed_in_a_collective_and_in_sleep():

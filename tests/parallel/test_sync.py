@@ -2,11 +2,14 @@
 
 import functools
 import random
+import threading
 import time
+from collections import defaultdict
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import distributed
 
 from outrider.parallel.layout import ParallelConfig
 from outrider.parallel.sync import ForwardPass, ForwardPlan, StepFlags, StepSync, plan_forward
@@ -104,3 +107,34 @@ def test_a_ring_wakes_a_rank_that_was_still_awake_and_a_stale_one_does_not():
     assert not first.wake(False) and not second.wake(False)
     assert first.wake(True)
     assert in_thread(second.wake, False, True).result(30)
+
+
+@pytest.mark.parametrize(("nodes", "through_torch"), [("abcd", True), ("aaaa", False)], ids=["gloo", "shared memory"])
+@pytest.mark.parametrize("plan_bytes", [10, 5000, 3 << 20])
+def test_the_plan_goes_by_broadcast_and_the_flags_by_all_gather(monkeypatch, nodes, through_torch, plan_bytes):
+    meshes = meshes_for(ParallelConfig(tp=2, dp=2, expert_parallel=True), nodes)
+    calls = defaultdict(list)
+
+    def spy_on(name):
+        real = getattr(distributed.ProcessGroupGloo, name)
+
+        def spy(backend, *arguments):
+            calls[threading.get_ident()].append(name)
+            return real(backend, *arguments)
+
+        monkeypatch.setattr(distributed.ProcessGroupGloo, name, spy)
+
+    spy_on("broadcast")
+    spy_on("_allgather_base")
+    plans = [random.Random(dp_rank).randbytes(plan_bytes) for dp_rank in range(2)]
+    flags = [StepFlags(3, disable_speculation=False, need_hidden_states=True), StepFlags(5)]
+
+    def step(mesh):
+        sync = StepSync(mesh)
+        plan = plans[mesh.dp.rank]
+        received, passes = sync.follow() if mesh.tp.rank else (plan, sync.lead(flags[mesh.dp.rank], lambda: plan))
+        return received == plan, passes.partners, calls[threading.get_ident()]
+
+    broadcasts = ["broadcast"] * (1 if plan_bytes == 10 else 2)
+    expected = [*broadcasts, "_allgather_base"] if through_torch else []
+    assert together(step, meshes) == [(True, tuple(flags), expected)] * 4

@@ -34,12 +34,20 @@ class RequestStates:
         self.adapters = column(torch.int32) - 1
         self.rope_shifts = column(torch.int32)
         self.adapted: set[int] = set()  # the seats that have an adapter
+        self._need_hidden_states: dict[int, bool] = {}
         self.blocks[self.scratch] = scratch_block
         self.settings: dict[int, Sampling] = {}  # of the seats that want more than that table holds
 
     @property
     def bytes_per_request(self) -> int:
         return self.tokens[0].nbytes + self.blocks[0].nbytes
+
+    def any_need_hidden_states(self, scheduled: SchedulerOutput) -> bool:
+        """Of a step that has not come to `update` yet."""
+        needs = self._need_hidden_states
+        if scheduled.new_reqs:
+            needs = needs | {new_req.req_index: new_req.need_hidden_states for new_req in scheduled.new_reqs}
+        return any(needs[request.req_index] for request in scheduled.scheduled_reqs)
 
     def update(self, plan: SchedulerOutput) -> None:
         for new_req in plan.new_reqs:
@@ -66,6 +74,7 @@ class RequestStates:
         self.adapters[req_index].fill_(new_req.adapter.slot if new_req.adapter else -1)
         (self.adapted.add if new_req.adapter else self.adapted.discard)(req_index)
         self.rope_shifts[req_index].fill_(new_req.rope_shift)
+        self._need_hidden_states[req_index] = new_req.need_hidden_states
         self.settings.pop(req_index, None)
         if sampling.logprobs is not None or sampling.candidates or sampling.penalties:
             self.settings[req_index] = sampling

@@ -1,5 +1,6 @@
 """What passes between the scheduler and the runner. No tensors."""
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -99,6 +100,10 @@ class DraftPlan:
         # Past the known tokens. The drafter's nodes use the same slots as the target's, in a pool of its own.
         self.slots = max(self.rows, (model.depth - 1) * model.width) if model else self.rows
 
+    def __reduce__(self) -> Any:
+        """The plan with no drafts is known by its identity."""
+        return "NO_DRAFTS" if self is NO_DRAFTS else (DraftPlan, (self.host_drafts, self.model))
+
     def within(self, slots: int) -> "DraftPlan":
         if self.slots <= slots:
             return self
@@ -119,6 +124,10 @@ class ScheduledRequest:
     num_new_tokens: int
     samples: bool  # false for a prefill chunk that stops short of the last known token
     draft: DraftPlan = NO_DRAFTS
+
+    def __reduce__(self) -> Any:
+        """Several times as fast as pickle's own way with slots, and a step has hundreds."""
+        return ScheduledRequest, (self.req_index, self.start, self.num_new_tokens, self.samples, self.draft)
 
 
 class KVExport(NamedTuple):
@@ -176,79 +185,19 @@ class SchedulerOutput:
     def only_decodes(self) -> bool:
         return all(one.samples and one.num_new_tokens == 1 for one in self.scheduled_reqs)
 
-    @property
-    def draft_rows(self) -> tuple[int, ...]:
-        """Of each pass of the drafter. The first catches up, and its last rows give the trees' first level."""
-        works = [work for _, work in self.works]
-        if not works:
-            return ()
-        return (sum(work.tokens for work in works), *[len(works) * works[0].width] * (max(w.depth for w in works) - 1))
-
-    def pack(self) -> tuple[Any, ...]:
-        """As plain values, for the other TP ranks."""
-        return (
-            [_pack_new_req(one) for one in self.new_reqs],
-            [(one.req_index, one.start, one.num_new_tokens, one.samples) for one in self.scheduled_reqs],
-            [(index, _pack(draft)) for index, draft in self.drafted],
-            self.new_blocks,
-            [tuple(reading) for reading in self.prompt_score_specs],
-            list(self.grammar_matchers),
-            ([tuple(export) for export in self.transfers.exports], *self.transfers[1:]),
-            [tuple(overlay) for overlay in self.image_slices],
-        )
+    def pack(self) -> bytes:
+        """For the other TP ranks. They take the first's tokens, so they get neither its grammars nor its penalties."""
+        new_reqs = [replace(new_req, sampling=_for_drafting(new_req.sampling)) for new_req in self.new_reqs]
+        shared = replace(self, new_reqs=new_reqs, grammar_matchers=dict.fromkeys(self.grammar_matchers))
+        return pickle.dumps(shared, pickle.HIGHEST_PROTOCOL)
 
     @staticmethod
-    def unpack(packed: tuple[Any, ...]) -> "SchedulerOutput":
-        admitted, rows, drafts, new_blocks, prompt_score_specs, guided, (exports, *moved), image_slices = packed
-        scheduled_reqs = [ScheduledRequest(*segment) for segment in rows]
-        for index, draft in drafts:
-            scheduled_reqs[index].draft = _unpack(*draft)
-        new_reqs = [_unpack_new_req(*one) for one in admitted]
-        prompt_score_specs = [PromptScoreSpec(*one) for one in prompt_score_specs]
-        transfers = KVTransfers([KVExport(*one) for one in exports], *moved)
-        image_slices = [ImageSlice(*one) for one in image_slices]
-        return SchedulerOutput(
-            new_reqs, scheduled_reqs, new_blocks, prompt_score_specs, dict.fromkeys(guided), transfers, image_slices
-        )
+    def unpack(packed: bytes) -> "SchedulerOutput":
+        return pickle.loads(packed)
 
 
-def _pack_new_req(one: NewRequestData) -> tuple[Any, ...]:
-    """The other ranks take the first's tokens, so of its sampling they need only what the drafter draws with."""
-    sampling = one.sampling
-    drawing = sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.noise_key
-    adapter = one.adapter and tuple(one.adapter)
-    return (
-        one.req_index,
-        drawing,
-        adapter,
-        one.tokens,
-        one.num_computed_tokens,
-        one.blocks,
-        one.memory,
-        one.copy,
-        one.rope_shift,
-    )
-
-
-def _unpack_new_req(
-    req_index: int, drawing: tuple[Any, ...], adapter: tuple[Any, ...] | None, *rest: Any
-) -> NewRequestData:
-    return replace(
-        NewRequestData(req_index, Sampling(*drawing), *rest), adapter=LoRASlot(*adapter) if adapter else None
-    )
-
-
-def _pack(draft: DraftPlan) -> tuple[Any, ...]:
-    return (
-        draft.host_drafts.tokens,
-        draft.host_drafts.parents,
-        draft.host_drafts.path_probs,
-        draft.model and tuple(draft.model),
-    )
-
-
-def _unpack(tokens: list[int], parents: list[int], path_probs: list[float], model: tuple[Any, ...] | None) -> DraftPlan:
-    return DraftPlan(DraftTree(tokens, parents, path_probs), DrafterPlan(*model) if model else None)
+def _for_drafting(sampling: Sampling) -> Sampling:
+    return replace(sampling, logprobs=None, candidates=0, penalties=None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Loads a rank's model and drafter onto kernels that have passed their checks."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from ...kernels.checks.findings import CheckResult
 from ...kernels.interface import Ops
@@ -9,44 +10,74 @@ from ...kernels.reference import ReferenceOps
 from ...parallel.mesh import Mesh
 from ...parallel.topology import usable_cores
 from ..batch.graphs import CudaGraphBackend, GraphBackend
+from ..batch.hidden_states import HiddenStateListener
 from ..checkpoint.checkpoint import Checkpoint
 from ..core.config import EngineConfig
 from ..core.errors import StartupError
+from ..core.scheduler_output import BatchLimits
 from ..lora.slots import LoRAManager
 from ..models.decoder import Decoder
 from ..models.loading import load_decoder, model_dtype
 from ..runner.model_runner import Models
 from ..sample.acceptance import acceptance_for
 from ..scheduler.encoder_cache import EncoderCacheManager
-from ..spec_decode.drafter import Drafter
+from ..spec_decode.device_proposer import ProposerFactory
 from ..spec_decode.loading import find_drafter
-from ..spec_decode.recycling import Recycling
+from ..spec_decode.recycling import recycling_factory
+from ..spec_decode.tree.autoregressive import autoregressive_factory
 from .safety import kernel_shape, require_sound_kernels
 
 NewGraphBackend = Callable[[], GraphBackend]
+ProposerLoader = Callable[[Decoder, int, int], ProposerFactory]  # for the target, its block size and a pass's tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overrides:
+    """Parts that a caller brings, in place of those that the settings would choose."""
+
+    ops: Ops | None = None
+    new_graph_backend: NewGraphBackend | None = None
+    load_proposer: ProposerLoader | None = None
+    listener: HiddenStateListener | None = None
 
 
 def load_models(
-    config: EngineConfig, checkpoint: Checkpoint, mesh: Mesh, ops: Ops | None, new_graph_backend: NewGraphBackend | None
+    config: EngineConfig, checkpoint: Checkpoint, mesh: Mesh, limits: BatchLimits, overrides: Overrides
 ) -> tuple[Models, list[CheckResult]]:
     load_drafter = find_drafter(config, checkpoint)  # first, so that a wrong one is refused before the long wait
-    ops = ops or _pick_ops(config, mesh)
+    ops = overrides.ops or _pick_ops(config, mesh)
     fast_gpu = ops.device.type == "cuda" and not isinstance(ops, ReferenceOps)  # the reference reads from the device
-    findings = []
+    checks = []
     if fast_gpu:
-        findings = require_sound_kernels(
-            ops, kernel_shape(config, checkpoint, model_dtype(config, checkpoint), mesh), mesh
-        )
+        shape = kernel_shape(config, checkpoint, model_dtype(config, checkpoint), mesh)
+        checks = require_sound_kernels(ops, shape, mesh)
     target = load_decoder(config, checkpoint, ops, mesh)
+
     speculation = config.speculative_config
-    drafter: Drafter | Recycling | None = load_drafter(target) if load_drafter else None
-    if speculation.method == "recycling" or (speculation.method == "auto" and fast_gpu and not drafter):
-        drafter = Recycling(target.model_config.vocab_size, target.max_length)
+    acceptance = acceptance_for(speculation)
+    drafter = None
+    if overrides.load_proposer:
+        drafter = overrides.load_proposer(target, config.block_size, limits.rows)
+    elif load_drafter:
+        keep_logits = acceptance.needs_draft_logits
+        drafter = autoregressive_factory(load_drafter(target), ops, config.block_size, limits.rows, keep_logits)
+    elif speculation.method == "recycling" or (speculation.method == "auto" and fast_gpu):
+        vocab_size = target.model_config.vocab_size
+        drafter = recycling_factory(ops, vocab_size, target.max_length, config.block_size, limits.rows)
+
+    new_graph_backend = overrides.new_graph_backend
     if fast_gpu and mesh.tp.capturable and mesh.dp.capturable:
         new_graph_backend = new_graph_backend or CudaGraphBackend
-    new_graph_backend = None if config.enforce_eager else new_graph_backend
-    adapters = LoRAManager(target, config.adapter_slots, config.max_lora_rank) if config.adapter_slots else None
-    return Models(ops, target, drafter, acceptance_for(speculation), new_graph_backend, adapters), findings
+    models = Models(
+        ops=ops,
+        target=target,
+        acceptance=acceptance,
+        drafter=drafter,
+        listener=overrides.listener,
+        adapters=LoRAManager(target, config.adapter_slots, config.max_lora_rank) if config.adapter_slots else None,
+        new_graph_backend=None if config.enforce_eager else new_graph_backend,
+    )
+    return models, checks
 
 
 def load_image_feed(
@@ -61,7 +92,8 @@ def load_image_feed(
 
 
 def _pick_ops(config: EngineConfig, mesh: Mesh) -> Ops:
-    if config.deterministic and (compiler := missing_compiler(mesh.device)):
+    # Numba comes with the package, but Triton only with some builds of torch.
+    if config.deterministic and mesh.device.type == "cuda" and (compiler := missing_compiler(mesh.device)):
         raise StartupError(
             f"the kernels need {compiler}, which is not installed. Install it, or turn deterministic off "
             "to run on plain torch, which is slow and whose tokens depend on the batch"

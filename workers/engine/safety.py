@@ -35,7 +35,7 @@ def graphs_are_sound(finding: CheckResult, mesh: Mesh) -> bool:
 def _faults_of_all_ranks(findings: list[CheckResult], mesh: Mesh) -> str:
     """All ranks call this together."""
     faults = [f"{finding.name}: {finding.detail}" for finding in findings if not finding.ok]
-    everyone = [fault for own in mesh.world.share(faults, "the start-up checks") for fault in own]
+    everyone = [fault for own in mesh.world.all_gather_object(faults, "the start-up checks") for fault in own]
     return "; ".join(dict.fromkeys(everyone))
 
 

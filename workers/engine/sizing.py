@@ -20,7 +20,9 @@ def step_limits(config: EngineConfig, device: torch.device) -> BatchLimits:
 
 def pool_blocks(config: EngineConfig, mesh: Mesh, memory: int, block_bytes: int, max_model_len: int) -> int:
     """The same on every rank, though their memory and their shares of a block differ."""
-    fitting = min(mesh.world.share(max(0, memory) // block_bytes - 1, "free memory"))  # less the scratch block
+    fitting = min(
+        mesh.world.all_gather_object(max(0, memory) // block_bytes - 1, "free memory")
+    )  # less the scratch block
     if config.kv_cache_tokens:
         blocks = config.kv_cache_tokens // config.block_size
         if blocks > fitting:
@@ -29,7 +31,7 @@ def pool_blocks(config: EngineConfig, mesh: Mesh, memory: int, block_bytes: int,
         return blocks
     blocks = fitting
     if mesh.device.type != "cuda":
-        whole_block_bytes = sum(mesh.tp.share(block_bytes, "block sizes"))
+        whole_block_bytes = sum(mesh.tp.all_gather_object(block_bytes, "block sizes"))
         blocks = min(fitting // 2, max(_CPU_KV_BYTES // whole_block_bytes, max_model_len // config.block_size + 1))
     if blocks < 1:
         raise StartupError(

@@ -13,6 +13,7 @@ from ...kernels.interface import Ops
 from ...parallel.mesh import Mesh
 from ...parallel.sync import StepSync
 from ...parallel.transport import Transport
+from ..batch.hidden_states import HiddenStateListener
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.vocabulary import vocabulary_digest
 from ..core.block_hasher import BlockHasher
@@ -34,14 +35,12 @@ from ..scheduler.scheduler import Scheduler
 from ..spec_decode.controller.controller import SpeculationController
 from ..spec_decode.controller.costs import DrafterCosts, StepCosts, unmeasured
 from ..spec_decode.controller.model_planner import ModelPlanner
-from ..spec_decode.drafter import Drafter
 from ..spec_decode.lookup.proposer import LookupProposer
 from ..spec_decode.proposer import HostProposer
 from ..spec_decode.proposer_spec import ProposerSpec
-from ..spec_decode.recycling import Recycling
 from ..structured_output.manager import StructuredOutputManager
 from .engine import Engine, Provenance
-from .loading import NewGraphBackend, load_image_feed, load_models
+from .loading import NewGraphBackend, Overrides, ProposerLoader, load_image_feed, load_models
 from .safety import graphs_are_sound
 from .sizing import pool_blocks, step_limits
 from .warmup import Warmup, capture_decodes
@@ -72,11 +71,15 @@ def start_engine(
     proposer: HostProposer | None = None,
     new_graph_backend: NewGraphBackend | None = None,
     transport: Transport | None = None,
+    *,
+    load_proposer: ProposerLoader | None = None,
+    listener: HiddenStateListener | None = None,
 ) -> Engine:
     model_config = checkpoint.model_config
     max_model_len = checkpoint.max_model_len
     token_bytes = checkpoint.token_bytes  # before the weights: a broken tokenizer should fail at once
-    loaded = load_rank(config, checkpoint, mesh, ops, new_graph_backend, transport)
+    overrides = Overrides(ops=ops, new_graph_backend=new_graph_backend, load_proposer=load_proposer, listener=listener)
+    loaded = load_rank(config, checkpoint, mesh, overrides, transport)
     speculation = config.speculative_config
     controller = None
     overlap = _overlaps(config, mesh)
@@ -146,16 +149,15 @@ def load_rank(
     config: EngineConfig,
     checkpoint: Checkpoint,
     mesh: Mesh,
-    ops: Ops | None,
-    new_graph_backend: NewGraphBackend | None,
+    overrides: Overrides,
     transport: Transport | None,
 ) -> LoadedRank:
     """All ranks call this together."""
-    models, findings = load_models(config, checkpoint, mesh, ops, new_graph_backend)
+    limits = step_limits(config, mesh.device)
+    models, findings = load_models(config, checkpoint, mesh, limits, overrides)
     loader = models.target.loader
     speculation = config.speculative_config
     images = load_image_feed(config, checkpoint, models.target, mesh)
-    limits = step_limits(config, mesh.device)
     settings = config.hf_overrides, loader.dtype, config.quantization, mesh.device.type, config.deterministic
     description = repr((checkpoint.config, *settings))
     fingerprint = _fingerprint(description, loader.weights.checksums, models.ops, mesh)
@@ -171,7 +173,7 @@ def load_rank(
     blocks = pool_blocks(config, mesh, memory, warmup.block_bytes, checkpoint.max_model_len)
     costs = None
     planner = None
-    proposer_spec = _proposer_spec(models.drafter, config.block_size, limits) if models.drafter else None
+    proposer_spec = models.drafter.spec if models.drafter else None
     if speculation.method != "none" and config.role != "prefill":
         costs = warmup.step_costs(checkpoint.model_config.kv_window) if speculation.adaptive else unmeasured()
     if costs and proposer_spec:
@@ -198,7 +200,7 @@ def load_rank(
         blocks=blocks,
         costs=costs,
         planner=planner,
-        proposer_spec=proposer_spec if proposer_spec and proposer_spec.reads else None,
+        proposer_spec=proposer_spec if proposer_spec and proposer_spec.reads_context else None,
         fingerprint=fingerprint,
         findings=findings,
         images=images,
@@ -222,23 +224,17 @@ def _summary(config: EngineConfig, loaded: LoadedRank, mesh: Mesh, uses_lookup: 
     return "; ".join(f"{name}: {fact}" for name, fact in facts.items())
 
 
-def _proposer_spec(drafter: Drafter | Recycling, block_size: int, limits: BatchLimits) -> ProposerSpec:
-    if isinstance(drafter, Recycling):
-        return ProposerSpec(0, drafter.max_length, block_size, limits.rows, reads=False)
-    return ProposerSpec(len(drafter.modules) if drafter.tap else 0, drafter.max_length, block_size, limits.rows)
-
-
 def _overlaps(config: EngineConfig, mesh: Mesh) -> bool:
     return mesh.device.type == "cuda" if config.async_scheduling is None else config.async_scheduling
 
 
 def _fingerprint(description: str, checksums: list[int], ops: Ops, mesh: Mesh) -> str:
     """Stands for every byte of the weights that the replica loaded, and for how it runs them."""
-    everyone = mesh.world.share((hashlib.sha256(description.encode()).digest(), *checksums), "checksums")
+    everyone = mesh.world.all_gather_object((hashlib.sha256(description.encode()).digest(), *checksums), "checksums")
     copied = [rank[:2] if mesh.layout.expert_parallel else rank for rank in everyone]  # from one DP rank to the next
     if len({rank[0] for rank in everyone}) > 1 or copied != copied[: mesh.layout.tp] * mesh.layout.dp:
         raise StartupError("the ranks loaded different models; the checkpoint must be the same on every node")
-    back_ends = mesh.world.share(ops.name, "back ends")
+    back_ends = mesh.world.all_gather_object(ops.name, "back ends")
     return hashlib.sha256(repr((everyone, back_ends)).encode()).hexdigest()[:16]
 
 

@@ -57,7 +57,8 @@ class Warmup:
         self._size = block_size
         self._max_length = models.target.max_length
         self._vocab_size = models.target.model_config.vocab_size
-        self._drafter_length = models.drafter.max_length if models.drafter else 0
+        self._drafter_length = models.drafter.spec.max_length if models.drafter else 0
+        self._drafter_depth = models.drafter.spec.max_depth if models.drafter else 0
         self._blocks = -(-(_LONG_CONTEXT + MAX_NODES + 1) // block_size)
         self._runner = ModelRunner(
             models, mesh, replace(limits, max_num_seqs=1), blocks=self._blocks - 1, block_size=block_size
@@ -71,7 +72,7 @@ class Warmup:
         blocks = self._plan(0, []).new_reqs[0].blocks
 
         def step(start: int, end: int, draft: DraftPlan) -> SampledTokens:
-            new_req = NewRequestData(0, sampling, text[:end], start, blocks)
+            new_req = NewRequestData(0, sampling, text[:end], start, blocks, need_hidden_states=True)
             return self._result(
                 SchedulerOutput([new_req], [ScheduledRequest(0, start, end - start, True, draft)])
             ).accepted[0]
@@ -156,14 +157,14 @@ class Warmup:
         return self._plan(context, [ScheduledRequest(0, context, 1, True, chain) for chain in chains])
 
     def _draft_step(self, trees: int, context: int, depth: int = 1) -> SchedulerOutput:
-        depth = min(depth, self._max_length - context - 1, self._drafter_length - context)
+        depth = min(depth, self._drafter_depth, self._max_length - context - 1, self._drafter_length - context)
         work = DrafterPlan(context, 1, 0, depth, nodes=depth)
         return self._plan(context, [ScheduledRequest(0, context, 1, True, DraftPlan(model=work))] * trees)
 
     def _plan(self, context: int, segments: list[ScheduledRequest], sampling: Sampling = _GREEDY) -> SchedulerOutput:
         """All its segments share a seat, so they all start behind `context` tokens."""
         blocks = list(range(min(self._blocks, self._runner.req_states.blocks.shape[1])))
-        return SchedulerOutput([NewRequestData(0, sampling, [], context, blocks)], segments)
+        return SchedulerOutput([NewRequestData(0, sampling, [], context, blocks, need_hidden_states=True)], segments)
 
     def _result(self, plan: SchedulerOutput, score: bool = True) -> ModelRunnerOutput:
         flags = self._runner.flags(plan)
@@ -175,15 +176,16 @@ class Warmup:
         start = time.perf_counter()
         result = self._result(plan, score)
         whole = result.score_seconds + result.sample_seconds if self._overlap else time.perf_counter() - start
-        return max(self._mesh.world.share(whole if score else result.draft_seconds, "warm-up times"))
+        return max(self._mesh.world.all_gather_object(whole if score else result.draft_seconds, "warm-up times"))
 
 
 def capture_decodes(runner: ModelRunner, max_num_seqs: int) -> None:
     """Records the steps that have no drafts, on padding alone and the largest first, so that they share its memory."""
     for rows in sorted({bucket(count) for count in range(1, min(max_num_seqs, BUCKETS[-1]) + 1)}, reverse=True):
-        for _ in range(2):
-            passes = plan_forward(StepFlags(), [StepFlags(rows, decodes=rows)])
-            runner.collect(runner.launch(SchedulerOutput([], []), passes))
+        for need_hidden_states in (True, False) if runner.tap else (False,):
+            flags = StepFlags(rows, need_hidden_states=need_hidden_states, decodes=rows)
+            for _ in range(2):
+                runner.collect(runner.launch(SchedulerOutput([], []), plan_forward(StepFlags(), [flags])))
 
 
 def _chain(nodes: int) -> DraftPlan:

@@ -24,7 +24,7 @@ def kv_identity(config: EngineConfig, checkpoint: Checkpoint, description: str, 
             stream.seek(at)
             own.append((index, zlib.crc32(stream.read(_STRETCH_BYTES))))
         mesh.heartbeat.beat()
-    checksums = sorted(entry for rank in mesh.tp.share(own, "the files' checksums") for entry in rank)
+    checksums = sorted(entry for rank in mesh.tp.all_gather_object(own, "the files' checksums") for entry in rank)
     drafter = len(pools) > 1 and checkpoint.drafter and checkpoint.drafter.config
     pages = [(len(pool.pages), pool.pages.shape[3:], pool.pages.dtype) for pool in pools]  # they vary with the CPU
     facts = __version__, description, config.block_size, pages, drafter, checksums

@@ -78,7 +78,7 @@ class PrefillConnector(PairedConnector):
         """The drafter reads each chunk in the step after the model has, and then grows a chain from the first token."""
         drafts = [NO_DRAFTS] * len(chunks)
         proposer_spec = self._proposer_spec
-        budget = proposer_spec.rows + len(chunks) if proposer_spec else 0
+        budget = proposer_spec.max_num_tokens + len(chunks) if proposer_spec else 0
         for index, chunk in enumerate(chunks):
             sequence = chunk.sequence
             job = self._jobs.get(chunk.sequence.request.id)

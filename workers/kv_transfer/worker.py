@@ -33,7 +33,9 @@ class KVConnectorWorker:
         self._rank = tp.rank
         heads = tuple((pool.first_head, pool.first_head + pool.pages.shape[2]) for pool in pools)
         block_bytes = sum(pool.pages[:, 0].nbytes for pool in pools)
-        addresses, all_heads, sizes = zip(*tp.share((transport.address, heads, block_bytes), "the docks"), strict=True)
+        addresses, all_heads, sizes = zip(
+            *tp.all_gather_object((transport.address, heads, block_bytes), "the docks"), strict=True
+        )
         self.card = PeerInfo(identity, addresses, all_heads, longest_prompt)
         self.piece_blocks = max(1, _PIECE_BYTES // max(sizes))
         self._device = pools[0].pages.device

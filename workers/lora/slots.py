@@ -33,6 +33,6 @@ class LoRAManager:
         except AdapterError as error:
             logger.error("cannot use the adapter in %r: %s", req_index.path, error)
             problem = f"the adapter cannot be used: {error}"
-        problem = max(self._decoder.loader.mesh.tp.share(problem, "an adapter's loading"))
+        problem = max(self._decoder.loader.mesh.tp.all_gather_object(problem, "an adapter's loading"))
         self._held[req_index.slot] = b"" if problem else req_index.digest
         return problem

@@ -7,7 +7,7 @@ from ...parallel.transport import Transport
 from ..checkpoint.checkpoint import Checkpoint
 from ..core.config import EngineConfig
 from ..core.scheduler_output import SchedulerOutput
-from ..engine.loading import NewGraphBackend
+from ..engine.loading import NewGraphBackend, Overrides
 from ..engine.startup import load_rank
 from ..runner.model_runner import LaunchedStep, ModelRunner
 
@@ -38,4 +38,5 @@ def start_follower(
     new_graph_backend: NewGraphBackend | None = None,
     transport: Transport | None = None,
 ) -> Follower:
-    return Follower(load_rank(config, checkpoint, mesh, ops, new_graph_backend, transport).runner, mesh)
+    overrides = Overrides(ops=ops, new_graph_backend=new_graph_backend)
+    return Follower(load_rank(config, checkpoint, mesh, overrides, transport).runner, mesh)

@@ -1,4 +1,4 @@
-"""Carries out step plans on one device: propose, score, sample, accept."""
+"""Runs a scheduler's output on one device: propose, score, sample, accept."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,6 +14,7 @@ from ...parallel.sync import ForwardPlan, StepFlags
 from ..batch.async_output import AsyncOutput
 from ..batch.device_timer import DeviceTimer
 from ..batch.graphs import GraphBackend, GraphRunner, Outputs
+from ..batch.hidden_states import HiddenStateListener
 from ..batch.image_inputs import ImageInputs
 from ..batch.input_batch import BatchShape, InputBatch, Rows, batch_shape
 from ..batch.packed_inputs import upload
@@ -27,12 +28,9 @@ from ..models.decoder import Decoder
 from ..sample.acceptance import Acceptance
 from ..sample.prompt_scores import PromptScorer
 from ..sample.sampler import Sampler
-from ..spec_decode.drafter import Drafter
-from ..spec_decode.recycling import Recycler, Recycling
-from ..spec_decode.tree.autoregressive import AutoregressiveProposer
-from ..spec_decode.tree.builder import DeviceProposer, VerifyOutput
+from ..spec_decode.device_proposer import ProposerFactory, VerifyOutput
 from ..spec_decode.tree.draft_batch import tree_form
-from ..spec_decode.tree.runner import DraftRunner, Proposal, chain_logits
+from ..spec_decode.tree.runner import DraftRunner, Proposal
 from .torch_threads import one_torch_thread
 
 
@@ -40,20 +38,21 @@ class KVMover(Protocol):
     def move(self, transfers: KVTransfers) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Models:
     ops: Ops
     target: Decoder
-    drafter: Drafter | Recycling | None
     acceptance: Acceptance
-    new_graph_backend: Callable[[], GraphBackend] | None = None  # with none, every pass runs eagerly and unpadded
+    drafter: ProposerFactory | None = None
+    listener: HiddenStateListener | None = None  # never beside a drafter: a pass has one tap
     adapters: LoRAManager | None = None
+    new_graph_backend: Callable[[], GraphBackend] | None = None  # with none, every pass runs eagerly and unpadded
 
 
 @dataclass(frozen=True, slots=True)
 class LaunchedStep:
     timer: DeviceTimer
-    report: AsyncOutput
+    output: AsyncOutput
     lost_adapters: dict[bytes, str]
 
 
@@ -63,140 +62,161 @@ class ModelRunner:
     def __init__(self, models: Models, mesh: Mesh, limits: BatchLimits, blocks: int, block_size: int) -> None:
         self._ops = models.ops
         self._model = models.target
-        self._acceptance = models.acceptance
+        self._adapters = models.adapters
+        self._listener = models.listener
         self.req_states = RequestStates(
             mesh.device, limits.max_num_seqs, self._model.max_length, block_size, scratch_block=blocks
         )
+        self.kv_worker: KVMover | None = None
         self._cache = self._model.allocate_cache(blocks + 1, block_size)
         self._sampler = Sampler(self._ops, models.acceptance, mesh.tp)
         self._scorer = PromptScorer(self._ops, self._model.head.logits, self.req_states, limits.sampled_rows)
         new_graph_backend: Callable[[], GraphBackend | None] = models.new_graph_backend or (lambda: None)
         self._graphs = GraphRunner(new_graph_backend())
         self._pad_context = self._model.max_length if models.new_graph_backend else 0
-        self._drafter = models.drafter
+        reader = models.listener or models.drafter
+        self.tap = reader.tap if reader else None
         self._drafts = None
-        self._adapters = models.adapters
-        self.kv_worker: KVMover | None = None
-        self._features = models.drafter.tap if models.drafter else None
         if models.drafter:
             # Kept logits would take a graph's memory many times over.
-            recorder = None if self._acceptance.needs_draft_logits else new_graph_backend()
-            self._drafts = DraftRunner(
-                self._source(models.drafter, blocks + 1), self._ops, mesh.tp, self.req_states, recorder
-            )
+            backend = None if models.acceptance.needs_draft_logits else new_graph_backend()
+            self._drafts = DraftRunner(models.drafter, self._ops, mesh.tp, self.req_states, blocks + 1, backend)
 
     @property
     def pools(self) -> list[Pool]:
-        return [*self._cache.pools, *(self._drafts.source.pools if self._drafts else ())]
+        return [*self._cache.pools, *(self._drafts.proposer.pools if self._drafts else ())]
 
-    def flags(self, plan: SchedulerOutput) -> StepFlags:
-        draft_rows = plan.draft_rows
+    def flags(self, scheduled: SchedulerOutput) -> StepFlags:
+        draft_passes = self._drafts.pass_sizes(scheduled) if self._drafts else ()
+        has_drafts = bool(draft_passes) or any(draft.rows for _, draft in scheduled.drafted)
         return StepFlags(
-            tokens=plan.rows,
-            disable_speculation=not (draft_rows or any(draft.rows for _, draft in plan.drafted)),
-            skip_propose=not draft_rows,
-            need_hidden_states=self._features is not None,  # even at rest, so that the drafter can catch up
-            draft_tokens=draft_rows,
-            decodes=len(plan.scheduled_reqs) if plan.only_decodes else 0,
-            trees=tuple(tree_form(plan)),
+            tokens=scheduled.rows,
+            disable_speculation=not has_drafts,
+            skip_propose=not draft_passes,
+            need_hidden_states=self._needs_hidden_states(scheduled),
+            draft_tokens=draft_passes,
+            decodes=len(scheduled.scheduled_reqs) if scheduled.only_decodes else 0,
+            trees=tuple(tree_form(scheduled)),
         )
 
     @one_torch_thread()
-    def launch(self, plan: SchedulerOutput, passes: ForwardPlan) -> LaunchedStep:
-        """Queue the whole step. It waits for the device only if a guide must see what the drafter grew."""
-        self._admit(plan)
-        lost_adapters = self._load_adapters(plan)
-        timer = DeviceTimer(self._ops.device)
-        report = AsyncOutput()
-        proposal = self._drafts.propose(plan, passes) if self._drafts and passes.drafts else None
-        timer.mark("draft")
-        if not passes.target:
-            return LaunchedStep(timer, report, lost_adapters)
-        pruned = proposal.plan if proposal else plan
-        batch = InputBatch(pruned, shape := batch_shape(pruned, passes, self._pad_context), self.req_states)
-        if proposal:
-            batch.graft(proposal.nodes)
-        score = partial(self._score, batch, shape, ImageInputs(plan.image_slices, batch.row_starts, self._ops.device))
-        rows, states, *features = self._graphs.run(shape if shape.padded else None, score, batch.inputs)
-        batch.advance()
-        self._scorer.score(plan, batch.row_starts, Rows(*rows), states, report)
-        scored = VerifyOutput(Rows(*rows).slots, features[0] if features else None)
-        if sampled := batch.sampled_rows(rows):
-            logits = self._model.head.logits(states.index_select(0, sampled.rows))
-            timer.mark("score")
-            taken = self._sample(plan, logits, sampled, proposal, report)
-            scored = replace(scored, rows=sampled, logits=logits, taken=taken)
-        if proposal:
-            report.add(proposal.record, proposal.read)
-        report.send()
-        if self._drafts:
-            self._drafts.source.observe(scored)
-        timer.mark("sample" if sampled else "score")
-        return LaunchedStep(timer, report, lost_adapters)
+    def launch(self, scheduled: SchedulerOutput, passes: ForwardPlan) -> LaunchedStep:
+        """Queue the whole step. It waits for the device only if a grammar must see what the drafter grew."""
+        self._update_states(scheduled)
+        lost_adapters = self._load_adapters(scheduled)
+        step = LaunchedStep(DeviceTimer(self._ops.device), AsyncOutput(), lost_adapters)
+        proposal = self._drafts.propose(scheduled, passes) if self._drafts and passes.drafts else None
+        step.timer.mark("draft")
+        if passes.target:
+            self._verify(scheduled, passes, proposal, step)
+        return step
 
     def collect(self, step: LaunchedStep) -> ModelRunnerOutput:
         seconds = step.timer.wait()
-        times = seconds["draft"], seconds["score"], seconds["sample"]
-        return step.report.read(ModelRunnerOutput([], *times, lost_adapters=step.lost_adapters))
+        output = ModelRunnerOutput(
+            accepted=[],
+            draft_seconds=seconds["draft"],
+            score_seconds=seconds["score"],
+            sample_seconds=seconds["sample"],
+            lost_adapters=step.lost_adapters,
+        )
+        return step.output.read(output)
 
-    def _source(self, drafter: Drafter | Recycling, blocks: int) -> DeviceProposer:
-        if isinstance(drafter, Recycling):
-            return Recycler(drafter, self._ops, self.req_states)
-        return AutoregressiveProposer(drafter, self._ops, self.req_states, blocks, self._acceptance.needs_draft_logits)
+    def _needs_hidden_states(self, scheduled: SchedulerOutput) -> bool:
+        """A request that may draft needs them even while the drafter rests, so that it can catch up."""
+        if self._listener:
+            return True
+        return self.tap is not None and self.req_states.any_need_hidden_states(scheduled)
 
-    def _admit(self, plan: SchedulerOutput) -> None:
-        if self.kv_worker and any(plan.transfers):
-            self.kv_worker.move(plan.transfers)
-        self.req_states.update(plan)
-        if copies := [new_req.copy for new_req in plan.new_reqs if new_req.copy]:
-            shared, own = upload(np.array(copies), self._ops.device).unbind(1)
-            for pages, _ in self.pools:
-                pages[:, own] = pages[:, shared]
+    def _update_states(self, scheduled: SchedulerOutput) -> None:
+        if self.kv_worker and any(scheduled.transfers):
+            self.kv_worker.move(scheduled.transfers)
+        self.req_states.update(scheduled)
+        if copies := [new_req.copy for new_req in scheduled.new_reqs if new_req.copy]:
+            sources, destinations = upload(np.array(copies), self._ops.device).unbind(1)
+            for pool in self.pools:
+                pool.pages[:, destinations] = pool.pages[:, sources]
         if self._drafts:
-            for new_req in plan.new_reqs:
-                self._drafts.source.admit(new_req)
+            for new_req in scheduled.new_reqs:
+                self._drafts.proposer.add_request(new_req)
 
-    def _load_adapters(self, plan: SchedulerOutput) -> dict[bytes, str]:
-        """Returns what went wrong."""
-        wanted = dict.fromkeys(one.adapter for one in plan.new_reqs if one.adapter)
-        slots = self._adapters
-        return {req_index.digest: why for req_index in wanted if slots and (why := slots.fill(req_index))}
+    def _load_adapters(self, scheduled: SchedulerOutput) -> dict[bytes, str]:
+        """Returns, by digest, why one could not be loaded."""
+        failures = {}
+        for slot in dict.fromkeys(new_req.adapter for new_req in scheduled.new_reqs if new_req.adapter):
+            if self._adapters and (failure := self._adapters.fill(slot)):
+                failures[slot.digest] = failure
+        return failures
 
-    def _score(self, batch: InputBatch, shape: BatchShape, image_slices: ImageInputs, inputs: Tensor) -> Outputs:
-        (rows, layout) = batch.lay_out(inputs)
+    def _verify(
+        self, scheduled: SchedulerOutput, passes: ForwardPlan, proposal: Proposal | None, step: LaunchedStep
+    ) -> None:
+        pruned = proposal.pruned if proposal else scheduled
+        shape = batch_shape(pruned, passes, self._pad_context)
+        batch = InputBatch(pruned, shape, self.req_states)
+        if proposal:
+            batch.graft(proposal.nodes)
+        images = ImageInputs(scheduled.image_slices, batch.row_starts, self._ops.device)
+        graph_key = (shape, passes.need_hidden_states) if shape.padded else None
+        forward = partial(self._forward, batch, shape, images, passes.need_hidden_states)
+        packed_rows, final_states, *tapped = self._graphs.run(graph_key, forward, batch.inputs)
+        batch.advance()
+
+        rows = Rows(*packed_rows)
+        self._scorer.score(scheduled, batch.row_starts, rows, final_states, step.output)
+        verified = VerifyOutput(rows.slots, tapped[0] if tapped else None)
+        if sampled := batch.sampled_rows(packed_rows):
+            logits = self._model.head.logits(final_states.index_select(0, sampled.rows))
+            step.timer.mark("score")
+            accepted_rows = self._sample(scheduled, logits, sampled, proposal, step.output)
+            verified = replace(verified, sampled=sampled, logits=logits, accepted_rows=accepted_rows)
+        if proposal:
+            step.output.add(proposal.record, proposal.read)
+        step.output.send()
+
+        if self._drafts:
+            self._drafts.proposer.observe(verified)
+        if self._listener and tapped:
+            self._listener.keep(rows, tapped[0], self.req_states)
+        step.timer.mark("sample" if sampled else "score")
+
+    def _forward(
+        self, batch: InputBatch, shape: BatchShape, images: ImageInputs, need_hidden_states: bool, inputs: Tensor
+    ) -> Outputs:
         model = self._model
-        features = self._features
-        req_states = self.req_states
-        own = Rows(*rows)
+        packed_rows, attention = batch.lay_out(inputs)
+        rows = Rows(*packed_rows)
         adapters = None
+        if self._adapters and (shape.padded or batch.has_adapters):  # a graph must serve any requests
+            adapters = self.req_states.adapters[rows.req_indices]
         rotations = None
-        if self._adapters and (shape.padded or batch.has_adapters):  # a recording must serve any requests
-            adapters = req_states.adapters[own.req_indices]
         if model.rope_axes is not None:
-            rotations = image_slices.rotations(
-                model.cos_sin, model.rope_axes, layout, req_states.rope_shifts[own.req_indices]
-            )
-        embedded = image_slices.cover(model.embedding.embed(own.tokens))
-        taps = features.layers if features else ()
-        states = model.forward(embedded, ForwardBatch(layout, self._cache, shape.group_rows, adapters, rotations), taps)
-        return (rows, states.final, features.join(states)) if features else (rows, states.final)
+            shifts = self.req_states.rope_shifts[rows.req_indices]
+            rotations = images.rotations(model.cos_sin, model.rope_axes, attention, shifts)
+        embedded = images.cover(model.embedding.embed(rows.tokens))
+        forward_batch = ForwardBatch(attention, self._cache, shape.group_rows, adapters, rotations)
+        if not (need_hidden_states and self.tap):
+            return packed_rows, model.forward(embedded, forward_batch, ()).final
+        output = model.forward(embedded, forward_batch, self.tap.layers)
+        return packed_rows, output.final, self.tap.join(output)
 
     def _sample(
         self,
-        plan: SchedulerOutput,
+        scheduled: SchedulerOutput,
         logits: Tensor,
-        rows: SamplingMetadata,
+        sampled: SamplingMetadata,
         proposal: Proposal | None,
-        report: AsyncOutput,
+        output: AsyncOutput,
     ) -> Tensor:
-        """Leaves the accepted tokens and their KV in place for the next step. Returns `VerifyOutput.taken`."""
-        drafted = None
-        if proposal and proposal.logits is not None and isinstance(self._drafter, Drafter):
-            drafted = chain_logits(plan, proposal.logits, self._drafter.token_ids, logits.shape[1])
-        tokens, paths = self._sampler.sample(logits, rows, drafted, report)
-        if any(draft.rows > 1 for _, draft in plan.drafted):  # a lone draft is already in its slot
-            self._cache.commit(rows.trees, paths)
-        taken = rows.roots + paths.clamp(min=0)
-        self.req_states.tokens[rows.req_indices, rows.positions[taken]] = tokens[taken].clamp(min=0)
-        self.req_states.lengths.index_add_(0, rows.req_indices, paths.clamp(0, 1))
-        return taken
+        """Leaves the accepted tokens and their KV in place for the next step. Returns `VerifyOutput.accepted_rows`."""
+        draft_logits = None
+        if self._drafts and proposal and proposal.logits is not None:
+            draft_logits = self._drafts.chain_logits(scheduled, proposal.logits, vocab_size=logits.shape[1])
+        tokens, paths = self._sampler.sample(logits, sampled, draft_logits, output)
+        if any(draft.rows > 1 for _, draft in scheduled.drafted):  # a lone draft is already in its slot
+            self._cache.commit(sampled.trees, paths)
+        accepted_rows = sampled.roots + paths.clamp(min=0)
+        positions = sampled.positions[accepted_rows]
+        self.req_states.tokens[sampled.req_indices, positions] = tokens[accepted_rows].clamp(min=0)
+        self.req_states.lengths.index_add_(0, sampled.req_indices, paths.clamp(0, 1))
+        return accepted_rows

@@ -68,7 +68,7 @@ def _run_rank(address: str, rank: int, device: torch.device) -> None:
         torch.cuda.set_device(device)
     mesh = join(address, ParallelConfig(tp=2), Member(rank, _LOOPBACK, "here", device), Heartbeat())
     wrong = wrong_collectives(mesh.tp, device)
-    mesh.world.share(0, "farewells")  # neither leaves while the other still reads
+    mesh.world.all_gather_object(0, "farewells")  # neither leaves while the other still reads
     if wrong:
         print(f"wrong results from {', '.join(wrong)}", flush=True)
     os._exit(bool(wrong))  # NCCL's teardown can wait for a rank that has gone

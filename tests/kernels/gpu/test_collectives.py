@@ -7,7 +7,8 @@ import torch
 
 from outrider.parallel.heartbeat import Heartbeat
 from outrider.parallel.layout import ParallelConfig
-from outrider.parallel.rendezvous import Member, Rendezvous, join, lone_nccl_group
+from outrider.parallel.rendezvous import Member, Rendezvous, join
+from tests.ranks import lone_nccl_group
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

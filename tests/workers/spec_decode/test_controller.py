@@ -33,7 +33,7 @@ class Chains:
 
 def decoding(rate, length=10, **fields):
     request = replace(Request(str(rate), (0,) * length, Sampling(), Stopping(100)), **fields)
-    return ScheduledSequence(Sequence(request, (0, 0), 0.0, [0] * length, computed=length - 1), 1, True)
+    return ScheduledSequence(Sequence(request, (0, 0), 0.0, [0] * length, num_computed_tokens=length - 1), 1, True)
 
 
 def controller(proposer=None, per_key=0.0, limits=BatchLimits(64, 256, 256), **config):  # noqa: B008
@@ -59,7 +59,7 @@ def test_under_load_no_draft_pays():
 
 
 def test_rows_are_not_free_beside_a_prefill_or_behind_a_long_context():
-    prefill = ScheduledSequence(replace(decoding(0.5, length=100).sequence, computed=0), 40, False)
+    prefill = ScheduledSequence(replace(decoding(0.5, length=100).sequence, num_computed_tokens=0), 40, False)
     assert drafted([decoding(0.15), prefill]) == [0, 0]
     assert drafted([decoding(0.15)], per_key=0.1) == [2]
     assert drafted([decoding(0.15, length=5000)], per_key=0.1) == [0]

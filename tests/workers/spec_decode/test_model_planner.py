@@ -20,7 +20,11 @@ def controller(price, max_length=10**6, **config):
     """A pass of the drafter costs `price` of the target's."""
     costs, config = StepCosts(CURVE, 0.0), SpeculativeConfig(**config)
     passes = StepCosts({rows: price * seconds for rows, seconds in CURVE.items()}, 0.0)
-    planner = ModelPlanner(DrafterCosts(passes, price * STEP / 6, costs), ProposerSpec(0, max_length, 16, 256), config)
+    planner = ModelPlanner(
+        DrafterCosts(passes, price * STEP / 6, costs),
+        ProposerSpec(max_length=max_length, block_size=16, max_num_tokens=256),
+        config,
+    )
     return SpeculationController(Chains(), planner, costs, BatchLimits(64, 256, 256), config)
 
 

@@ -4,6 +4,7 @@ Time is priced at the pace that the requests keep overall, not at this step's. W
 the tokens that the drafter adds in between would soon have come cheaply anyway.
 """
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from ...core.config import SpeculativeConfig
-from ...core.draft_tree import MAX_NODES, MAX_WIDTH, DraftTree
+from ...core.draft_tree import MAX_NODES, DraftTree
 from ...core.request import Request
 from ...core.scheduler_output import DrafterPlan, DraftFeedback, SchedulerOutput
 from ...scheduler.sequence import Sequence
@@ -66,7 +67,8 @@ class ModelPlanner:
         self._proposer_spec = proposer_spec
         self._config = config
         self._records = AcceptanceStats()
-        self._deepest = config.tree_depth or (_DEEPEST if config.adaptive else MAX_NODES)
+        self._deepest = min(config.tree_depth or (_DEEPEST if config.adaptive else MAX_NODES), proposer_spec.max_depth)
+        self._fixed_width = config.fixed_width and min(config.fixed_width, proposer_spec.max_width)
         self._depth = min(3, self._deepest)  # the best one lately, around which the search goes
         self._steps = self._rest_until = self._probe_at = self._chosen_at = 0
         self._judged_batch = 0  # the size of the batch for which it last found that the drafter does not pay
@@ -100,11 +102,11 @@ class ModelPlanner:
         """A sequence that is too far behind for one pass only catches up."""
         works: dict[int, DrafterPlan] = {}
         proposer_spec = self._proposer_spec
-        budget = self._proposer_spec.rows
+        budget = self._proposer_spec.max_num_tokens
         width = choice.width
-        choices = self._config.fixed_width or max(width, _CHOICES)
+        choices = self._fixed_width or max(width, _CHOICES)
         for index in sorted(choice.joined, key=lambda index: proposer_spec.unread(outlooks[index].sequence)):
-            if not budget or (len(works) + 1) * width > max(proposer_spec.rows, width):
+            if not budget or (len(works) + 1) * width > max(proposer_spec.max_num_tokens, width):
                 break
             outlook = outlooks[index]
             sequence = outlooks[index].sequence
@@ -132,7 +134,7 @@ class ModelPlanner:
     def observe_step(self, plan: SchedulerOutput, seconds: float) -> None:
         works = [work for _, work in plan.works]
         if works and all(work.depth and work.tokens <= _DEEPEST for work in works):
-            self._costs.observe(plan.draft_rows, fmean(work.end for work in works), seconds)
+            self._costs.observe(self._proposer_spec.passes_for(works), fmean(work.end for work in works), seconds)
 
     def observe_end(self, request: Request, tokens: list[int]) -> None:
         self._records.close(request, len(tokens))
@@ -143,7 +145,7 @@ class ModelPlanner:
         ]
         rows = rows_by_chunk(step.prices.ranked([1 / (1 + node) for node in range(count)] for count in wanted))
         joined = [index for index in able if rows[index]]
-        return DrafterChoice(self._deepest, self._config.fixed_width or 1, joined, rows) if joined else None
+        return DrafterChoice(self._deepest, self._fixed_width or 1, joined, rows) if joined else None
 
     def _search(self, step: Step, able: list[int]) -> DrafterChoice | None:
         start = time.perf_counter()
@@ -188,7 +190,7 @@ class ModelPlanner:
         """The best step in which the drafter grows `depth` levels, for those of `able` that gain by it."""
         path_probs = [one.host_drafts.path_probs for one in step.outlooks]
         joined = []
-        fixed_width = self._config.fixed_width
+        fixed_width = self._fixed_width
         for index in able:
             outlook = step.outlooks[index]
             record = self._records.of(outlook.sequence.request)
@@ -209,9 +211,10 @@ class ModelPlanner:
         rows = rows_by_chunk(nodes[:count])
         if not (joined := [index for index in joined if rows[index]]):
             return DrafterChoice(depth)
-        width = fixed_width or min(MAX_WIDTH, -(-sum(rows[index] for index in joined) // (len(joined) * depth)))
+        rows_a_level = math.ceil(sum(rows[index] for index in joined) / (len(joined) * depth))
+        width = fixed_width or min(self._proposer_spec.max_width, rows_a_level)
         first_rows = sum(min(self._proposer_spec.unread(step.outlooks[index].sequence), depth + 1) for index in joined)
-        passes = (first_rows, *[len(joined) * width] * (depth - 1))
+        passes = self._proposer_spec.pass_sizes(first_rows, len(joined), depth, width)
         length = fmean(len(one.tokens) for one in sequences)
         drafting = self._costs.seconds(passes, length) / step.prices.plain_seconds
         outcome = PricedDrafts(outcomes[count].tokens, outcomes[count].time + drafting)

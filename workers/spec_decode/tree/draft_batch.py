@@ -62,7 +62,8 @@ def draft_shape(plan: SchedulerOutput, passes: ForwardPlan, pad_context: int) ->
     if not plan.works:
         return DraftShape(TreeForm(1), 1, 1, 1, group_rows)
     context = max(segment.start + segment.num_new_tokens for segment, _ in plan.works) + own.depth * own.width
-    return DraftShape(own, plan.draft_rows[0], max(work.tokens for _, work in plan.works), context, group_rows)
+    num_tokens = [work.tokens for _, work in plan.works]
+    return DraftShape(own, sum(num_tokens), max(num_tokens), context, group_rows)
 
 
 def pack_rows(plan: SchedulerOutput, shape: DraftShape, req_states: RequestStates) -> PackedInputs:

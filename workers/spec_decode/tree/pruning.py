@@ -33,7 +33,7 @@ def prune(
         for index, tree in trees.items()
         if (grammar_matcher := plan.grammar_matchers[index])
     }
-    kept = dict(tp.share(list(permitted.items()), "the permitted drafts")[0])
+    kept = dict(tp.broadcast_object(list(permitted.items()), "the permitted drafts"))
     scheduled_reqs = list(plan.scheduled_reqs)
     for index, (own_tokens, own_parents) in trees.items():
         tree = DraftTree()
