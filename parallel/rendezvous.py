@@ -91,7 +91,7 @@ def join(address: str, layout: ParallelConfig, member: Member, heartbeat: Heartb
     tp = group("TP", range(first, first + layout.tp))
     dp = group("DP", range(layout.tp_rank(member.rank), layout.ranks, layout.tp))
     wakeup = connect_wakeups(world, member.host, ringers=range(0, layout.ranks, layout.tp))
-    # Every rank has passed the doorbells' all-gather, so gloo is done with the store. NCCL goes on polling it.
+    # Every rank has passed the wakeups' all-gather, so gloo is done with the store. NCCL goes on polling it.
     if in_file and not member.uses_nccl:
         Path(address).unlink(missing_ok=True)
     return Mesh(layout, member.device, world, tp, dp, wakeup, heartbeat, nodes.count(member.node))

@@ -1,6 +1,8 @@
+import ast
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -31,3 +33,11 @@ print(len(llm.generate("abc", SamplingParams(max_tokens=5, ignore_eos=True))[0].
     done = subprocess.run([sys.executable, "-c", code, tiny_model], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout == "5\n", done.stderr
     assert "numba is not installed" in done.stderr
+
+
+def test_no_class_name_is_defined_twice():
+    folders = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"].values()
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*.py")]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert len(counts) > 100 and [name for name, count in counts.items() if count > 1] == []

@@ -46,8 +46,8 @@ class CudaGraphBackend:
 class GraphRunner:
     """Ranks that share a pass's collectives must give the same keys in the same order, so that they record together."""
 
-    def __init__(self, recorder: GraphBackend | None) -> None:
-        self._recorder = recorder
+    def __init__(self, backend: GraphBackend | None) -> None:
+        self._backend = backend
         self._seen: set[Hashable] = set()
         self._recorded: dict[Hashable, tuple[Tensor, Callable[[], Outputs]]] = {}
 
@@ -57,12 +57,12 @@ class GraphRunner:
             buffer, replay = self._recorded[key]
             buffer.copy_(inputs)
             return replay()
-        if key is None or self._recorder is None or len(self._recorded) == _MOST_GRAPHS:
+        if key is None or self._backend is None or len(self._recorded) == _MOST_GRAPHS:
             return work(inputs)
         if key not in self._seen:  # the first run compiles its kernels
             self._seen = {key} if len(self._seen) == _MOST_SEEN else self._seen | {key}
             return work(inputs)
         buffer = inputs.clone()
-        replay = self._recorder.record(lambda: work(buffer))
+        replay = self._backend.record(lambda: work(buffer))
         self._recorded[key] = buffer, replay
         return replay()

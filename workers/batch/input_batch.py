@@ -1,4 +1,4 @@
-"""Turns a step plan into the model's tensors. The host counts rows, and the device works out where they stand."""
+"""A scheduler's output as the model's tensors. The host counts rows, and the device works out where they stand."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from .packed_inputs import PackedInputs, spread, upload
 from .request_states import RequestStates
 from .sampling_metadata import SamplingMetadata
 
-_KNOWN = (-1, -2, 0, 0)  # a known token's row, as `fill_trees` would describe it: the token is in its seat
+_KNOWN = (-1, -2, 0, 0)  # a known token's row, as `fill_trees` would describe it: the device has the token
 
 
 class BatchShape(NamedTuple):
@@ -28,7 +28,7 @@ class BatchShape(NamedTuple):
     padded: bool = False
 
 
-def batch_shape(plan: SchedulerOutput, passes: ForwardPlan, pad_context: int) -> BatchShape:
+def batch_shape(scheduled: SchedulerOutput, passes: ForwardPlan, pad_context: int) -> BatchShape:
     """With a `pad_context`, a step that only decodes gets a shape that others have too, the same on every partner."""
     working = [flags for flags in passes.partners if flags.has_work]
     most = max(flags.tokens for flags in working)
@@ -38,11 +38,11 @@ def batch_shape(plan: SchedulerOutput, passes: ForwardPlan, pad_context: int) ->
             return BatchShape(rows, rows, 1, pad_context, rows, True)
         segments = min(rows, 1 << max(flags.decodes for flags in working).bit_length())  # one is for the padding
         return BatchShape(rows, segments, rows, pad_context, rows, True)
-    if not plan.scheduled_reqs:
+    if not scheduled.scheduled_reqs:
         return BatchShape(1, 1, 1, 1, most)
-    sizes = [one.num_new_tokens + one.draft.rows for one in plan.scheduled_reqs]
-    context = max([one.start + size for one, size in zip(plan.scheduled_reqs, sizes, strict=True)])
-    return BatchShape(plan.rows, len(sizes), max(sizes), context, most)
+    sizes = [request.num_new_tokens + request.draft.rows for request in scheduled.scheduled_reqs]
+    context = max([request.start + size for request, size in zip(scheduled.scheduled_reqs, sizes, strict=True)])
+    return BatchShape(scheduled.rows, len(sizes), max(sizes), context, most)
 
 
 class Rows(NamedTuple):
@@ -56,28 +56,32 @@ class Rows(NamedTuple):
 
 
 class InputBatch:
-    def __init__(self, plan: SchedulerOutput, shape: BatchShape, req_states: RequestStates) -> None:
-        self._plan = plan
+    def __init__(self, scheduled: SchedulerOutput, shape: BatchShape, req_states: RequestStates) -> None:
+        self._scheduled = scheduled
         self._shape = shape
         self._req_states = req_states
-        count = len(plan.scheduled_reqs)
-        padding = shape.rows - plan.rows
+        count = len(scheduled.scheduled_reqs)
+        padding = shape.rows - scheduled.rows
         segments = np.zeros((2, shape.segments), np.int64)
-        owners, known = segments
-        owners[:count] = [one.req_index for one in plan.scheduled_reqs]
+        owners, num_new_tokens = segments
+        owners[:count] = [request.req_index for request in scheduled.scheduled_reqs]
         owners[count:] = req_states.scratch
-        known[:count] = 1 if plan.only_decodes else [one.num_new_tokens for one in plan.scheduled_reqs]
-        if padding:
-            known[count : count + (padding if shape.widest == 1 else 1)] = 1 if shape.widest == 1 else padding
-        sizes = known.copy()
-        for index, draft in plan.drafted:
+        num_new_tokens[:count] = (
+            1 if scheduled.only_decodes else [request.num_new_tokens for request in scheduled.scheduled_reqs]
+        )
+        if padding and shape.widest == 1:
+            num_new_tokens[count : count + padding] = 1
+        elif padding:
+            num_new_tokens[count] = padding
+        sizes = num_new_tokens.copy()
+        for index, draft in scheduled.drafted:
             sizes[index] += draft.rows
         starts, runs, offsets = spread(sizes)
-        offsets[plan.rows :] = 0
+        offsets[scheduled.rows :] = 0
 
         nodes = np.array(_KNOWN).repeat(shape.rows).reshape(4, -1)
         self._grown: list[int] = []  # the rows that wait for the drafter's nodes
-        for index, draft in plan.drafted:
+        for index, draft in scheduled.drafted:
             end = starts[index + 1]
             host_drafts = draft.host_drafts
             if draft.grows:
@@ -90,15 +94,15 @@ class InputBatch:
                     [*map(int.bit_count, masks)],
                     masks,
                 )
-        rows = np.stack([owners[runs], offsets, np.minimum(offsets, known[runs] - 1)])
-        self._columns = PackedInputs(
+        rows = np.stack([owners[runs], offsets, np.minimum(offsets, num_new_tokens[runs] - 1)])
+        self._packed = PackedInputs(
             req_states.device, np.int64, nodes=nodes, rows=rows, segments=segments, starts=starts
         )
         self._owners = owners[:count]
-        self._tree_sizes = (sizes - known + 1)[:count]
-        self.inputs = self._columns.data
+        self._tree_sizes = (sizes - num_new_tokens + 1)[:count]
+        self.inputs = self._packed.data
         self.row_starts = starts[: count + 1]
-        self._views = self._columns.views(self.inputs)
+        self._views = self._packed.views(self.inputs)
 
     @property
     def has_adapters(self) -> bool:
@@ -111,7 +115,7 @@ class InputBatch:
 
     def lay_out(self, inputs: Tensor) -> tuple[Tensor, AttentionMetadata]:
         """Returns the `Rows` as one tensor. It takes only the shape from the host, so it can be captured."""
-        views = self._columns.views(inputs)
+        views = self._packed.views(inputs)
         tables = self._req_states
         shape = self._shape
         drafted, parents, depths, ancestors = views["nodes"]
@@ -123,7 +127,7 @@ class InputBatch:
             tokens, first + known_offsets + depths, tables.slots(req_indices, indices), req_indices, parents + 1
         )
         rows = torch.stack(columns).int()
-        owners, known = views["segments"].int()
+        owners, num_new_tokens = views["segments"].int()
         kv_starts = tables.lengths[owners]
         return rows, AttentionMetadata(
             positions=rows[1],
@@ -131,7 +135,7 @@ class InputBatch:
             ancestors=ancestors,
             row_starts=views["starts"].int(),
             kv_starts=kv_starts,
-            tree_starts=kv_starts + known,
+            tree_starts=kv_starts + num_new_tokens,
             req_indices=owners,
             block_tables=tables.blocks,
             max_segment_rows=shape.widest,
@@ -140,10 +144,12 @@ class InputBatch:
 
     def sampled_rows(self, rows: Tensor) -> SamplingMetadata | None:
         """`rows` is what `lay_out` gave."""
-        plan = self._plan
+        scheduled = self._scheduled
         special = self._req_states.settings
-        sampling = np.arange(len(plan.scheduled_reqs))
-        sampling = sampling if plan.only_decodes else sampling[[one.samples for one in plan.scheduled_reqs]]
+        sampling = np.arange(len(scheduled.scheduled_reqs))
+        sampling = (
+            sampling if scheduled.only_decodes else sampling[[request.samples for request in scheduled.scheduled_reqs]]
+        )
         if not len(sampling):
             return None
         sizes = self._tree_sizes[sampling]
@@ -153,28 +159,32 @@ class InputBatch:
             self._req_states.device, np.int32, rows=firsts[trees] + places, roots=starts[trees], starts=starts
         )
         views = columns.views(columns.data)
-        own = Rows(*rows.index_select(1, views["rows"]))
-        segments = [plan.scheduled_reqs[index] for index in sampling.tolist()] if special else []
+        sampled = Rows(*rows.index_select(1, views["rows"]))
+        segments = [scheduled.scheduled_reqs[index] for index in sampling.tolist()] if special else []
         return SamplingMetadata(
             rows=views["rows"],
-            req_indices=own.req_indices,
-            positions=own.positions + 1,
+            req_indices=sampled.req_indices,
+            positions=sampled.positions + 1,
             roots=views["roots"],
-            trees=Trees(views["starts"], own.tokens, own.parents, own.slots),
+            trees=Trees(views["starts"], sampled.tokens, sampled.parents, sampled.slots),
             table=self._req_states.sampling,
             ancestors=self._views["nodes"][3],
             known_tokens=self._req_states.tokens,
             tree_starts=starts,
-            most_lengths=np.array([one.start + one.num_new_tokens for one in segments]),
-            settings={tree: special[one.req_index] for tree, one in enumerate(segments) if one.req_index in special},
-            guided={
-                int(sampling.searchsorted(index)): (grammar_matcher, plan.scheduled_reqs[index].draft.host_drafts)
-                for index, grammar_matcher in plan.grammar_matchers.items()
+            most_lengths=np.array([request.start + request.num_new_tokens for request in segments]),
+            settings={
+                tree: special[request.req_index]
+                for tree, request in enumerate(segments)
+                if request.req_index in special
+            },
+            grammars={
+                int(sampling.searchsorted(index)): (grammar_matcher, scheduled.scheduled_reqs[index].draft.host_drafts)
+                for index, grammar_matcher in scheduled.grammar_matchers.items()
                 if grammar_matcher
             },
         )
 
     def advance(self) -> None:
         """The known tokens have KV now."""
-        owners, known = self._views["segments"][:, : len(self._owners)]
-        self._req_states.lengths.index_add_(0, owners, known.int())
+        owners, num_new_tokens = self._views["segments"][:, : len(self._owners)]
+        self._req_states.lengths.index_add_(0, owners, num_new_tokens.int())

@@ -1,4 +1,4 @@
-"""The device's tables, in which a sequence keeps one row, its seat, while it runs.
+"""The device's tables, in which a sequence keeps one row, its `req_index`, while it runs.
 
 The device has the tokens and the lengths before the host does. That lets the host plan a step while the last one runs.
 """
@@ -15,7 +15,7 @@ from .packed_inputs import upload
 
 
 class RequestStates:
-    """Padding goes to the `scratch` seat. It always has length 0, and all its blocks are one that no sequence has."""
+    """Padding goes to the `scratch` row. It always has length 0, and all its blocks are one that no sequence has."""
 
     def __init__(self, device: torch.device, count: int, max_length: int, block_size: int, scratch_block: int) -> None:
         self.device = device
@@ -33,10 +33,10 @@ class RequestStates:
         self.sampling = SamplingTable(*map(column, (torch.float32, torch.int32, *[torch.float32] * 2, torch.int64)))
         self.adapters = column(torch.int32) - 1
         self.rope_shifts = column(torch.int32)
-        self.adapted: set[int] = set()  # the seats that have an adapter
+        self.adapted: set[int] = set()  # the rows that have an adapter
         self._need_hidden_states: dict[int, bool] = {}
         self.blocks[self.scratch] = scratch_block
-        self.settings: dict[int, Sampling] = {}  # of the seats that want more than that table holds
+        self.settings: dict[int, Sampling] = {}  # of the rows that want more than that table holds
 
     @property
     def bytes_per_request(self) -> int:
@@ -49,11 +49,11 @@ class RequestStates:
             needs = needs | {new_req.req_index: new_req.need_hidden_states for new_req in scheduled.new_reqs}
         return any(needs[request.req_index] for request in scheduled.scheduled_reqs)
 
-    def update(self, plan: SchedulerOutput) -> None:
-        for new_req in plan.new_reqs:
+    def update(self, scheduled: SchedulerOutput) -> None:
+        for new_req in scheduled.new_reqs:
             self._admit(new_req)
-        if plan.new_blocks:
-            req_indices, places, blocks = upload(np.array(plan.new_blocks, np.int32), self.device).unbind(1)
+        if scheduled.new_blocks:
+            req_indices, places, blocks = upload(np.array(scheduled.new_blocks, np.int32), self.device).unbind(1)
             self.blocks[req_indices, places] = blocks
 
     def slots(self, req_indices: Tensor, indices: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The rows of a batch that need logits: the last known token and the drafts of each segment that samples."""
+"""The rows of a batch that need logits: the last known token and the drafts of each request that samples."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,12 +22,12 @@ class SamplingMetadata:
     trees: Trees
     table: SamplingTable
     ancestors: Tensor  # of all the batch's rows
-    known_tokens: Tensor  # of every seat
+    known_tokens: Tensor  # of every request
     # On the host, by tree.
     tree_starts: np.ndarray
     most_lengths: np.ndarray  # the known tokens, at most
     settings: dict[int, Sampling]  # of those that want more than the table holds
-    guided: dict[int, tuple[TokenFilter, DraftTree]]
+    grammars: dict[int, tuple[TokenFilter, DraftTree]]
 
     def of_trees(self, trees: Iterable[int]) -> Tensor:
         """Their rows, counted among the sampled ones."""

@@ -1,4 +1,4 @@
-"""A tree of guesses at a sequence's next tokens."""
+"""A tree of drafts at a sequence's next tokens."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -23,11 +23,13 @@ class DraftSource(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class DraftTree:
-    """Nodes come in order of falling survival, and after their parents, so every prefix is a tree too."""
+    """Nodes come in order of falling path probability, and after their parents, so every prefix is a tree too."""
 
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)  # ROOT is the last known token
-    path_probs: list[float] = field(default_factory=list)  # the chance that the node and its ancestors are accepted
+    path_probs: list[float] = field(
+        default_factory=list
+    )  # the probability that the node and its ancestors are accepted
     sources: list[DraftSource] = field(default_factory=list)
 
     def __len__(self) -> int:
@@ -46,7 +48,7 @@ class DraftTree:
         return DraftTree(self.tokens[:count], self.parents[:count], self.path_probs[:count], self.sources[:count])
 
     def probs(self) -> list[float]:
-        """Each node's chance of being accepted if its parent is."""
+        """Each node's probability of being accepted if its parent is."""
         before = [1.0 if parent == ROOT else self.path_probs[parent] for parent in self.parents]
         return [min(1.0, path_prob / parents) for path_prob, parents in zip(self.path_probs, before, strict=True)]
 

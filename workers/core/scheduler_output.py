@@ -31,7 +31,7 @@ class LoRASlot(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class NewRequestData:
-    """A sequence takes a seat: its fixed row in the device's tables. From then on the device keeps its tokens."""
+    """A sequence gets a `req_index`: its row in the device's tables. From then on the device keeps its tokens."""
 
     req_index: int
     sampling: Sampling
@@ -79,7 +79,7 @@ class DrafterPlan(NamedTuple):
     nodes: int = 0  # rows of the target's pass, which the device fills with the best of all candidates
     width: int = 1  # nodes that it reads at each level. This and `choices` are the same throughout a step.
     choices: int = 1  # children of each
-    trust: float = 1.0  # scales its chances
+    trust: float = 1.0  # scales its probabilities
 
     @property
     def end(self) -> int:
@@ -87,7 +87,7 @@ class DrafterPlan(NamedTuple):
 
 
 class DraftPlan:
-    """A sequence's drafts: the host's guesses alone, or as candidates beside the drafter's."""
+    """A sequence's drafts: the host's drafts alone, or as candidates beside the drafter's."""
 
     __slots__ = ("depth", "grows", "host_drafts", "model", "rows", "slots")
 
@@ -160,11 +160,10 @@ class TokenFilter(Protocol):
 class SchedulerOutput:
     new_reqs: list[NewRequestData]
     scheduled_reqs: list[ScheduledRequest]
-    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # seat, place in its table, and block
+    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # req_index, table entry, and block
     prompt_score_specs: list[PromptScoreSpec] = field(default_factory=list)
-    grammar_matchers: dict[int, TokenFilter | None] = field(
-        default_factory=dict
-    )  # by segment. Only TP rank 0 has the guides.
+    # By the index in `scheduled_reqs`. Only TP rank 0 has the matchers themselves.
+    grammar_matchers: dict[int, TokenFilter | None] = field(default_factory=dict)
     transfers: KVTransfers = field(default_factory=lambda: KVTransfers([], [], []))
     image_slices: list[ImageSlice] = field(default_factory=list)
 
@@ -224,7 +223,7 @@ class SampledTokens:
     nodes: Sequence[int] = ()
     logprobs: Sequence[TokenLogprobs] = ()
     failed: bool = False  # that last row had no distribution, so it gave no token
-    picks: list[int] | None = None  # of a grown tree: each node's place among the candidates, guesses first
+    picks: list[int] | None = None  # of a grown tree: each node's place among the candidates, drafts first
     feedback: Sequence[DraftFeedback] = ()  # by depth
     candidates: Sequence[BeamCandidate] = ()
 

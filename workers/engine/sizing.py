@@ -7,7 +7,7 @@ from ..core.config import EngineConfig
 from ..core.errors import StartupError
 from ..core.scheduler_output import BatchLimits
 
-_DRAFT_ROWS = 192  # rows with logits that a step may have beyond one for each seat
+_DRAFT_ROWS = 192  # rows with logits that a step may have beyond one for each request
 _CPU_KV_BYTES = 2 << 30  # a CPU shares its memory with the user's other work, so the pool is no larger than needed
 
 

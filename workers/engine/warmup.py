@@ -162,7 +162,7 @@ class Warmup:
         return self._plan(context, [ScheduledRequest(0, context, 1, True, DraftPlan(model=work))] * trees)
 
     def _plan(self, context: int, segments: list[ScheduledRequest], sampling: Sampling = _GREEDY) -> SchedulerOutput:
-        """All its segments share a seat, so they all start behind `context` tokens."""
+        """All its requests share a `req_index`, so they all start behind `context` tokens."""
         blocks = list(range(min(self._blocks, self._runner.req_states.blocks.shape[1])))
         return SchedulerOutput([NewRequestData(0, sampling, [], context, blocks, need_hidden_states=True)], segments)
 

@@ -12,16 +12,18 @@ from ..batch.sampling_metadata import SamplingMetadata
 
 
 def apply_masks(scores: Tensor, rows: SamplingMetadata) -> None:
-    if not rows.guided:
+    if not rows.grammars:
         return
     size = scores.shape[1]
-    row = 0
-    masks = np.empty((sum(1 + len(tree) for _, tree in rows.guided.values()), -(-size // 32)), np.int32)
-    for grammar_matcher, tree in rows.guided.values():
-        grammar_matcher.masks(tree.tokens, tree.parents, masks[row : (row := row + 1 + len(tree))])
+    start = 0
+    masks = np.empty((sum(1 + len(tree) for _, tree in rows.grammars.values()), -(-size // 32)), np.int32)
+    for grammar_matcher, tree in rows.grammars.values():
+        end = start + 1 + len(tree)  # the root, then each node
+        grammar_matcher.masks(tree.tokens, tree.parents, out=masks[start:end])
+        start = end
     octets = upload(masks.view(np.uint8), scores.device).int()
     addends = functional.embedding(octets, _addends(scores.device)).flatten(1)
-    scores.index_add_(0, rows.of_trees(rows.guided), addends[:, :size])
+    scores.index_add_(0, rows.of_trees(rows.grammars), addends[:, :size])
 
 
 @cache

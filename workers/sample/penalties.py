@@ -1,4 +1,4 @@
-"""Biases and penalties. A node's history is its seat's tokens and then its ancestors, so nothing is kept up to date.
+"""Biases and penalties. A node's history is its request's tokens and then its ancestors, so nothing is updated.
 
 Only the scores of tokens in the history are touched. Where several entries add to one score they add the same value,
 so the order in which a GPU takes them does not show.

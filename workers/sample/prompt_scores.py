@@ -29,36 +29,36 @@ class PromptScorer:
         self._rows_at_once = rows_at_once
 
     def score(
-        self, plan: SchedulerOutput, row_starts: np.ndarray, rows: Rows, states: Tensor, report: AsyncOutput
+        self, scheduled: SchedulerOutput, row_starts: np.ndarray, rows: Rows, states: Tensor, output: AsyncOutput
     ) -> None:
-        for reading in plan.prompt_score_specs:
-            start = int(row_starts[reading.segment])
-            first = start + reading.first
-            last = start + plan.scheduled_reqs[reading.segment].num_new_tokens - 1
-            if reading.state_sum and reading.rows:
-                units = (states[first : first + reading.rows].float() / STATE_UNIT).round().long().sum(0)
-                report.add(units.view(torch.int32), partial(_read_sum, reading))
-            for at in range(first, first + reading.rows, self._rows_at_once) if reading.top is not None else ():
-                own = slice(at, min(at + self._rows_at_once, first + reading.rows))
-                following = self._req_states.tokens[rows.req_indices[own], rows.positions[own] + 1]
-                table = logprob_table(self._ops, self._logits_of(states[own]), following)
-                report.add(table, partial(_read_logprobs, reading))
-            if reading.hidden_state:
-                report.add(bits(states[last]), partial(_read_vector, reading, "hidden_state"))
-            if reading.logits is not None:
+        for spec in scheduled.prompt_score_specs:
+            start = int(row_starts[spec.segment])
+            first = start + spec.first
+            last = start + scheduled.scheduled_reqs[spec.segment].num_new_tokens - 1
+            if spec.state_sum and spec.rows:
+                units = (states[first : first + spec.rows].float() / STATE_UNIT).round().long().sum(0)
+                output.add(units.view(torch.int32), partial(_read_sum, spec))
+            for at in range(first, first + spec.rows, self._rows_at_once) if spec.top is not None else ():
+                part = slice(at, min(at + self._rows_at_once, first + spec.rows))
+                following = self._req_states.tokens[rows.req_indices[part], rows.positions[part] + 1]
+                table = logprob_table(self._ops, self._logits_of(states[part]), following)
+                output.add(table, partial(_read_logprobs, spec))
+            if spec.hidden_state:
+                output.add(bits(states[last]), partial(_read_vector, spec, "hidden_state"))
+            if spec.logits is not None:
                 [logits] = self._logits_of(states[last : last + 1])
-                listed = logits[upload(np.array(reading.logits), states.device)] if reading.logits else logits
-                report.add(bits(listed), partial(_read_vector, reading, "logits"))
+                listed = logits[upload(np.array(spec.logits), states.device)] if spec.logits else logits
+                output.add(bits(listed), partial(_read_vector, spec, "logits"))
 
 
-def _read_logprobs(reading: PromptScoreSpec, table: np.ndarray, result: ModelRunnerOutput) -> None:
-    scores = result.scores.setdefault(reading.segment, PromptScores())
-    scores.logprobs += [read_logprobs(row, reading.top or 0) for row in table]
+def _read_logprobs(spec: PromptScoreSpec, table: np.ndarray, result: ModelRunnerOutput) -> None:
+    scores = result.scores.setdefault(spec.segment, PromptScores())
+    scores.logprobs += [read_logprobs(row, spec.top or 0) for row in table]
 
 
-def _read_sum(reading: PromptScoreSpec, words: np.ndarray, result: ModelRunnerOutput) -> None:
-    result.scores.setdefault(reading.segment, PromptScores()).state_sum = words.copy().view(np.int64).tolist()
+def _read_sum(spec: PromptScoreSpec, words: np.ndarray, result: ModelRunnerOutput) -> None:
+    result.scores.setdefault(spec.segment, PromptScores()).state_sum = words.copy().view(np.int64).tolist()
 
 
-def _read_vector(reading: PromptScoreSpec, name: str, words: np.ndarray, result: ModelRunnerOutput) -> None:
-    setattr(result.scores.setdefault(reading.segment, PromptScores()), name, floats(words))
+def _read_vector(spec: PromptScoreSpec, name: str, words: np.ndarray, result: ModelRunnerOutput) -> None:
+    setattr(result.scores.setdefault(spec.segment, PromptScores()), name, floats(words))

@@ -32,7 +32,7 @@ class Sampler:
         self._tp = tp
 
     def sample(
-        self, logits: Tensor, rows: SamplingMetadata, drafted: DraftLogits | None, report: AsyncOutput
+        self, logits: Tensor, rows: SamplingMetadata, drafted: DraftLogits | None, output: AsyncOutput
     ) -> Tensor:
         """Returns each row's token, and then the paths as `Ops.accept` gives them."""
         ops = self._ops
@@ -40,19 +40,21 @@ class Sampler:
         tokens = ops.sample(scores, rows.table, rows.req_indices, rows.positions)
         # The first rank's word holds, whatever another computed. Only it has the penalties and the masks.
         outcome = self._tp.broadcast(torch.stack(self._rule.accept(ops, scores, rows, tokens, drafted)))
-        report.add(outcome, partial(_read_paths, rows))
-        if tops := {tree: one.logprobs for tree, one in rows.settings.items() if one.logprobs is not None}:
+        output.add(outcome, partial(_read_paths, rows))
+        if tops := {
+            tree: settings.logprobs for tree, settings in rows.settings.items() if settings.logprobs is not None
+        }:
             wanted = rows.of_trees(tops)
-            report.add(logprob_table(ops, logits[wanted], outcome[0][wanted]), partial(_read_logprobs, rows, tops))
-        for count in {one.candidates for one in rows.settings.values()} - {0}:
-            trees = [tree for tree, one in rows.settings.items() if one.candidates == count]
+            output.add(logprob_table(ops, logits[wanted], outcome[0][wanted]), partial(_read_logprobs, rows, tops))
+        for count in {settings.candidates for settings in rows.settings.values()} - {0}:
+            trees = [tree for tree, settings in rows.settings.items() if settings.candidates == count]
             wanted = rows.of_trees(trees)
-            report.add(self._candidates(logits[wanted], scores[wanted], count), partial(_read_candidates, trees))
+            output.add(self._candidates(logits[wanted], scores[wanted], count), partial(_read_candidates, trees))
         return outcome
 
     def _scores(self, logits: Tensor, rows: SamplingMetadata) -> Tensor:
-        beams = [tree for tree, one in rows.settings.items() if one.candidates]
-        if not (beams or rows.guided or any(one.penalties for one in rows.settings.values())):
+        beams = [tree for tree, settings in rows.settings.items() if settings.candidates]
+        if not (beams or rows.grammars or any(settings.penalties for settings in rows.settings.values())):
             return logits
         scores = logits.to(torch.float32, copy=True)
         if beams:  # their penalties apply to logprobs, as in transformers
@@ -72,14 +74,14 @@ def _read_paths(rows: SamplingMetadata, outcome: np.ndarray, result: ModelRunner
     tokens, paths = outcome.tolist()
     for start, end in pairwise(rows.tree_starts.tolist()):
         if end - start == 1:
-            one = SampledTokens([tokens[start]])
+            sampled = SampledTokens([tokens[start]])
         else:
             path = [row for row in paths[start:end] if row >= 0]
-            one = SampledTokens([tokens[start + row] for row in path], [row - 1 for row in path[1:]])
-        if one.tokens[-1] == NO_TOKEN:
-            one.tokens = one.tokens[:-1]
-            one.failed = True
-        result.accepted.append(one)
+            sampled = SampledTokens([tokens[start + row] for row in path], [row - 1 for row in path[1:]])
+        if sampled.tokens[-1] == NO_TOKEN:
+            sampled.tokens.pop()
+            sampled.failed = True
+        result.accepted.append(sampled)
 
 
 def _read_logprobs(rows: SamplingMetadata, tops: dict[int, int], table: np.ndarray, result: ModelRunnerOutput) -> None:
@@ -93,4 +95,4 @@ def _read_logprobs(rows: SamplingMetadata, tops: dict[int, int], table: np.ndarr
 def _read_candidates(trees: list[int], table: np.ndarray, result: ModelRunnerOutput) -> None:
     for tree, (tokens, scores, logprobs) in zip(trees, table, strict=True):
         found = map(BeamCandidate, tokens.tolist(), floats(scores), floats(logprobs))
-        result.accepted[tree].candidates = [one for one in found if math.isfinite(one.score)]
+        result.accepted[tree].candidates = [candidate for candidate in found if math.isfinite(candidate.score)]

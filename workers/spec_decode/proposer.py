@@ -1,4 +1,4 @@
-"""The interface of a source of drafts. Nothing that a proposer does can change a reply: only its speed."""
+"""The interface of a source of drafts on the host. It cannot change an output: only its speed."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -9,9 +9,9 @@ from ..core.request import Request
 
 class HostProposer(Protocol):
     def propose(self, request: Request, tokens: list[int], min_probs: Sequence[float], max_depth: int) -> DraftTree:
-        """Guess at what follows `tokens`, the prompt and the reply so far, which only ever grow.
+        """Draft what follows `tokens`, the prompt and the output so far, which only ever grow.
 
-        The tree has at most `len(floors)` nodes, and node n is of no use unless its survival reaches `floors[n]`.
+        The tree has at most `len(min_probs)` nodes. Node n is of no use unless its `path_prob` reaches `min_probs[n]`.
         """
 
     def observe(self, request: Request, tokens: list[int]) -> None:

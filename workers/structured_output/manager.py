@@ -1,4 +1,4 @@
-"""Makes each request's guide, away from the thread that steps the engine."""
+"""Makes each request's matcher, away from the thread that steps the engine."""
 
 import contextlib
 from collections.abc import Iterable
@@ -25,8 +25,8 @@ class StructuredOutputManager:
     def __init__(self, folder: Path, token_bytes: list[bytes], eos_token_ids: Iterable[int]) -> None:
         grammar_vocab = self._grammar_vocab = GrammarVocabulary(folder, token_bytes, eos_token_ids)
         stand_ins = StandIns(grammar_vocab)
-        self._guesser = GrammarPredictor(grammar_vocab)
-        self._threads = ThreadPoolExecutor(_THREADS, "outrider-guides")
+        self._predictor = GrammarPredictor(grammar_vocab)
+        self._threads = ThreadPoolExecutor(_THREADS, "outrider-grammars")
         self._markers = lru_cache(8)(partial(ReasoningMarkers, grammar_vocab))
         # By namespace, or the time to the first token would tell one tenant which schemas another uses.
         self._compiled = lru_cache(_CACHED_GRAMMARS)(
@@ -46,9 +46,9 @@ class StructuredOutputManager:
 
     def _build(self, request: Request) -> GrammarMatcher:
         try:
-            guide = GrammarMatcher(self._first_position(request), self._guesser)
-            guide.resume(request.reply)
-            return guide
+            matcher = GrammarMatcher(self._first_position(request), self._predictor)
+            matcher.resume(request.reply)
+            return matcher
         except GrammarError:
             raise
         except Exception as error:

@@ -29,9 +29,9 @@ class _Candidate(NamedTuple):
 class GrammarMatcher:
     """Positions are kept until the reply passes them, so steering, masking and committing work each out only once."""
 
-    def __init__(self, root: MatcherState, guesser: GrammarPredictor) -> None:
+    def __init__(self, root: MatcherState, predictor: GrammarPredictor) -> None:
         self._root = root
-        self._guesser = guesser
+        self._predictor = predictor
         # False once a branch has failed: recovering compiles the grammar again, which must not recur in every step.
         self.takes_drafts = True
 
@@ -39,8 +39,8 @@ class GrammarMatcher:
         """Call it before the token joins the reply: after `GrammarError` it must not, since it had no valid mask."""
         if (child := self._root.after(token)) is None:
             raise GrammarError(self._root.failure or f"token {token} breaks the grammar or the thinking budget")
-        if self._root.host_drafts:
-            self._guesser.learn(self._root.host_drafts, token)
+        if self._root.likely_drafts:
+            self._predictor.learn(self._root.likely_drafts, token)
         self._root = child
 
     def resume(self, reply: Sequence[int]) -> None:
@@ -57,8 +57,8 @@ class GrammarMatcher:
                 done += 1
 
     def fork(self) -> "GrammarMatcher":
-        """Another guide at the same point, which goes its own way."""
-        return GrammarMatcher(self._root, self._guesser)
+        """Another matcher at the same point, which goes its own way."""
+        return GrammarMatcher(self._root, self._predictor)
 
     def idle_for(self, tokens: int) -> bool:
         """Whether no mask applies now, nor after any `tokens` more."""
@@ -94,7 +94,7 @@ class GrammarMatcher:
         return positions
 
     def steer(self, tree: DraftTree, max_nodes: int, max_depth: int, min_prob: float = 0.05) -> DraftTree:
-        """Drops forbidden branches, and grafts forced and likely tokens whose survival reaches `floor`."""
+        """Drops forbidden branches, and grafts forced and likely tokens whose `path_prob` reaches `min_prob`."""
         if self.idle_for(max_depth):
             return tree.best(max_nodes)
         if not self.takes_drafts:
@@ -128,7 +128,7 @@ class GrammarMatcher:
         return steered
 
     def _options(self, position: MatcherState, offered: dict[int, tuple[float, int]]) -> dict[int, tuple[float, int]]:
-        """The tokens worth drafting after a position, each with its chance and its node in the given tree."""
+        """The tokens worth drafting after a position, each with its probability and its node in the given tree."""
         if (only := _only_token(position)) is not None:
             return {only: (1.0, offered.get(only, (0.0, _GRAFTED))[1])}
         if position.failure:
@@ -136,11 +136,11 @@ class GrammarMatcher:
             return {}
         options = {token: offer for token, offer in offered.items() if position.permits(token)}
         if position.state and position.mask is not None and position.section.phase is not Phase.REASONING:
-            if position.host_drafts is None:
-                position.host_drafts = self._guesser.host_drafts(position.state, position.layout, position.mask)
-            for guess in position.host_drafts:
-                prob, index = options.get(guess.token, (0.0, _GRAFTED))
-                options[guess.token] = 1 - (1 - prob) * (1 - self._guesser.prob(guess)), index
+            if position.likely_drafts is None:
+                position.likely_drafts = self._predictor.likely_drafts(position.state, position.layout, position.mask)
+            for draft in position.likely_drafts:
+                prob, index = options.get(draft.token, (0.0, _GRAFTED))
+                options[draft.token] = 1 - (1 - prob) * (1 - self._predictor.prob(draft)), index
             total = max(1.0, sum(prob for prob, _ in options.values()))
             options = {token: (prob / total, index) for token, (prob, index) in options.items()}
         return options

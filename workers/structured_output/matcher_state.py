@@ -1,4 +1,4 @@
-"""A point in a guided reply, committed or drafted. What may follow depends on nothing but the tokens that led there."""
+"""A point in an output, committed or drafted. What may follow depends on nothing but the tokens that led there."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class MatcherState:
     layout: JsonStyle = JsonStyle()
     spent: int = 0  # tokens of reasoning
     failure: str = ""  # set with `mask`
-    host_drafts: list[GrammarDraft] | None = None
+    likely_drafts: list[GrammarDraft] | None = None
     _computed: tuple[Mask | None] | None = None
     _children: dict[int, "MatcherState"] = field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""The tokens that a grammar makes likely without forcing them, and how often each kind of guess has come true."""
+"""The tokens that a grammar makes likely without forcing them, and how often each kind of draft has come true."""
 
 from collections.abc import Hashable
 from functools import lru_cache
@@ -29,7 +29,7 @@ class GrammarPredictor:
         self._opening_tokens = lru_cache(4096)(self._spell_opening)
         self._records: dict[Hashable, tuple[float, float]] = {}  # the rate of hits, and the tries behind it
 
-    def host_drafts(self, state: GrammarState, layout: JsonStyle, mask: Mask) -> list[GrammarDraft]:
+    def likely_drafts(self, state: GrammarState, layout: JsonStyle, mask: Mask) -> list[GrammarDraft]:
         forced = state.forced_bytes()[:_MOST_FORCED_BYTES]
         ahead = layout.read(forced)
         tokens = []
@@ -39,7 +39,7 @@ class GrammarPredictor:
                 tokens.append(opening[0])
         if not tokens:
             return self._words(mask)
-        # In a string or a number, all that can be guessed is that it ends here, which depends on its length.
+        # In a string or a number, all that can be drafted is that it ends here, which depends on its length.
         length = ahead.length.bit_length() if ahead.place in ("key", "string", "scalar") and not forced else 0
         first = 0.3 if length else 0.9 if len(tokens) == 1 or forced else 0.65
         situation = (ahead.place, bool(forced), bool(ahead.gap), ahead.indent is None, min(length, 7), len(tokens) > 1)
@@ -48,14 +48,14 @@ class GrammarPredictor:
             GrammarDraft(token, (situation, rank), priors[rank]) for rank, token in enumerate(tokens[:_MOST_GUESSES])
         ]
 
-    def prob(self, guess: GrammarDraft) -> float:
-        return self._records.get(guess.kind, (guess.prior,))[0]
+    def prob(self, draft: GrammarDraft) -> float:
+        return self._records.get(draft.kind, (draft.prior,))[0]
 
-    def learn(self, host_drafts: list[GrammarDraft], token: int) -> None:
-        for guess in host_drafts:
-            rate, tries = self._records.get(guess.kind, (guess.prior, _PRIOR_TRIES))
+    def learn(self, likely_drafts: list[GrammarDraft], token: int) -> None:
+        for draft in likely_drafts:
+            rate, tries = self._records.get(draft.kind, (draft.prior, _PRIOR_TRIES))
             tries = min(tries + 1, _MEMORY)
-            self._records[guess.kind] = rate + ((guess.token == token) - rate) / tries, tries
+            self._records[draft.kind] = rate + ((draft.token == token) - rate) / tries, tries
 
     def _words(self, mask: Mask) -> list[GrammarDraft]:
         """Of tokens that begin one another, models take the longest."""

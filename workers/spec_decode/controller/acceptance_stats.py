@@ -40,27 +40,27 @@ class AcceptanceRecord:
 
     @property
     def trust(self) -> float:
-        """What its own chances must be multiplied by."""
+        """What its own probabilities must be multiplied by."""
         return max(self._trust.value, 0.01)
 
     def learn(self, feedback: list[DraftFeedback]) -> None:
-        for depth, verdict in enumerate(feedback):
-            self._hits[depth > 0].add(verdict.rank == 0, 1)
-            self._trust.add(verdict.rank == 0, verdict.prob)
+        for depth, level_feedback in enumerate(feedback):
+            self._hits[depth > 0].add(level_feedback.rank == 0, 1)
+            self._trust.add(level_feedback.rank == 0, level_feedback.prob)
         if self._others:
             self._others.learn(feedback)
 
     def forecast(
         self, host_drafts: DraftTree, depth: int, branches: bool, min_prob: float, hopeful: bool
     ) -> list[float]:
-        """The survivals to expect, best first, if the drafter grows `depth` levels beside these guesses."""
+        """The path probabilities to expect, best first, if the drafter grows `depth` levels beside these drafts."""
         first, deeper = (max(rate.value, _HOPE) if hopeful else rate.value for rate in self._hits)
-        guessed = _best_by_depth(host_drafts)
+        host_probs = _best_by_depth(host_drafts)
         path_probs = []
         trunk = 1.0
         for level in range(depth):
-            guess = guessed[level + 1] / guessed[level] if level + 1 < len(guessed) else 0.0
-            prob = max(deeper if level else first, guess)
+            host_prob = host_probs[level + 1] / host_probs[level] if level + 1 < len(host_probs) else 0.0
+            prob = max(deeper if level else first, host_prob)
             for share in _RUNNERS_UP if branches else ():
                 side = trunk * (1 - prob) * share * min(1.0, prob / _HOPE)
                 path_probs += [
@@ -68,7 +68,7 @@ class AcceptanceRecord:
                 ]
             trunk *= prob
             path_probs.append(trunk)
-        return sorted(path_probs + guessed[depth + 1 :], reverse=True)
+        return sorted(path_probs + host_probs[depth + 1 :], reverse=True)
 
 
 def _best_by_depth(tree: DraftTree) -> list[float]:

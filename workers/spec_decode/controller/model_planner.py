@@ -44,7 +44,7 @@ class Step:
     outlooks: list[Outlook]
     prices: StepPrices
     min_probs: list[float]
-    guessed: PricedDrafts  # with the guesses alone
+    host_outcome: PricedDrafts  # with the drafts alone
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class DrafterChoice:
     joined: list[int] = field(default_factory=list)  # the chunks that the drafter runs for
     rows: Counter[int] = field(default_factory=Counter)  # of drafts, for every chunk
     outcome: PricedDrafts = PricedDrafts(0.0, 1.0)
-    saving: float = -1.0  # in plain steps, over the guesses alone
+    saving: float = -1.0  # in plain steps, over the drafts alone
 
     @property
     def pays(self) -> bool:
@@ -94,7 +94,7 @@ class ModelPlanner:
             choice = self._probe(step, able)
         for index in able:
             sequence = step.outlooks[index].sequence
-            spent = choice.outcome.time if choice else step.guessed.time
+            spent = choice.outcome.time if choice else step.host_outcome.time
             self._records.of(sequence.request).note_step(self._steps, sequence.length, spent)
         return choice
 
@@ -179,7 +179,7 @@ class ModelPlanner:
         start = time.perf_counter()
         probe = max((self._weigh(step, able, depth, hopeful=True) for depth in (1, 2)), key=lambda one: one.saving)
         self._probe_at = self._steps + max(_PROBE_EVERY, _rest_after(start, step))
-        seconds = (probe.outcome.time - step.guessed.time) * step.prices.plain_seconds
+        seconds = (probe.outcome.time - step.host_outcome.time) * step.prices.plain_seconds
         seconds += sum(self._backlog_seconds(step.outlooks[index].sequence, probe.depth) for index in probe.joined)
         if not probe.pays or seconds > self._probe_seconds:
             return None
@@ -218,7 +218,7 @@ class ModelPlanner:
         length = fmean(len(one.tokens) for one in sequences)
         drafting = self._costs.seconds(passes, length) / step.prices.plain_seconds
         outcome = PricedDrafts(outcomes[count].tokens, outcomes[count].time + drafting)
-        return DrafterChoice(depth, width, joined, rows, outcome, outcome.gain(pace) - step.guessed.gain(pace))
+        return DrafterChoice(depth, width, joined, rows, outcome, outcome.gain(pace) - step.host_outcome.gain(pace))
 
     def _backlog_seconds(self, sequence: Sequence, depth: int) -> float:
         """The tokens of the last step are part of any first pass."""

@@ -9,7 +9,7 @@ from ...scheduler.scheduler import ScheduledSequence
 from .costs import StepCosts
 
 Node = tuple[float, int]
-"""A survival, and the index of the chunk that the node is for."""
+"""A path probability, and the index of the chunk that the node is for."""
 
 
 class PricedDrafts(NamedTuple):
@@ -41,7 +41,7 @@ class StepPrices:
         self.plain_seconds = costs.seconds(len(sampling), sum(sampling))
 
     def min_probs(self, count: int) -> list[float]:
-        """The least survival at which the batch's n-th draft could pay, even with the help of cheap rows after it."""
+        """The least `path_prob` at which the batch's n-th draft could pay, even with cheap rows after it."""
         keys = min(self._keys)
         token_seconds = self.plain_seconds / self._plain_tokens
         added = [self._added_seconds(nodes, nodes * keys) for nodes in range(count + 1)]

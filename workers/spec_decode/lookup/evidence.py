@@ -1,9 +1,9 @@
-"""Turns suffix matches into calibrated chances for the next token.
+"""Turns suffix matches into calibrated probabilities for the next token.
 
 The matches are asked in turn, the longest first. Each takes a share of the probability that is left, its trust,
 and spreads it over its successors by their counts. Trust is learnt for each kind of match from the tokens that
 really came, by online expectation-maximisation. That needs no verified draft, so it goes on under any load.
-Such a mixture ranks tokens well but is too timid about the best, so each band of chances is then corrected by
+Such a mixture ranks tokens well but is too timid about the best, so each band of probabilities is then corrected by
 how often its tokens came.
 """
 
@@ -27,15 +27,15 @@ class Calibration:
         self._corrections = [RunningMean(1.0) for _ in range(_BANDS + 1)]
 
     def probs(self, evidence: list[Evidence], luck: RunningMean) -> dict[int, float]:
-        """`luck` is the request's own: its guesses that came, over those expected. It scales the odds."""
+        """`luck` is the request's own: its drafts that came, over those expected. It scales the odds."""
         probs = {token: self._corrected(prob) for token, prob in self._mixture(evidence).items()}
         return {token: one * luck.value / (1 - one + one * luck.value) for token, one in probs.items()}
 
     def learn(self, evidence: list[Evidence], token: int, luck: RunningMean) -> None:
         mixture = self._mixture(evidence)
         luck.add(token in mixture, sum(map(self._corrected, mixture.values())))
-        for guess, prob in mixture.items():
-            self._corrections[int(prob * _BANDS)].add(guess == token, prob)
+        for candidate, prob in mixture.items():
+            self._corrections[int(prob * _BANDS)].add(candidate == token, prob)
         self._learn_trust(evidence, token)
 
     def _corrected(self, prob: float) -> float:
@@ -65,7 +65,7 @@ class Calibration:
             explained.append((trust, left * trust.value * frequency))
             left *= 1 - trust.value
         total = sum(part for _, part in explained) + left * _UNSEEN
-        asked = 1.0  # the chance, given the token, that no earlier match produced it
+        asked = 1.0  # the probability, given the token, that no earlier match produced it
         for trust, part in explained:
             trust.add(part / total, asked)
             trust.value = min(max(trust.value, 1 - _CERTAIN), _CERTAIN)

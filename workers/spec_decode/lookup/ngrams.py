@@ -38,7 +38,7 @@ class Successors:
 
 
 def context_keys(context: tuple[int, ...]) -> list[int]:
-    # Hashes stand for contexts to save memory. A collision costs a wrong guess at most.
+    # Hashes stand for contexts to save memory. A collision costs a wrong draft at most.
     return [hash(context[len(context) - order :]) for order in ORDERS if order <= len(context)]
 
 

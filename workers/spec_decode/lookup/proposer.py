@@ -76,13 +76,13 @@ class LookupProposer:
                         heapq.heappush(frontier, _FrontierNode(-path_prob * prob, node, token, place, evidence))
             if not frontier or -frontier[0].negated_path_prob < min_prob:
                 break
-            guess = heapq.heappop(frontier)
-            predicted = guess.token == text.prediction.expected(guess.place.cursor)
-            source = DraftSource.PREDICTION if predicted else _source_of(guess.token, guess.evidence)
-            path_prob = -guess.negated_path_prob
-            context = (*guess.place.context[1 - CONTEXT :], guess.token)
-            node = tree.add(guess.token, guess.parent, path_prob, source)
-            place = _Place(guess.place.depth + 1, context, text.prediction.advance(guess.place.cursor, context))
+            best = heapq.heappop(frontier)
+            predicted = best.token == text.prediction.expected(best.place.cursor)
+            source = DraftSource.PREDICTION if predicted else _source_of(best.token, best.evidence)
+            path_prob = -best.negated_path_prob
+            context = (*best.place.context[1 - CONTEXT :], best.token)
+            node = tree.add(best.token, best.parent, path_prob, source)
+            place = _Place(best.place.depth + 1, context, text.prediction.advance(best.place.cursor, context))
         return tree
 
     def observe(self, request: Request, tokens: list[int]) -> None:

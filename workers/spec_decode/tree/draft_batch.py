@@ -1,6 +1,6 @@
 """Lays out the drafter's passes for a step. As in the target's batch, the device works out where the rows stand.
 
-Every level has rows for every tree. A tree that is already as deep as it may get reads in the scratch seat.
+Every level has rows for every tree. A tree that is already as deep as it may get reads in the scratch row.
 """
 
 from dataclasses import dataclass
@@ -29,13 +29,13 @@ class TreeForm(NamedTuple):
     host_drafts: int = 0  # columns of the candidates that are the host's
 
 
-def tree_form(plan: SchedulerOutput) -> TreeForm:
-    if not plan.works:
+def tree_form(scheduled: SchedulerOutput) -> TreeForm:
+    if not scheduled.works:
         return TreeForm()
-    first = plan.works[0][1]
-    depth = max(work.depth for _, work in plan.works)
-    host_drafts = max(len(segment.draft.host_drafts) for segment, _ in plan.works)
-    return TreeForm(len(plan.works), depth, first.width, first.choices, host_drafts)
+    first = scheduled.works[0][1]
+    depth = max(plan.depth for _, plan in scheduled.works)
+    host_drafts = max(len(request.draft.host_drafts) for request, _ in scheduled.works)
+    return TreeForm(len(scheduled.works), depth, first.width, first.choices, host_drafts)
 
 
 class DraftShape(NamedTuple):
@@ -49,8 +49,8 @@ class DraftShape(NamedTuple):
     partners: tuple[TreeForm, ...] = ()  # if it is padded: so that all have a new shape whenever one has
 
 
-def draft_shape(plan: SchedulerOutput, passes: ForwardPlan, pad_context: int) -> DraftShape:
-    own = tree_form(plan)
+def draft_shape(scheduled: SchedulerOutput, passes: ForwardPlan, pad_context: int) -> DraftShape:
+    own = tree_form(scheduled)
     group_rows = tuple(one.group_tokens for one in passes.drafts)
     if pad_context and max(group_rows) <= BUCKETS[-1]:
         forms = [TreeForm(*flags.trees) for flags in passes.partners]
@@ -59,14 +59,14 @@ def draft_shape(plan: SchedulerOutput, passes: ForwardPlan, pad_context: int) ->
         own, *forms = (one._replace(trees=count, host_drafts=one.host_drafts and MAX_NODES) for one in (own, *forms))
         deeper = [count * max(form.width for form in forms)] * (len(group_rows) - 1)
         return DraftShape(own, rows, rows, pad_context, (rows, *deeper), tuple(forms))
-    if not plan.works:
+    if not scheduled.works:
         return DraftShape(TreeForm(1), 1, 1, 1, group_rows)
-    context = max(segment.start + segment.num_new_tokens for segment, _ in plan.works) + own.depth * own.width
-    num_tokens = [work.tokens for _, work in plan.works]
+    context = max(request.start + request.num_new_tokens for request, _ in scheduled.works) + own.depth * own.width
+    num_tokens = [plan.tokens for _, plan in scheduled.works]
     return DraftShape(own, sum(num_tokens), max(num_tokens), context, group_rows)
 
 
-def pack_rows(plan: SchedulerOutput, shape: DraftShape, req_states: RequestStates) -> PackedInputs:
+def pack_rows(scheduled: SchedulerOutput, shape: DraftShape, req_states: RequestStates) -> PackedInputs:
     """The first pass has one more segment than there are trees, for its padding."""
     form = shape.form
     segments = np.zeros((6, form.trees + 1), np.int32)
@@ -76,10 +76,10 @@ def pack_rows(plan: SchedulerOutput, shape: DraftShape, req_states: RequestState
     columns = form.host_drafts + form.choices * (1 + (form.depth - 1) * form.width) if form.depth else 0
     candidates = np.zeros((3, form.trees, columns), np.int32)
     candidates[1] = ROOT
-    for tree, (segment, work) in enumerate(plan.works):
-        segments[:, tree] = (segment.req_index, work.tokens, work.end, work.first_key, work.depth, work.nodes)
-        trust[tree] = work.trust
-        if work.depth and (host_drafts := segment.draft.host_drafts):
+    for tree, (request, plan) in enumerate(scheduled.works):
+        segments[:, tree] = (request.req_index, plan.tokens, plan.end, plan.first_key, plan.depth, plan.nodes)
+        trust[tree] = plan.trust
+        if plan.depth and (host_drafts := request.draft.host_drafts):
             candidates[:2, tree, : len(host_drafts)] = host_drafts.tokens, host_drafts.parents
             candidates[2, tree, : len(host_drafts)] = np.array(host_drafts.probs(), np.float32).view(np.int32)
     sizes[-1] = ends[-1] = shape.rows - sizes.sum()

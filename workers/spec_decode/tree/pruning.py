@@ -1,4 +1,4 @@
-"""Brings the grown trees of guided requests to the host, which must mask them, and drops what their guides forbid."""
+"""Brings the trees of requests with a grammar to the host, which must mask them, and drops what it forbids."""
 
 from dataclasses import replace
 
@@ -12,9 +12,9 @@ from ...core.scheduler_output import DraftPlan, SchedulerOutput
 
 
 def prune(
-    plan: SchedulerOutput, nodes: Tensor, tp: Group, keep_all: bool
+    scheduled: SchedulerOutput, nodes: Tensor, tp: Group, keep_all: bool
 ) -> tuple[SchedulerOutput, Tensor, dict[int, list[int]]]:
-    """Waits for the drafter. In the plan that it returns, what is left of those trees is the host's guesses.
+    """Waits for the drafter. In the output that it returns, what is left of those trees is host drafts.
 
     Also returns the other trees' nodes, and by segment the nodes that were kept.
     """
@@ -22,19 +22,22 @@ def prune(
     trees = {}
     others = list[int]()
     start = 0
-    for index, draft in plan.drafted:
-        own = slice(start, start := start + draft.rows * draft.grows)
-        if draft.grows and index in plan.grammar_matchers:
-            trees[index] = tokens[own], parents[own]
+    for index, draft in scheduled.drafted:
+        if not draft.grows:
+            continue
+        end = start + draft.rows
+        if index in scheduled.grammar_matchers:
+            trees[index] = tokens[start:end], parents[start:end]
         else:
-            others += range(own.start, own.stop)
+            others += range(start, end)
+        start = end
     permitted = {
         index: list(range(len(tree[0]))) if keep_all else grammar_matcher.permitted(*tree)
         for index, tree in trees.items()
-        if (grammar_matcher := plan.grammar_matchers[index])
+        if (grammar_matcher := scheduled.grammar_matchers[index])
     }
     kept = dict(tp.broadcast_object(list(permitted.items()), "the permitted drafts"))
-    scheduled_reqs = list(plan.scheduled_reqs)
+    scheduled_reqs = list(scheduled.scheduled_reqs)
     for index, (own_tokens, own_parents) in trees.items():
         tree = DraftTree()
         places = {ROOT: ROOT}
@@ -42,7 +45,7 @@ def prune(
             places[node] = tree.add(own_tokens[node], places[own_parents[node]], 1.0, DraftSource.MODEL)
         scheduled_reqs[index] = replace(scheduled_reqs[index], draft=DraftPlan(tree))
     return (
-        replace(plan, scheduled_reqs=scheduled_reqs),
+        replace(scheduled, scheduled_reqs=scheduled_reqs),
         nodes[:, upload(np.array(others, np.int64), nodes.device)],
         kept,
     )

@@ -7,13 +7,13 @@ from ...core.scheduler_output import DraftFeedback, ModelRunnerOutput, Scheduler
 from .draft_batch import TreeForm
 
 _Level = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""For each tree: the columns that the drafter read, its choices at each, and its first choice's chance."""
+"""For each tree: the columns that the drafter read, its choices at each, and its first choice's probability."""
 
 
 class TreeReport:
-    def __init__(self, plan: SchedulerOutput, form: TreeForm, nodes: int, kept: dict[int, list[int]]) -> None:
+    def __init__(self, scheduled: SchedulerOutput, form: TreeForm, nodes: int, kept: dict[int, list[int]]) -> None:
         """`kept` has, by segment, the nodes that were verified of each tree that was pruned."""
-        self._plan = plan
+        self._scheduled = scheduled
         self._form = form
         self._nodes = nodes
         self._kept = kept
@@ -24,18 +24,18 @@ class TreeReport:
         levels = self._levels(report[self._nodes :])
         remaining = iter(result.accepted)
         tree = 0
-        for index, segment in enumerate(self._plan.scheduled_reqs):
-            accepted = next(remaining) if segment.samples else None
-            work = segment.draft.model
-            if accepted and work and work.depth:
-                own = picks[: work.nodes]
-                picks = picks[work.nodes :]
+        for index, request in enumerate(self._scheduled.scheduled_reqs):
+            accepted = next(remaining) if request.samples else None
+            plan = request.draft.model
+            if accepted and plan and plan.depth:
+                own = picks[: plan.nodes]
+                picks = picks[plan.nodes :]
                 accepted.picks = [own[node] for node in self._kept[index]] if index in self._kept else own
                 path = [ROOT, *(accepted.picks[node] for node in accepted.nodes)]
-                accepted.feedback = _feedback(path, accepted.tokens, levels[: work.depth], tree)
-            elif work and work.depth:
-                result.chains[index] = _chain(levels[: work.depth], tree)
-            tree += work is not None
+                accepted.feedback = _feedback(path, accepted.tokens, levels[: plan.depth], tree)
+            elif plan and plan.depth:
+                result.chains[index] = _chain(levels[: plan.depth], tree)
+            tree += plan is not None
 
     def _levels(self, record: np.ndarray) -> list[_Level]:
         (trees, depth, width, choices, _) = self._form
