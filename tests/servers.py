@@ -20,7 +20,7 @@ import psutil
 import uvicorn
 
 from outrider.parallel.mesh import lone_mesh
-from outrider.parallel.transport import Transport
+from outrider.parallel.transport import QueuedTransport
 from outrider.serve_app.api.app import create_app
 from outrider.serve_app.api.openai.served_model import ServedModel
 from outrider.serve_app.deploy.pinning import pinned
@@ -150,7 +150,7 @@ class FakeNetwork:
                 self.carried.append(message)
                 self.transports[address].receive(message)
 
-        self.transports[sender] = Transport(sender, deliver)
+        self.transports[sender] = QueuedTransport(sender, deliver)
         return self.transports[sender]
 
 

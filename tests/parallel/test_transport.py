@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from outrider.parallel import transport as transport_module
-from outrider.parallel.transport import Transport
+from outrider.parallel.transport import QueuedTransport
 from tests.servers import wait_until
 
 
@@ -16,7 +16,7 @@ class Network:
         self.is_holding = threading.Event()
         self.released = threading.Event()
         self.fails = False
-        self.transport = Transport("sender", self._deliver)
+        self.transport = QueuedTransport("sender", self._deliver)
 
     def send(self, address, message, **options):
         self.transport.send(address, message, lambda delivered: self.outcomes.update({message: delivered}), **options)

@@ -82,7 +82,7 @@ class PairedConnector(KVConnector, ABC):
         self._block_size = scheduler.kv_cache_manager.block_size
 
     def _read_mail(self) -> None:
-        for message in self._kv_worker.mailbox.take():
+        for message in self._kv_worker.mailbox.take_all():
             self._hear(message)
 
     @abstractmethod

@@ -148,7 +148,7 @@ class DecodeConnector(PairedConnector):
             # Until its first token is here, it may yet have to compute the prompt's last row, or all their scores.
             if (end * self._block_size >= length and not sequence.has_output) or sequence.unscored:
                 break
-            if blocks >= room:
+            if blocks >= room or not self._kv_worker.has_chunk(piece.id, piece.first_block):
                 break
             self.transfers.imports.append((piece.id, piece.first_block, sequence.blocks[piece.first_block : end]))
             self._scheduler.note_imported(sequence, min(end * self._block_size, length))

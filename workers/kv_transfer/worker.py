@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...parallel.group import Group
-from ...parallel.transport import Mailbox, Transport
+from ...parallel.transport import SelectableQueue, Transport
 from ..batch.device_timer import DeviceTimer
 from ..batch.packed_inputs import upload
 from ..core.scheduler_output import KVExport, KVTransfers
@@ -28,7 +28,7 @@ class KVConnectorWorker:
     def __init__(self, transport: Transport, pools: list[Pool], tp: Group, identity: str, longest_prompt: int) -> None:
         """All ranks of the group call this together."""
         self.transport = transport
-        self.mailbox = Mailbox()
+        self.mailbox = SelectableQueue()
         self._pools = pools
         self._rank = tp.rank
         heads = tuple((pool.first_head, pool.first_head + pool.pages.shape[2]) for pool in pools)
@@ -48,6 +48,10 @@ class KVConnectorWorker:
         """How many more blocks may be exported to it now. The mailbox's bell rings when that grows."""
         with self._lock:
             return _PIECES_IN_TRANSIT * self.piece_blocks - self._blocks_in_transit[partner.addresses[0]]
+
+    def has_chunk(self, request_id: str, first_block: int) -> bool:
+        with self._lock:
+            return (request_id, first_block) in self._arrived
 
     def move(self, transfers: KVTransfers) -> None:
         for export in transfers.exports:
@@ -101,7 +105,7 @@ class KVConnectorWorker:
         if receiver == to:
             with self._lock:
                 self._blocks_in_transit -= Counter({to: landed.blocks})
-            self.mailbox.ring()
+            self.mailbox.wake()
         self.transport.send(to, landed if delivered else Cancel(landed.id))
         if not delivered:
             self.transport.send(self.card.addresses[0], Cancel(landed.id))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from ...parallel.heartbeat import Heartbeat
-from ...parallel.transport import Transport
+from ...parallel.transport import QueuedTransport
 from ..checkpoint.checkpoint import Checkpoint
 from ..core.config import EngineConfig
 from ..core.outputs import EngineStats
@@ -31,7 +31,7 @@ RUNTIME_ENV = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 class RankActor:
     def __init__(self, name: str) -> None:
         self._heartbeat = Heartbeat()
-        self._transport = Transport(name, deliver_to_actor)
+        self._transport = QueuedTransport(name, deliver_to_actor)
         self._loop: RankLoop | None = None
         self._thread: int | None = None
 

@@ -6,7 +6,7 @@ import time
 
 from ...parallel.mesh import Mesh
 from ...parallel.ports import listen_on
-from ...parallel.transport import Mailbox
+from ...parallel.transport import SelectableQueue
 from ..core.block_hasher import short_name
 from ..engine.engine import Engine
 from .connection import Connection
@@ -25,7 +25,7 @@ class RankLoop:
         self._heartbeat = mesh.heartbeat
         self._secret = secrets.token_bytes(SECRET_BYTES)
         self._listener = listen_on(host)
-        self._alarm = Mailbox()
+        self._alarm = SelectableQueue()
         self._selector = selectors.DefaultSelector()
         wakeup_sockets = [
             self._alarm.wakeup_socket,
@@ -73,7 +73,7 @@ class RankLoop:
             if key.fileobj is self._listener:
                 self._accept()
             elif key.fileobj is self._alarm.wakeup_socket:
-                self._alarm.take()
+                self._alarm.take_all()
             elif events & selectors.EVENT_READ and key.data in self._connections:
                 self._read(key.data)
         self._step()
