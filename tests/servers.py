@@ -137,7 +137,7 @@ def real_server(log, model, *flags, key=None, admin_key=None, env=None, prefix=(
 
 
 class FakeNetwork:
-    """The transport between the ranks' posts. `tamper` may delay a message, or return False to lose it."""
+    """The transport between the ranks. `tamper` may delay a message, or return False to lose it."""
 
     def __init__(self):
         self.transports, self.carried, self.tamper = {}, [], lambda message: None

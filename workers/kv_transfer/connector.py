@@ -1,96 +1,83 @@
 """A replica's part in hand-offs, as its engine sees it. It runs on TP rank 0, between steps."""
 
 import socket
-import time
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from typing import Protocol
 
 from ..core.outputs import RequestUpdate
 from ..core.request import Request
-from ..core.scheduler_output import DraftPlan, KVTransfers, ModelRunnerOutput
-from ..scheduler.grammar_queue import GrammarQueue
-from ..scheduler.scheduler import ScheduledSequence, Scheduler
-from .messages import Cancel, Message, PeerInfo, Route
-from .worker import KVConnectorWorker
+from ..core.scheduler_output import NO_DRAFTS, DraftPlan, KVTransfers, ModelRunnerOutput
+from ..scheduler.kv_events import Admit, KVEvent
+from ..scheduler.sequence import ScheduledSequence, Sequence
+from .messages import PeerInfo, Route
 
 
-class KVConnector:
-    """As it stands, that of a replica which both prefills and decodes, and so has no part."""
+class SchedulerView(Protocol):
+    """All that a connector sees of the scheduler. It reads sequences, and never writes to one."""
 
-    card: PeerInfo | None = None
-    wakeup_socket: socket.socket | None = None  # readable when a message has come
+    def has_request(self, request_id: str) -> bool: ...
 
-    def __init__(self, grammar_queue: GrammarQueue, scheduler: Scheduler) -> None:
-        self.grammar_queue = grammar_queue
-        self._scheduler = scheduler
-        self.transfers = KVTransfers([], [], [])  # for the next step to carry out
+    def get_sequence(self, request_id: str) -> Sequence | None: ...
+
+
+class KVConnector(Protocol):
+    """It answers with events, which the scheduler must apply before the connector is called again."""
+
+    peer_info: PeerInfo | None
+    wakeup_socket: socket.socket | None  # readable when there is a reason to poll
 
     @property
-    def open_handoffs(self) -> int:
-        return 0
+    def num_handoffs(self) -> int:
+        """Those that are open. While there are any, poll a few times a second, for their deadlines."""
 
-    def take_transfers(self) -> KVTransfers:
-        transfers = self.transfers
-        self.transfers = KVTransfers([], [], [])
-        return transfers
+    @property
+    def has_transfers(self) -> bool:
+        """Whether `build_meta` has work for a step, even one that computes nothing."""
 
-    def add(self, request: Request, waited: float, route: Route | None) -> None:
-        self.grammar_queue.add(request, waited)
+    def add(self, request: Request, waited: float, route: Route | None) -> list[KVEvent]:
+        """Every request comes this way, and is admitted now or later."""
 
-    def cancel(self, request_id: str) -> None:
-        """Give up its hand-off, if it has one, and tell the other side."""
+    def cancel(self, request_id: str) -> list[KVEvent]:
+        """Gives up the request's hand-off, if it has one, and tells the other side."""
 
-    def advance(self) -> list[RequestUpdate]:
-        """First in each step, and a few times a second while any hand-off is open. It may add and end requests."""
+    def poll(self) -> list[KVEvent]:
+        """Reads the other side's messages and moves the hand-offs on. Call it until it returns nothing."""
+
+    def plan_drafts(self, scheduled: list[ScheduledSequence]) -> list[DraftPlan]:
+        """The drafter's work on a replica that has no speculation controller."""
+
+    def build_meta(self) -> KVTransfers:
+        """Once a step is scheduled: what travels in its `SchedulerOutput` to each `KVConnectorWorker.start`."""
+
+    def on_step_done(
+        self, scheduled: list[ScheduledSequence], runner_output: ModelRunnerOutput, outputs: list[RequestUpdate]
+    ) -> list[KVEvent]:
+        """After the step's commit, which gave `outputs`."""
+
+
+class NullConnector:
+    """That of a replica which both prefills and decodes."""
+
+    peer_info: PeerInfo | None = None
+    wakeup_socket: socket.socket | None = None
+    num_handoffs = 0
+    has_transfers = False
+
+    def add(self, request: Request, waited: float, route: Route | None) -> list[KVEvent]:
+        return [Admit(request, waited)]
+
+    def cancel(self, request_id: str) -> list[KVEvent]:
         return []
 
-    def ship(self) -> None:
-        """Just before each step is scheduled. It must add no request."""
+    def poll(self) -> list[KVEvent]:
+        return []
 
-    def scheduled(self, chunks: list[ScheduledSequence], drafts: list[DraftPlan]) -> list[DraftPlan]:
-        """Returns the drafts that the step is to have."""
-        return drafts
+    def plan_drafts(self, scheduled: list[ScheduledSequence]) -> list[DraftPlan]:
+        return [NO_DRAFTS] * len(scheduled)
 
-    def committed(
-        self, chunks: list[ScheduledSequence], result: ModelRunnerOutput, updates: list[RequestUpdate]
-    ) -> list[RequestUpdate]:
-        """Returns the updates that are for the ingress."""
-        return updates
+    def build_meta(self) -> KVTransfers:
+        return KVTransfers([], [], [])
 
-
-@dataclass(kw_only=True)
-class Handoff:
-    request: Request
-    route: Route
-    heard_at: float = field(default_factory=time.monotonic)  # of its last progress
-
-    @property
-    def overdue(self) -> bool:
-        return time.monotonic() - self.heard_at > self.route.timeout
-
-
-class PairedConnector(KVConnector, ABC):
-    """What the prefill and the decode side have in common."""
-
-    card: PeerInfo
-
-    def __init__(self, grammar_queue: GrammarQueue, scheduler: Scheduler, kv_worker: KVConnectorWorker) -> None:
-        super().__init__(grammar_queue, scheduler)
-        self.card = kv_worker.card
-        self.wakeup_socket = kv_worker.mailbox.wakeup_socket
-        self._kv_worker = kv_worker
-        self._block_size = scheduler.kv_cache_manager.block_size
-
-    def _read_mail(self) -> None:
-        for message in self._kv_worker.mailbox.take_all():
-            self._hear(message)
-
-    @abstractmethod
-    def _hear(self, message: Message) -> None: ...
-
-    def _tell(self, handoff: Handoff, message: Message) -> None:
-        def note(delivered: bool) -> None:
-            if not delivered and not isinstance(message, Cancel):
-                self._kv_worker.mailbox.put(Cancel(message.id))
-
-        self._kv_worker.transport.send(handoff.route.partner.addresses[0], message, note)
+    def on_step_done(
+        self, scheduled: list[ScheduledSequence], runner_output: ModelRunnerOutput, outputs: list[RequestUpdate]
+    ) -> list[KVEvent]:
+        return []

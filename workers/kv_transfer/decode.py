@@ -1,4 +1,4 @@
-"""The decode side: holds blocks for a request, takes in its KV, and computes what does not come."""
+"""The decode side: has blocks held for a request, loads its KV, and leaves what does not come to be computed."""
 
 import logging
 import time
@@ -7,162 +7,187 @@ from dataclasses import dataclass, field, replace
 
 from ..core.outputs import RequestUpdate
 from ..core.request import Request
-from ..core.scheduler_output import DraftPlan
-from ..scheduler.grammar_queue import GrammarQueue
-from ..scheduler.scheduler import ScheduledSequence, Scheduler
-from ..scheduler.sequence import Sequence
-from .connector import Handoff, PairedConnector
+from ..core.scheduler_output import NO_DRAFTS, DraftPlan, KVTransfers, ModelRunnerOutput
+from ..scheduler.kv_events import (
+    Admit,
+    BlocksLoaded,
+    DrafterLoaded,
+    FirstTokenReceived,
+    HandoffEnded,
+    HandoffOutcome,
+    KVEvent,
+)
+from ..scheduler.sequence import ScheduledSequence, Sequence, SequenceStatus
+from .connector import SchedulerView
 from .messages import Cancel, ChunkReceived, FirstToken, KVRequest, Message, Reserve, Route, TransferDone
+from .paired import Handoff, PairedConnector
 from .worker import KVConnectorWorker
 
 logger = logging.getLogger(__name__)
 
-_EARLY_MAIL_S = 10  # the prefill side may speak of a request before the ingress has
+_EARLY_MESSAGE_TTL_S = 10  # the prefill side may speak of a request before the ingress has
 
 
 @dataclass(kw_only=True)
-class _Wait(Handoff):
+class _IncomingHandoff(Handoff):
     arrived_at: float
-    queued: bool = False
-    needless: bool = False
-    ordered_from: int | None = None  # the tokens that were cached
-    landed: Counter[ChunkReceived] = field(default_factory=Counter)
-    first: FirstToken | None = None
-    baton: TransferDone | None = None
+    is_queued: bool = False  # in the scheduler
+    requested_from: int | None = None  # the first token whose KV was asked for, once it has been
+    received_parts: Counter[ChunkReceived] = field(default_factory=Counter)  # of the chunks not loaded yet
+    first_token: RequestUpdate | None = None
+    transfer_done: TransferDone | None = None
 
 
-class DecodeConnector(PairedConnector):
-    def __init__(self, grammar_queue: GrammarQueue, scheduler: Scheduler, kv_worker: KVConnectorWorker) -> None:
-        super().__init__(grammar_queue, scheduler, kv_worker)
-        self._waits: dict[str, _Wait] = {}
-        self._early: list[tuple[float, Message]] = []
+class DecodeConnector(PairedConnector[_IncomingHandoff]):
+    def __init__(self, scheduler: SchedulerView, worker: KVConnectorWorker, block_size: int) -> None:
+        super().__init__(scheduler, worker, block_size)
+        self._early_messages: list[tuple[float, Message]] = []  # each with the time that it came
 
-    @property
-    def open_handoffs(self) -> int:
-        return len(self._waits)
+    def add(self, request: Request, waited: float, route: Route | None) -> list[KVEvent]:
+        if route is None or not self._worker.peer_info.can_share(route.partner, len(request.prompt)):
+            self._events.append(Admit(request, waited))
+            return self._take_events()
+        handoff = _IncomingHandoff(request=request, route=route, arrived_at=time.monotonic() - waited)
+        self._handoffs[request.id] = handoff
+        # From the prefill entrance, the first sample waits for `Reserve`, and its siblings wait with it.
+        if route.entrance == "decode" and all(sibling.is_queued for sibling in self._siblings(handoff)):
+            self._enqueue(handoff)
+        early_messages = [message for _, message in self._early_messages if message.id == request.id]
+        self._early_messages = [entry for entry in self._early_messages if entry[1].id != request.id]
+        for message in early_messages:
+            self._on_message(message)
+        return self._take_events()
 
-    def add(self, request: Request, waited: float, route: Route | None) -> None:
-        if route is None or not self.card.can_share(route.partner, len(request.prompt)):
-            self.grammar_queue.add(request, waited)
+    def plan_drafts(self, scheduled: list[ScheduledSequence]) -> list[DraftPlan]:
+        return [NO_DRAFTS] * len(scheduled)
+
+    def build_meta(self) -> KVTransfers:
+        """Also asks for the KV of the sequences just admitted, so that the prefill side need not wait for the step."""
+        for request_id, handoff in list(self._handoffs.items()):
+            sequence = self._scheduler.get_sequence(request_id)
+            if sequence is None:
+                continue
+            if not sequence.remote_kv.is_expected:  # it was mostly cached, or has been preempted
+                self._stop(handoff, "not_needed" if handoff.requested_from is None else "given_up")
+            elif sequence.status is SequenceStatus.WAITING_FOR_REMOTE_KV and handoff.requested_from is None:
+                self._request_kv(handoff, sequence.num_computed_tokens)
+        return super().build_meta()
+
+    def on_step_done(
+        self, scheduled: list[ScheduledSequence], runner_output: ModelRunnerOutput, outputs: list[RequestUpdate]
+    ) -> list[KVEvent]:
+        """The ends of the hand-offs that `build_meta` stopped."""
+        return self._take_events()
+
+    def _on_message(self, message: Message) -> None:
+        handoff = self._handoffs.get(message.id)
+        if handoff is None:
+            self._on_stray_message(message)
             return
-        wait = self._waits[request.id] = _Wait(request=request, route=route, arrived_at=time.monotonic() - waited)
-        if route.entrance == "decode" and all(other.queued for other in self._relatives_of(wait)):
-            self._queue(wait)
-        early = self._early
-        self._early = []
-        for at, message in early:
-            self._hear(message, at)
+        handoff.record_progress()
+        match message:
+            case Reserve():
+                self._enqueue(handoff)
+            case ChunkReceived():
+                handoff.received_parts[message] += 1
+            case FirstToken():
+                handoff.first_token = message.update
+            case TransferDone():
+                handoff.transfer_done = message
+            case Cancel():
+                self._give_up(handoff)
 
-    def cancel(self, request_id: str) -> None:
-        """The request goes on here, with what has come so far."""
-        if wait := self._waits.get(request_id):
-            self._queue(wait)
-            if wait.ordered_from is not None or wait.route.entrance == "prefill":
-                self._tell(wait, Cancel(request_id))
-            self._close(wait, "not_needed" if wait.needless else "given_up")
-
-    def advance(self) -> list[RequestUpdate]:
-        self._read_mail()
-        updates = list[RequestUpdate]()
-        imported = 0
-        for request_id, wait in list(self._waits.items()):
-            if (sequence := self._scheduler.find(request_id)) is None:
-                if wait.overdue or (wait.queued and request_id not in self.grammar_queue):
-                    self.cancel(request_id)
-                continue
-            if wait.first and not sequence.has_output and sequence.awaits_from is not None:
-                updates.append(self._scheduler.commit_first(sequence, wait.first.update))
-            if sequence.ended:
-                self._tell(wait, Cancel(request_id))
-                self._close(wait, "ended_at_first_token")
-            elif not sequence.parked:
-                wait.heard_at = time.monotonic()  # it waits for this side's blocks, as any request may
-            elif wait.overdue:
-                logger.warning("the hand-off of request %s is overdue, so its prompt is computed here", request_id)
-                self.cancel(request_id)
-            else:
-                imported += self._take_in(wait, sequence, self._kv_worker.piece_blocks - imported)
-        return updates
-
-    def scheduled(self, chunks: list[ScheduledSequence], drafts: list[DraftPlan]) -> list[DraftPlan]:
-        """Orders go out before the step, so that the prefill side need not wait for it."""
-        for request_id, wait in list(self._waits.items()):
-            if (sequence := self._scheduler.find(request_id)) is None:
-                continue
-            if sequence.awaits_from is None:  # it was mostly cached, or has been preempted
-                wait.needless = wait.ordered_from is None
-                self.cancel(request_id)
-            elif sequence.parked and wait.ordered_from is None:
-                wait.ordered_from = sequence.num_computed_tokens
-                wait.heard_at = time.monotonic()
-                route = replace(wait.route, partner=self.card)
-                self._tell(wait, KVRequest(wait.request, route, sequence.num_computed_tokens // self._block_size))
-        return drafts
-
-    def _hear(self, message: Message, at: float | None = None) -> None:
+    def _on_stray_message(self, message: Message) -> None:
+        if isinstance(message, ChunkReceived):  # too late: the workers can drop the chunk
+            self._transfers.closed.append(message.id)
+            return
         now = time.monotonic()
-        if (wait := self._waits.get(message.id)) is None:
-            if isinstance(message, ChunkReceived):
-                self.transfers.closed.append(message.id)
-            else:
-                self._early = [one for one in (*self._early, (at or now, message)) if now - one[0] < _EARLY_MAIL_S]
-            return
-        wait.heard_at = now
-        if isinstance(message, Reserve):
-            self._queue(wait)
-        elif isinstance(message, ChunkReceived):
-            wait.landed[message] += 1
-        elif isinstance(message, FirstToken):
-            wait.first = message
-        elif isinstance(message, TransferDone):
-            wait.baton = message
-        else:
-            self.cancel(message.id)
+        recent = [(at, early) for at, early in self._early_messages if now - at < _EARLY_MESSAGE_TTL_S]
+        self._early_messages = [*recent, (now, message)]
 
-    def _queue(self, wait: _Wait) -> None:
-        """The other samples of its prompt go in behind it, and take their KV from it."""
-        for one in (wait, *self._relatives_of(wait)):
-            if not one.queued:
-                one.queued = True
-                self.grammar_queue.add(one.request, time.monotonic() - one.arrived_at, one.route.min_tokens)
+    def _advance(self, handoff: _IncomingHandoff) -> None:
+        request_id = handoff.request.id
+        first_token = handoff.first_token
+        sequence = self._scheduler.get_sequence(request_id)
+        if handoff.is_queued and not self._scheduler.has_request(request_id):
+            self._stop(handoff, "ended_at_first_token" if first_token and first_token.finish else "given_up")
+        elif sequence is None:  # it waits for `Reserve`, or for its grammar
+            if handoff.is_overdue:
+                self._give_up(handoff)
+        elif first_token and sequence.remote_kv.is_expected and not sequence.has_output:
+            self._events.append(FirstTokenReceived(first_token))
+        elif sequence.status is not SequenceStatus.WAITING_FOR_REMOTE_KV:
+            handoff.record_progress()  # it waits for this side's blocks, as any request may
+        elif handoff.is_overdue:
+            logger.warning("the hand-off of request %s is overdue, so its prompt is computed here", request_id)
+            self._give_up(handoff)
+        elif (done := handoff.transfer_done) and sequence.num_computed_tokens == len(handoff.request.prompt):
+            start = handoff.requested_from or 0
+            self._events.append(DrafterLoaded(request_id, start, done.num_drafter_tokens, done.drafts))
+            self._close(handoff, "done")
+        elif chunk := self._next_chunk(handoff, sequence):
+            self._load(handoff, sequence, chunk)
 
-    def _relatives_of(self, wait: _Wait) -> list[_Wait]:
-        parent_id = wait.request.parent_id
-        return (
-            [one for one in self._waits.values() if one.request.parent_id == parent_id and one is not wait]
-            if parent_id
-            else []
-        )
+    def _next_chunk(self, handoff: _IncomingHandoff, sequence: Sequence) -> ChunkReceived | None:
+        """The one that continues the sequence's KV, if every rank has it and the next step may load it."""
+        chunk = min(handoff.received_parts, key=lambda chunk: chunk.first_block, default=None)
+        if chunk is None or chunk.first_block * self._block_size != sequence.num_computed_tokens:
+            return None
+        if handoff.received_parts[chunk] < chunk.num_parts or not self._worker.has_chunk(chunk.id, chunk.first_block):
+            return None
+        # Until its first token is here, it may yet have to compute the prompt's last token, or all of them for scores.
+        is_last = (chunk.first_block + chunk.num_blocks) * self._block_size >= len(handoff.request.prompt)
+        if (is_last and not sequence.has_output) or sequence.num_unscored_tokens:
+            return None
+        num_loading_blocks = sum(len(blocks) for _, _, blocks in self._transfers.imports)
+        if num_loading_blocks >= self._worker.blocks_per_chunk:  # more would delay the step's decodes
+            return None
+        return chunk
 
-    def _take_in(self, wait: _Wait, sequence: Sequence, room: int) -> int:
-        """Pieces that every rank has, in order, and no more in a step than it will hardly notice."""
-        length = len(wait.request.prompt)
-        blocks = 0
-        for piece in sorted(wait.landed, key=lambda piece: piece.first_block):
-            if (
-                wait.landed[piece] < piece.parcels
-                or piece.first_block * self._block_size != sequence.num_computed_tokens
-            ):
-                break
-            end = piece.first_block + piece.blocks
-            # Until its first token is here, it may yet have to compute the prompt's last row, or all their scores.
-            if (end * self._block_size >= length and not sequence.has_output) or sequence.unscored:
-                break
-            if blocks >= room or not self._kv_worker.has_chunk(piece.id, piece.first_block):
-                break
-            self.transfers.imports.append((piece.id, piece.first_block, sequence.blocks[piece.first_block : end]))
-            self._scheduler.note_imported(sequence, min(end * self._block_size, length))
-            del wait.landed[piece]
-            blocks = blocks + piece.blocks
-            wait.heard_at = time.monotonic()
-        if wait.baton and sequence.num_computed_tokens == length:
-            self._scheduler.take_over(sequence, wait.ordered_from or 0, wait.baton.drafted, wait.baton.drafts)
-            self._close(wait, "done")
-        return blocks
+    def _load(self, handoff: _IncomingHandoff, sequence: Sequence, chunk: ChunkReceived) -> None:
+        end_block = chunk.first_block + chunk.num_blocks
+        self._transfers.imports.append((chunk.id, chunk.first_block, sequence.kv.blocks[chunk.first_block : end_block]))
+        num_tokens = min(end_block * self._block_size, len(handoff.request.prompt))
+        self._events.append(BlocksLoaded(chunk.id, num_tokens))
+        del handoff.received_parts[chunk]
+        handoff.record_progress()
 
-    def _close(self, wait: _Wait, outcome: str) -> None:
-        self._scheduler.engine_metrics.count_handoff(outcome)
-        del self._waits[wait.request.id]
-        self.grammar_queue.stop_awaiting(wait.request.id)
-        if wait.ordered_from is not None:
-            self.transfers.closed.append(wait.request.id)
+    def _request_kv(self, handoff: _IncomingHandoff, num_cached_tokens: int) -> None:
+        handoff.requested_from = num_cached_tokens
+        handoff.record_progress()
+        route_back = replace(handoff.route, partner=self._worker.peer_info)
+        self._send(handoff, KVRequest(handoff.request, route_back, num_cached_tokens // self._block_size))
+
+    def _enqueue(self, first: _IncomingHandoff) -> None:
+        """Its siblings go in behind it, and fork from it."""
+        for handoff in (first, *self._siblings(first)):
+            if not handoff.is_queued:
+                handoff.is_queued = True
+                waited = time.monotonic() - handoff.arrived_at
+                self._events.append(Admit(handoff.request, waited, handoff.route.min_tokens))
+
+    def _siblings(self, handoff: _IncomingHandoff) -> list[_IncomingHandoff]:
+        """Those of the other samples of its prompt."""
+        parent_id = handoff.request.parent_id
+        if not parent_id:
+            return []
+        others = (other for other in self._handoffs.values() if other is not handoff)
+        return [other for other in others if other.request.parent_id == parent_id]
+
+    def _give_up(self, handoff: _IncomingHandoff) -> None:
+        self._stop(handoff, "given_up")
+
+    def _stop(self, handoff: _IncomingHandoff, outcome: HandoffOutcome) -> None:
+        """Ends a hand-off early. Its request goes on here, with what has come so far."""
+        self._enqueue(handoff)
+        prefill_knows_of_it = handoff.requested_from is not None or handoff.route.entrance == "prefill"
+        if prefill_knows_of_it:
+            self._send(handoff, Cancel(handoff.request.id))
+        self._close(handoff, outcome)
+
+    def _close(self, handoff: _IncomingHandoff, outcome: HandoffOutcome) -> None:
+        request_id = handoff.request.id
+        del self._handoffs[request_id]
+        self._events.append(HandoffEnded(request_id, outcome))
+        if handoff.requested_from is not None:
+            self._transfers.closed.append(request_id)

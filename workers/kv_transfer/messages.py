@@ -1,12 +1,12 @@
 """What the two sides tell each other. A hand-off goes by its request's id.
 
-    prefill                          decode
-       | -- Reserve ----------------> |   only from the prefill entrance
-       | <------------------ Order -- |   once it holds the blocks
-       | == Parcel, Landed =========> |   for each piece of KV, from rank to rank
-       | -- First ------------------> |   which commits it, and streams it at once
-       | == Parcel, Landed =========> |
-       | -- Baton ------------------> |   once the drafter is done too
+    prefill                             decode
+       | -- Reserve -------------------> |   only from the prefill entrance
+       | <----------------- KVRequest -- |   once it holds the blocks
+       | == KVChunk, ChunkReceived ====> |   for each chunk of KV, from rank to rank
+       | -- FirstToken ----------------> |   which commits it, and streams it at once
+       | == KVChunk, ChunkReceived ====> |
+       | -- TransferDone --------------> |   once the drafter is done too
 
 Either may send `Cancel` at any time. The decode side then computes what it still lacks, if it still has the request.
 """
@@ -34,8 +34,13 @@ class PeerInfo:
     heads: tuple[Heads, ...]
     longest_prompt: int
 
-    def can_share(self, other: "PeerInfo", prompt_tokens: int) -> bool:
-        return self.identity == other.identity and prompt_tokens <= min(self.longest_prompt, other.longest_prompt)
+    @property
+    def leader(self) -> str:
+        """The address of TP rank 0, which runs the connector."""
+        return self.addresses[0]
+
+    def can_share(self, other: "PeerInfo", num_prompt_tokens: int) -> bool:
+        return self.identity == other.identity and num_prompt_tokens <= min(self.longest_prompt, other.longest_prompt)
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Reserve:
 class KVRequest:
     request: Request
     route: Route  # back to the decode side
-    cached_blocks: int
+    num_cached_blocks: int
 
     @property
     def id(self) -> str:
@@ -66,7 +71,7 @@ class KVRequest:
 
 @dataclass(frozen=True)
 class KVChunk:
-    """What one rank has for one other of a piece: by pool, the first head and the bytes of [planes, blocks, heads]."""
+    """One rank's part of a chunk for one other: by pool, the first head and the bytes of [planes, blocks, heads]."""
 
     id: str
     first_block: int
@@ -75,12 +80,12 @@ class KVChunk:
 
 @dataclass(frozen=True)
 class ChunkReceived:
-    """One of a piece's parcels is with its rank."""
+    """One of a chunk's parts is with its rank. The sender reports that to the decode side's leader."""
 
     id: str
     first_block: int
-    blocks: int
-    parcels: int
+    num_blocks: int
+    num_parts: int
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,7 @@ class FirstToken:
 @dataclass(frozen=True)
 class TransferDone:
     id: str
-    drafted: int  # tokens that the drafter's KV is valid for
+    num_drafter_tokens: int  # that the drafter's KV is valid for
     drafts: DraftTree
 
 

@@ -1,164 +1,169 @@
-"""The prefill side: computes a prompt, its first token and its first drafts, and sends them as they come."""
+"""The prefill side: has a prompt, its first token and its first drafts computed, and sends them as they come."""
 
 import logging
-import time
 from dataclasses import dataclass, replace
 
 from ..core.draft_tree import NO_DRAFT, DraftTree
 from ..core.outputs import RequestUpdate
 from ..core.request import Request
 from ..core.scheduler_output import NO_DRAFTS, DrafterPlan, DraftPlan, KVExport, ModelRunnerOutput
-from ..scheduler.grammar_queue import GrammarQueue
-from ..scheduler.scheduler import ScheduledSequence, Scheduler
-from ..scheduler.sequence import Sequence
+from ..scheduler.kv_events import Admit, FreeRequest, HoldBlocks, KVEvent
+from ..scheduler.sequence import ScheduledSequence, Sequence, SequenceStatus
 from ..spec_decode.proposer_spec import ProposerSpec
-from .connector import Handoff, PairedConnector
+from .connector import SchedulerView
 from .messages import Cancel, FirstToken, KVRequest, Message, PeerInfo, Reserve, Route, TransferDone
+from .paired import Handoff, PairedConnector
 from .worker import KVConnectorWorker
 
 logger = logging.getLogger(__name__)
 
-_FIRST_DRAFTS = 4
+_NUM_FIRST_DRAFTS = 4
 
 
 @dataclass(kw_only=True)
-class _Job(Handoff):
-    drafting: bool
-    next_block: int | None = None  # to send; unknown until the decode side has ordered
-    num_computed_tokens: int = 0
-    preemptions: int | None = None  # when its first token came
+class _OutgoingHandoff(Handoff):
+    uses_drafter: bool
+    next_block: int | None = None  # to send; unknown until the decode side has asked
+    num_computed_tokens: int = 0  # the most so far, to tell progress by
+    num_preemptions: int | None = None  # when its first token came
     drafts: DraftTree = NO_DRAFT
 
 
-class PrefillConnector(PairedConnector):
+class PrefillConnector(PairedConnector[_OutgoingHandoff]):
     def __init__(
-        self,
-        grammar_queue: GrammarQueue,
-        scheduler: Scheduler,
-        kv_worker: KVConnectorWorker,
-        proposer_spec: ProposerSpec | None,
+        self, scheduler: SchedulerView, worker: KVConnectorWorker, block_size: int, proposer_spec: ProposerSpec | None
     ) -> None:
         """`proposer_spec` is the model drafter's, if there is one."""
-        super().__init__(grammar_queue, scheduler, kv_worker)
+        super().__init__(scheduler, worker, block_size)
         self._proposer_spec = proposer_spec
-        self._jobs: dict[str, _Job] = {}
 
-    @property
-    def open_handoffs(self) -> int:
-        return len(self._jobs)
-
-    def add(self, request: Request, waited: float, route: Route | None) -> None:
+    def add(self, request: Request, waited: float, route: Route | None) -> list[KVEvent]:
         """It starts at once, while the decode side finds room."""
-        if route and request.id not in self._jobs and (job := self._take_on(request, route)):
-            self._tell(job, Reserve(request.id))
+        if route and request.id not in self._handoffs and (handoff := self._open(request, route)):
+            self._send(handoff, Reserve(request.id))
+        return self._take_events()
 
-    def cancel(self, request_id: str) -> None:
-        if job := self._close(request_id):
-            self._tell(job, Cancel(request_id))
-            self.transfers.closed.append(request_id)
-
-    def advance(self) -> list[RequestUpdate]:
-        self._read_mail()
-        return []
-
-    def ship(self) -> None:
-        for request_id, job in list(self._jobs.items()):
-            sequence = self._scheduler.find(request_id)
-            if sequence and sequence.num_computed_tokens > job.num_computed_tokens:
-                job.num_computed_tokens = sequence.num_computed_tokens
-                job.heard_at = time.monotonic()
-            gone = sequence is None and request_id not in self.grammar_queue
-            preempted = sequence is not None and job.preemptions not in (None, sequence.metrics.preemptions)
-            if gone or preempted or job.overdue:
-                self.cancel(request_id)
-            elif sequence and job.next_block is not None and job.request.stopping.max_tokens > 1:
-                self._ship(job, sequence, job.next_block)
-
-    def scheduled(self, chunks: list[ScheduledSequence], drafts: list[DraftPlan]) -> list[DraftPlan]:
-        """The drafter reads each chunk in the step after the model has, and then grows a chain from the first token."""
-        drafts = [NO_DRAFTS] * len(chunks)
-        proposer_spec = self._proposer_spec
-        budget = proposer_spec.rows + len(chunks) if proposer_spec else 0
-        for index, chunk in enumerate(chunks):
-            sequence = chunk.sequence
-            job = self._jobs.get(chunk.sequence.request.id)
-            if not (proposer_spec and job and job.drafting):
+    def plan_drafts(self, scheduled: list[ScheduledSequence]) -> list[DraftPlan]:
+        drafts = [NO_DRAFTS] * len(scheduled)
+        if self._proposer_spec is None:
+            return drafts
+        token_budget = self._proposer_spec.rows + len(scheduled)
+        for index, entry in enumerate(scheduled):
+            handoff = self._handoffs.get(entry.sequence.request.id)
+            if not (handoff and handoff.uses_drafter):
                 continue
-            start = max(sequence.drafted, first_key := proposer_spec.first_key(sequence))
-            depth = min(_FIRST_DRAFTS, proposer_spec.depth(sequence)) if sequence.has_output else 0
-            if depth > 0 and sequence.length - start <= budget:
-                work = DrafterPlan(start, sequence.length - start, first_key, depth)
-            elif (tokens := min(sequence.num_computed_tokens + sequence.launched - start, budget)) > 0:
-                work = DrafterPlan(start, tokens, first_key)
-            else:
-                continue
-            drafts[index] = DraftPlan(model=work)
-            budget = budget - work.tokens
+            if drafter_plan := _plan_drafter(self._proposer_spec, entry.sequence, token_budget):
+                drafts[index] = DraftPlan(model=drafter_plan)
+                token_budget -= drafter_plan.tokens
         return drafts
 
-    def committed(
-        self, chunks: list[ScheduledSequence], result: ModelRunnerOutput, updates: list[RequestUpdate]
-    ) -> list[RequestUpdate]:
-        for update in updates:
-            job = self._jobs[update.id]
-            if update.tokens:
-                self._tell(job, FirstToken(update))
-            if update.finish and update.tokens:  # it ends there on the other side too
-                self._close(update.id)
-        for index, chunk in enumerate(chunks):
-            sequence = chunk.sequence
-            if (open_job := self._jobs.get(sequence.request.id)) and not sequence.ended and sequence.metrics.steps:
-                if open_job.preemptions is None:
-                    open_job.preemptions = sequence.metrics.preemptions
-                open_job.drafts = result.chains.get(index, NO_DRAFT)
-                if sequence.pending <= (0 if open_job.drafting else 1):
-                    self._scheduler.queues.park(sequence)
-        return []
+    def on_step_done(
+        self, scheduled: list[ScheduledSequence], runner_output: ModelRunnerOutput, outputs: list[RequestUpdate]
+    ) -> list[KVEvent]:
+        for output in outputs:
+            if output.tokens:
+                self._send(self._handoffs[output.id], FirstToken(output))
+                if output.finish:  # it ends there on the other side too
+                    self._close(output.id)
+        for index, entry in enumerate(scheduled):
+            sequence = entry.sequence
+            handoff = self._handoffs.get(sequence.request.id)
+            if handoff is None or sequence.is_finished or not sequence.metrics.steps:
+                continue
+            if handoff.num_preemptions is None:
+                handoff.num_preemptions = sequence.metrics.preemptions
+            handoff.drafts = runner_output.chains.get(index, NO_DRAFT)
+            # A drafter needs one more step, to read the first token.
+            if sequence.num_pending_tokens <= (0 if handoff.uses_drafter else 1):
+                self._events.append(HoldBlocks(sequence.request.id))
+        return self._take_events()
 
-    def _hear(self, message: Message) -> None:
-        if isinstance(message, Cancel):
-            self._close(message.id)
-            self.transfers.closed.append(message.id)  # its parcels may be queued though its job is done
-        elif isinstance(message, KVRequest) and (
-            job := self._jobs.get(message.id) or self._take_on(message.request, message.route)
-        ):
-            job.next_block = message.cached_blocks
-            job.heard_at = time.monotonic()
+    def _on_message(self, message: Message) -> None:
+        match message:
+            case Cancel():
+                self._close(message.id)
+                self._transfers.closed.append(message.id)  # chunks may be queued though the hand-off is closed
+            case KVRequest():
+                if handoff := self._handoffs.get(message.id) or self._open(message.request, message.route):
+                    handoff.next_block = message.num_cached_blocks
+                    handoff.record_progress()
 
-    def _take_on(self, request: Request, route: Route) -> _Job | None:
-        proposer_spec = self._proposer_spec
-        length = len(request.prompt)
-        drafting = proposer_spec is not None and request.max_drafts != 0 and length < proposer_spec.max_length
-        job = _Job(request=request, route=route, drafting=drafting)
-        if not self.card.can_share(route.partner, length):
+    def _advance(self, handoff: _OutgoingHandoff) -> None:
+        request = handoff.request
+        sequence = self._scheduler.get_sequence(request.id)
+        if sequence is None:  # its grammar is compiling, or it has failed
+            if handoff.is_overdue or not self._scheduler.has_request(request.id):
+                self._give_up(handoff)
+            return
+        if sequence.num_computed_tokens > handoff.num_computed_tokens:
+            handoff.num_computed_tokens = sequence.num_computed_tokens
+            handoff.record_progress()
+        preempted_since_first_token = handoff.num_preemptions not in (None, sequence.metrics.preemptions)
+        if preempted_since_first_token or handoff.is_overdue:
+            self._give_up(handoff)
+        elif handoff.next_block is not None and request.stopping.max_tokens > 1:
+            self._export(handoff, sequence, handoff.next_block)
+
+    def _export(self, handoff: _OutgoingHandoff, sequence: Sequence, first_block: int) -> None:
+        """As many of its final blocks as may be on their way to the partner."""
+        request = handoff.request
+        partner = handoff.route.partner
+        num_final_blocks = self._num_final_blocks(handoff, sequence)
+        end_block = min(num_final_blocks, first_block + self._num_sendable_blocks(partner))
+        for start in range(first_block, end_block, self._worker.blocks_per_chunk):
+            blocks = sequence.kv.blocks[start : min(start + self._worker.blocks_per_chunk, end_block)]
+            self._transfers.exports.append(KVExport(request.id, start, blocks, partner.addresses, partner.heads))
+            handoff.record_progress()
+        handoff.next_block = max(first_block, end_block)
+        if sequence.status is SequenceStatus.SENDING_KV and handoff.next_block >= num_final_blocks:
+            num_drafter_tokens = min(sequence.kv.num_drafter_tokens, len(request.prompt)) if handoff.uses_drafter else 0
+            self._send(handoff, TransferDone(request.id, num_drafter_tokens, handoff.drafts))
+            self._close(request.id)  # the next step copies the blocks out before it writes to any
+
+    def _num_final_blocks(self, handoff: _OutgoingHandoff, sequence: Sequence) -> int:
+        """The whole blocks that the target and the drafter have filled, and after the prefill all of the prompt's."""
+        num_prompt_tokens = len(handoff.request.prompt)
+        if sequence.status is SequenceStatus.SENDING_KV:
+            return -(-num_prompt_tokens // self._block_size)
+        num_tokens = min(sequence.num_computed_tokens, num_prompt_tokens - 1)
+        if handoff.uses_drafter:
+            num_tokens = min(num_tokens, sequence.kv.num_drafter_tokens)
+        return num_tokens // self._block_size
+
+    def _num_sendable_blocks(self, partner: PeerInfo) -> int:
+        planned = [export for export in self._transfers.exports if export.addresses == partner.addresses]
+        return self._worker.num_sendable_blocks(partner) - sum(len(export.blocks) for export in planned)
+
+    def _open(self, request: Request, route: Route) -> _OutgoingHandoff | None:
+        spec = self._proposer_spec
+        uses_drafter = spec is not None and request.max_drafts != 0 and len(request.prompt) < spec.max_length
+        handoff = _OutgoingHandoff(request=request, route=route, uses_drafter=uses_drafter)
+        if not self._worker.peer_info.can_share(route.partner, len(request.prompt)):
             logger.warning("refused to prefill request %s: other weights or settings, or too long", request.id)
-            self._tell(job, Cancel(request.id))
+            self._send(handoff, Cancel(request.id))
             return None
-        self._jobs[request.id] = job
-        self.grammar_queue.add(replace(request, parent_id="", timeout=None, prediction=()))
-        return job
+        self._handoffs[request.id] = handoff
+        # Siblings, the deadline and the predicted output are the decode side's concern.
+        self._events.append(Admit(replace(request, parent_id="", timeout=None, prediction=())))
+        return handoff
 
-    def _ship(self, job: _Job, sequence: Sequence, first: int) -> None:
-        """Whole blocks that are final, and at the end all the rest."""
-        length = len(job.request.prompt)
-        partner = job.route.partner
-        most = self._kv_worker.piece_blocks
-        ready = min(sequence.num_computed_tokens, sequence.drafted if job.drafting else length, length - 1)
-        final = -(-length // self._block_size) if sequence.parked else ready // self._block_size
-        end = min(final, first + self._room_for(partner))
-        for at in range(first, end, most):
-            blocks = sequence.blocks[at : min(at + most, end)]
-            self.transfers.exports.append(KVExport(job.request.id, at, blocks, partner.addresses, partner.heads))
-            job.heard_at = time.monotonic()
-        job.next_block = max(first, end)
-        if sequence.parked and job.next_block >= final:
-            self._tell(job, TransferDone(job.request.id, min(sequence.drafted, length) * job.drafting, job.drafts))
-            self._close(job.request.id)
+    def _give_up(self, handoff: _OutgoingHandoff) -> None:
+        request_id = handoff.request.id
+        self._close(request_id)
+        self._send(handoff, Cancel(request_id))
+        self._transfers.closed.append(request_id)
 
-    def _room_for(self, partner: PeerInfo) -> int:
-        planned = sum(len(export.blocks) for export in self.transfers.exports if export.addresses == partner.addresses)
-        return self._kv_worker.room_for(partner) - planned
+    def _close(self, request_id: str) -> None:
+        if self._handoffs.pop(request_id, None):
+            self._events.append(FreeRequest(request_id))
 
-    def _close(self, request_id: str) -> _Job | None:
-        self.grammar_queue.abort(request_id)
-        return self._jobs.pop(request_id, None)
+
+def _plan_drafter(spec: ProposerSpec, sequence: Sequence, token_budget: int) -> DrafterPlan | None:
+    """The drafter reads each chunk in the step after the target has, and then grows a chain from the first token."""
+    first_key = spec.first_key(sequence)
+    start = max(sequence.kv.num_drafter_tokens, first_key)
+    depth = min(_NUM_FIRST_DRAFTS, spec.depth(sequence)) if sequence.has_output else 0
+    if depth > 0 and sequence.length - start <= token_budget:
+        return DrafterPlan(start, sequence.length - start, first_key, depth)
+    num_tokens = min(sequence.num_computed_tokens + sequence.in_flight.num_scheduled - start, token_budget)
+    return DrafterPlan(start, num_tokens, first_key) if num_tokens > 0 else None

@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,133 +17,160 @@ from ..batch.device_timer import DeviceTimer
 from ..batch.packed_inputs import upload
 from ..core.scheduler_output import KVExport, KVTransfers
 from ..layers.kv_cache import Pool
-from .messages import Cancel, ChunkReceived, Heads, KVChunk, PeerInfo
+from .messages import Cancel, ChunkReceived, Heads, KVChunk, Message, PeerInfo
 
-_PIECE_BYTES = 32 << 20  # of one rank. Copying that in holds up a decode step by a millisecond or two.
-_PIECES_IN_TRANSIT = 8  # to one partner. The rest waits in its blocks, which costs no memory on the host.
-_FORGOTTEN_AFTER_S = 3600  # a parcel whose sender died before it could say so
+_CHUNK_BYTES = 32 << 20  # of one rank. Copying that in holds up a decode step by a millisecond or two.
+_MAX_CHUNKS_IN_TRANSIT = 8  # to one partner. The rest waits in its blocks, which costs no memory on the host.
+_STAGED_TTL_S = 3600  # for a chunk whose sender died before it could report it
+
+
+class _HostSlice(NamedTuple):
+    """Some heads of a chunk's blocks in one pool, on the host."""
+
+    pool_index: int
+    first_head: int
+    data: Tensor
 
 
 class KVConnectorWorker:
     def __init__(self, transport: Transport, pools: list[Pool], tp: Group, identity: str, longest_prompt: int) -> None:
         """All ranks of the group call this together."""
-        self.transport = transport
-        self.mailbox = SelectableQueue()
-        self._pools = pools
-        self._rank = tp.rank
         heads = tuple((pool.first_head, pool.first_head + pool.pages.shape[2]) for pool in pools)
         block_bytes = sum(pool.pages[:, 0].nbytes for pool in pools)
-        addresses, all_heads, sizes = zip(*tp.share((transport.address, heads, block_bytes), "the docks"), strict=True)
-        self.card = PeerInfo(identity, addresses, all_heads, longest_prompt)
-        self.piece_blocks = max(1, _PIECE_BYTES // max(sizes))
+        ranks = tp.share((transport.address, heads, block_bytes), "the KV connectors")
+        addresses, all_heads, all_block_bytes = zip(*ranks, strict=True)
+        self.peer_info = PeerInfo(identity, addresses, all_heads, longest_prompt)
+        self.blocks_per_chunk = max(1, _CHUNK_BYTES // max(all_block_bytes))
+        self.transport = transport
+        self.inbox = SelectableQueue()  # every message but the chunks, for the connector
+        self._pools = pools
+        self._rank = tp.rank
         self._device = pools[0].pages.device
-        self._waiter = ThreadPoolExecutor(1, "outrider-dock")
-        self._arrived: dict[tuple[str, int], list[tuple[int, int, Tensor]]] = defaultdict(list)
-        self._arrived_at: dict[str, float] = {}
-        self._blocks_in_transit: Counter[str] = Counter()  # by the address of the partner's first rank
-        self._lock = threading.Lock()
+        self._sender = ThreadPoolExecutor(1, "outrider-kv-sender")
+        self._lock = threading.Lock()  # for what follows
+        self._staged: dict[tuple[str, int], list[_HostSlice]] = defaultdict(list)  # by request and first block
+        self._staged_at: dict[str, float] = {}
+        self._blocks_in_transit: Counter[str] = Counter()  # by the partner's leader
         transport.receive = self._receive
 
-    def room_for(self, partner: PeerInfo) -> int:
-        """How many more blocks may be exported to it now. The mailbox's bell rings when that grows."""
+    def num_sendable_blocks(self, partner: PeerInfo) -> int:
+        """How many more may be exported to it now. The inbox wakes its reader when that grows."""
         with self._lock:
-            return _PIECES_IN_TRANSIT * self.piece_blocks - self._blocks_in_transit[partner.addresses[0]]
+            return _MAX_CHUNKS_IN_TRANSIT * self.blocks_per_chunk - self._blocks_in_transit[partner.leader]
 
     def has_chunk(self, request_id: str, first_block: int) -> bool:
         with self._lock:
-            return (request_id, first_block) in self._arrived
+            return (request_id, first_block) in self._staged
 
-    def move(self, transfers: KVTransfers) -> None:
-        for export in transfers.exports:
+    def start(self, meta: KVTransfers) -> None:
+        """Queues a step's copies on the device, ahead of all that it computes."""
+        for export in meta.exports:
             self._export(export)
-        for handoff, first_block, blocks in transfers.imports:
-            with self._lock:
-                parts = self._arrived.pop((handoff, first_block))
-            places = upload(np.array(blocks), self._device)
-            for index, first_head, data in parts:
-                pool = self._pools[index]
-                heads = pool.pages.narrow(2, first_head - pool.first_head, data.shape[2])
-                heads[:, places] = data.to(self._device, non_blocking=True)
-        self._forget(transfers.closed)
-        for handoff in transfers.closed:
-            self._waiter.submit(self.transport.cancel, handoff)  # behind the exports that are still being copied
+        for request_id, first_block, blocks in meta.imports:
+            self._load(request_id, first_block, blocks)
+        self._drop_staged(meta.closed)
+        for request_id in meta.closed:
+            self._sender.submit(self.transport.cancel, request_id)  # behind the exports that are still being copied
+
+    # Sending
 
     def _export(self, export: KVExport) -> None:
-        places = upload(np.array(export.blocks), self._device)
-        shares = split_heads(self.card.heads, export.heads)
-        cargo = {
-            export.addresses[receiver]: {index: (part.start, self._copy(index, part, places)) for index, part in own}
-            for (sender, receiver), own in shares.items()
+        block_ids = upload(np.array(export.blocks), self._device)
+        all_parts = split_heads(self.peer_info.heads, export.heads)
+        parts = {
+            export.addresses[receiver]: [self._copy_to_host(index, heads, block_ids) for index, heads in spans]
+            for (sender, receiver), spans in all_parts.items()
             if sender == self._rank
         }
-        landed = ChunkReceived(export.id, export.first_block, len(export.blocks), len(shares))
-        if export.addresses[0] in cargo:
+        leader = export.addresses[0]
+        if leader in parts:
             with self._lock:
-                self._blocks_in_transit[export.addresses[0]] += landed.blocks
-        self._waiter.submit(self._send, DeviceTimer(self._device), cargo, landed, export.addresses[0])
+                self._blocks_in_transit[leader] += len(export.blocks)
+        receipt = ChunkReceived(export.id, export.first_block, len(export.blocks), num_parts=len(all_parts))
+        self._sender.submit(self._send_parts, DeviceTimer(self._device), parts, receipt, leader)
 
-    def _copy(self, index: int, heads: range, places: Tensor) -> Tensor:
-        pool = self._pools[index]
-        data = pool.pages.narrow(2, heads.start - pool.first_head, len(heads)).index_select(1, places)
-        return data.contiguous().to("cpu", non_blocking=True)
+    def _copy_to_host(self, pool_index: int, heads: range, block_ids: Tensor) -> _HostSlice:
+        data = self._pages(pool_index, heads.start, len(heads)).index_select(1, block_ids)
+        return _HostSlice(pool_index, heads.start, data.contiguous().to("cpu", non_blocking=True))
 
-    def _send(
-        self, copied: DeviceTimer, cargo: dict[str, dict[int, tuple[int, Tensor]]], landed: ChunkReceived, to: str
+    def _send_parts(
+        self, copies: DeviceTimer, parts: dict[str, list[_HostSlice]], receipt: ChunkReceived, leader: str
     ) -> None:
-        copied.wait()
-        for address, pools in cargo.items():
-            arrays = {index: (head, data.view(torch.uint8).numpy()) for index, (head, data) in pools.items()}
+        copies.wait()
+        for address, slices in parts.items():
+            arrays = {index: (first_head, data.view(torch.uint8).numpy()) for index, first_head, data in slices}
             self.transport.send(
                 address,
-                KVChunk(landed.id, landed.first_block, arrays),
-                partial(self._report, landed, address, to),
-                topic=landed.id,
+                KVChunk(receipt.id, receipt.first_block, arrays),
+                partial(self._on_part_sent, receipt, address, leader),
+                topic=receipt.id,
                 num_bytes=sum(array.nbytes for _, array in arrays.values()),
             )
 
-    def _report(self, landed: ChunkReceived, receiver: str, to: str, delivered: bool) -> None:
-        if receiver == to:
+    def _on_part_sent(self, receipt: ChunkReceived, address: str, leader: str, delivered: bool) -> None:
+        if address == leader:
             with self._lock:
-                self._blocks_in_transit -= Counter({to: landed.blocks})
-            self.mailbox.wake()
-        self.transport.send(to, landed if delivered else Cancel(landed.id))
-        if not delivered:
-            self.transport.send(self.card.addresses[0], Cancel(landed.id))
+                self._blocks_in_transit -= Counter({leader: receipt.num_blocks})
+            self.inbox.wake()
+        if delivered:
+            self.transport.send(leader, receipt)
+        else:
+            self.transport.send(leader, Cancel(receipt.id))
+            self.transport.send(self.peer_info.leader, Cancel(receipt.id))
 
-    def _receive(self, message: Any) -> None:
+    # Receiving
+
+    def _receive(self, message: Message | KVChunk) -> None:
         if not isinstance(message, KVChunk):
-            self.mailbox.put(message)
+            self.inbox.put(message)
             return
-        parts = [(index, head, self._staged(index, array)) for index, (head, array) in message.pools.items()]
+        slices = [self._stage(index, first_head, array) for index, (first_head, array) in message.pools.items()]
+        now = time.monotonic()
         with self._lock:
-            self._arrived[message.id, message.first_block] += parts
-            now = self._arrived_at[message.id] = time.monotonic()
-            stale = [handoff for handoff, at in self._arrived_at.items() if now - at > _FORGOTTEN_AFTER_S]
-        self._forget(stale)
+            self._staged[message.id, message.first_block] += slices
+            self._staged_at[message.id] = now
+            stale = [request_id for request_id, at in self._staged_at.items() if now - at > _STAGED_TTL_S]
+        self._drop_staged(stale)
 
-    def _staged(self, index: int, array: np.ndarray) -> Tensor:
-        """A copy, since the array may lie in the transport's own memory."""
+    def _stage(self, pool_index: int, first_head: int, array: np.ndarray) -> _HostSlice:
+        """A copy, since the array may lie in the transport's memory."""
         data = torch.empty(array.shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
         data.numpy()[...] = array
-        return data.view(self._pools[index].pages.dtype)
+        return _HostSlice(pool_index, first_head, data.view(self._pools[pool_index].pages.dtype))
 
-    def _forget(self, handoffs: list[str]) -> None:
+    def _load(self, request_id: str, first_block: int, blocks: list[int]) -> None:
         with self._lock:
-            for handoff in handoffs:
-                self._arrived_at.pop(handoff, None)
-            for key in [key for key in self._arrived if key[0] in handoffs]:
-                del self._arrived[key]
+            slices = self._staged.pop((request_id, first_block))
+        block_ids = upload(np.array(blocks), self._device)
+        for pool_index, first_head, data in slices:
+            pages = self._pages(pool_index, first_head, data.shape[2])
+            pages[:, block_ids] = data.to(self._device, non_blocking=True)
+
+    def _drop_staged(self, request_ids: list[str]) -> None:
+        with self._lock:
+            for request_id in request_ids:
+                self._staged_at.pop(request_id, None)
+            for key in [key for key in self._staged if key[0] in request_ids]:
+                del self._staged[key]
+
+    def _pages(self, pool_index: int, first_head: int, num_heads: int) -> Tensor:
+        """A view of some of a pool's heads, which are counted over all ranks."""
+        pool = self._pools[pool_index]
+        return pool.pages.narrow(2, first_head - pool.first_head, num_heads)
 
 
 def split_heads(
     senders: tuple[Heads, ...], receivers: tuple[Heads, ...]
 ) -> dict[tuple[int, int], list[tuple[int, range]]]:
-    """For each sender and receiver that have something to do with each other: pools, and the heads to send of each."""
-    shares = defaultdict(list)
+    """A chunk's parts: by sending and receiving rank, the pools and the heads of each that pass between them."""
+    parts = defaultdict(list)
     for receiver, wanted in enumerate(receivers):
-        for index, (head, end) in enumerate(wanted):
+        for pool_index, (head, end) in enumerate(wanted):
+            spans = [range(*heads[pool_index]) for heads in senders]
             while head < end:
-                holders = [rank for rank, held in enumerate(senders) if held[index][0] <= head < held[index][1]]
+                holders = [rank for rank, span in enumerate(spans) if head in span]
                 sender = holders[receiver % len(holders)]  # several hold a repeated head, and take turns
-                shares[sender, receiver].append((index, range(head, head := min(end, senders[sender][index][1]))))
-    return dict(shares)
+                stop = min(end, spans[sender].stop)
+                parts[sender, receiver].append((pool_index, range(head, stop)))
+                head = stop
+    return dict(parts)

@@ -49,7 +49,7 @@ class RankLoop:
             engine.fingerprint,
             engine.vocabulary,
             engine.kv_cache_manager.block_hasher,
-            engine.connector.card,
+            engine.connector.peer_info,
         )
 
     def drain(self) -> bool:
@@ -65,7 +65,7 @@ class RankLoop:
 
     def turn(self, idle_timeout: float | None = None) -> None:
         engine = self._engine
-        if engine.connector.open_handoffs:
+        if engine.connector.num_handoffs:
             idle_timeout = min(idle_timeout or _HANDOFF_PERIOD_S, _HANDOFF_PERIOD_S)
         with self._heartbeat.resting():
             ready = self._selector.select(0 if engine.has_work else idle_timeout)
@@ -144,7 +144,7 @@ class RankLoop:
                 self._engine.add(request, route=route)
             case Recall(ids):
                 for request_id in ids:
-                    self._engine.connector.cancel(request_id)
+                    self._engine.cancel_handoff(request_id)
             case Abort(ids):
                 self._abort(ids)
             case Profile(steps):

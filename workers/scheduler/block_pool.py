@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterable, Sequence
 class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
-        self.on_change: Callable[[bytes, bool], None] = lambda digest, cached: None
+        self.on_change: Callable[[bytes, bool], None] = lambda block_hash, cached: None
         self.clear()
 
     def clear(self) -> None:
-        self._holders = [0] * self.total
+        self._ref_counts = [0] * self.total
         self._empty = list(reversed(range(self.total)))  # a stack: memory that was touched before is used again first
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and held by nobody, the longest idle first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self.pinned: set[int] = set()  # cached, and with a holder that never lets go
-        self.drafted: set[int] = set()  # full blocks whose twin in the model drafter's pool is valid too
+        self.pinned: set[int] = set()  # cached, and with a reference that is never released
+        self.with_drafter_kv: set[int] = set()  # full blocks that are valid in the model drafter's pool too
         self.with_states: set[int] = set()  # cached blocks that hold the target's hidden states, if a head keeps any
 
     @property
@@ -32,41 +32,42 @@ class BlockPool:
     def hashes(self) -> Iterable[bytes]:
         return self._by_hash.keys()
 
-    def holders(self, block: int) -> int:
-        return self._holders[block]
+    def ref_count(self, block: int) -> int:
+        return self._ref_counts[block]
 
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._by_hash[digest := self._hash_of.pop(block)]
-            self.on_change(digest, False)
-        self._holders[block] = 1
-        self.drafted.discard(block)
+            block_hash = self._hash_of.pop(block)
+            del self._by_hash[block_hash]
+            self.on_change(block_hash, False)
+        self._ref_counts[block] = 1
+        self.with_drafter_kv.discard(block)
         self.with_states.discard(block)
         return block
 
-    def find(self, digest: bytes) -> int | None:
-        return self._by_hash.get(digest)
+    def find(self, block_hash: bytes) -> int | None:
+        return self._by_hash.get(block_hash)
 
     def share(self, block: int) -> None:
         self._idle.pop(block, None)
-        self._holders[block] += 1
+        self._ref_counts[block] += 1
 
-    def publish(self, block: int, digest: bytes, pin: bool = False) -> None:
-        if digest not in self._by_hash:
-            self._by_hash[digest] = block
-            self._hash_of[block] = digest
-            self.on_change(digest, True)
+    def cache(self, block: int, block_hash: bytes, pin: bool = False) -> None:
+        if block_hash not in self._by_hash:
+            self._by_hash[block_hash] = block
+            self._hash_of[block] = block_hash
+            self.on_change(block_hash, True)
             if pin:
                 self.share(block)
                 self.pinned.add(block)
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # so that a prefix outlives what follows it
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
             if block in self._hash_of:
                 self._idle[block] = None

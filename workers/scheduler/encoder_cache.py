@@ -1,7 +1,7 @@
-"""Lets a prefill go as far as its images are encoded. One whose KV is cached, or comes from elsewhere, never is."""
+"""Lets a prefill go as far as its images are encoded. An image whose KV is cached, or is sent here, never is."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, wait
 
 from ..core.encoding import Encoding
@@ -16,38 +16,50 @@ _IDLE_WAIT_S = 0.01  # short, since new requests are read only between steps
 class EncoderCacheManager:
     def __init__(self, encode: Callable[[Image, bytes], Encoding]) -> None:
         self._encode = encode
-        self._held: dict[Sequence, dict[Image, Encoding]] = {}
+        self._encodings: dict[Sequence, dict[Image, Encoding]] = {}
 
-    def ready_rows(self, sequence: Sequence, wanted: int) -> int:
-        start = sequence.num_computed_tokens + sequence.launched
-        held = self._held.get(sequence, {})
+    def num_ready_tokens(self, sequence: Sequence, num_new_tokens: int) -> int:
+        """How many of its next tokens can be computed now. Starts to encode every image that lies ahead."""
         request = sequence.request
-        ahead = [image for image in request.images if image.places[-1] >= start]
-        held = self._held[sequence] = {
-            one: held.get(one) or self._encode(one, request.cache_namespace) for one in ahead
+        start = sequence.num_computed_tokens + sequence.in_flight.num_scheduled
+        started = self._encodings.get(sequence, {})
+        encodings = {
+            image: started.get(image) or self._encode(image, request.cache_namespace)
+            for image in request.images
+            if image.places[-1] >= start
         }
-        late = (image for image, one in held.items() if not one.states.done() or one.states.exception())
-        return min([wanted, *(max(0, image.places[0] - start) for image in late)])
+        self._encodings[sequence] = encodings
+        for image, encoding in encodings.items():
+            if not encoding.states.done() or encoding.states.exception():
+                num_new_tokens = min(num_new_tokens, max(0, image.places[0] - start))
+        return num_new_tokens
 
-    def keep_only(self, prefilling: list[Sequence]) -> None:
-        self._held = {one: self._held[one] for one in prefilling if one in self._held}
+    def keep_only(self, sequences: list[Sequence]) -> None:
+        self._encodings = {sequence: self._encodings[sequence] for sequence in sequences if sequence in self._encodings}
 
-    def failures(self) -> Iterator[tuple[Image, str]]:
-        for image, encoding in [entry for held in self._held.values() for entry in held.items()]:
-            if encoding.states.done() and (error := encoding.states.exception()):
-                yield image, f"an image could not be encoded: {error}"
+    def failures(self) -> list[tuple[Image, str]]:
+        return [
+            (image, f"an image could not be encoded: {error}")
+            for image, encoding in self._all_encodings()
+            if encoding.states.done() and (error := encoding.states.exception())
+        ]
 
-    def rest(self) -> None:
-        pending = [one.states for held in self._held.values() for one in held.values() if not one.states.done()]
-        wait(pending, _IDLE_WAIT_S, FIRST_COMPLETED)
+    def wait_briefly(self) -> None:
+        unfinished = [encoding.states for _, encoding in self._all_encodings() if not encoding.states.done()]
+        wait(unfinished, _IDLE_WAIT_S, FIRST_COMPLETED)
 
-    def overlay(self, segment: int, sequence: Sequence, start: int, end: int) -> ImageSlice:
-        rows = list[int]()
+    def image_slice(self, index: int, sequence: Sequence, start: int, end: int) -> ImageSlice:
+        """For the tokens from `start` to `end` of the step's sequence with this index."""
+        offsets: list[int] = []
         states = b""
-        for image, encoding in self._held.get(sequence, {}).items():
+        for image, encoding in self._encodings.get(sequence, {}).items():
             first = bisect_left(image.places, start)
             last = bisect_left(image.places, end)
             if first < last:
-                rows += [place - start for place in image.places[first:last]]
+                offsets += [place - start for place in image.places[first:last]]
                 states += encoding.states.result()[first:last].tobytes()
-        return ImageSlice(segment, rows, states, grid_positions(sequence.request.images, start, end).tobytes())
+        positions = grid_positions(sequence.request.images, start, end)
+        return ImageSlice(index, offsets, states, positions.tobytes())
+
+    def _all_encodings(self) -> list[tuple[Image, Encoding]]:
+        return [entry for encodings in self._encodings.values() for entry in encodings.items()]

@@ -1,4 +1,4 @@
-"""The way into the scheduler. A request waits here while its grammar compiles, so that the others need not."""
+"""A request waits here while its grammar compiles, so that the others need not."""
 
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -9,70 +9,72 @@ from ..core.request import Request
 from ..structured_output.grammar_state import GrammarError
 from ..structured_output.manager import StructuredOutputManager
 from ..structured_output.matcher import GrammarMatcher
-from .scheduler import Scheduler
+from .request_table import RequestTable
 
 _IDLE_WAIT_S = 0.005  # short, since new requests are read only between steps
 
 
 @dataclass
-class _Arrival:
+class _CompilingRequest:
     request: Request
     arrived_at: float
     grammar_matcher: Future[GrammarMatcher]
-    awaits_from: int | None
+    min_remote_tokens: int | None
 
 
 class GrammarQueue:
-    def __init__(self, guides: StructuredOutputManager, scheduler: Scheduler) -> None:
-        self._guides = guides
-        self._scheduler = scheduler
-        self._waiting: dict[str, _Arrival] = {}
-        guides.warm_up()
+    """The way into the request table. A request with no grammar passes straight through."""
+
+    def __init__(self, manager: StructuredOutputManager, requests: RequestTable) -> None:
+        self._manager = manager
+        self._requests = requests
+        self._compiling: dict[str, _CompilingRequest] = {}
+        manager.warm_up()
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self._compiling)
 
     def __contains__(self, request_id: str) -> bool:
-        return request_id in self._waiting
+        return request_id in self._compiling
 
-    def add(self, request: Request, waited: float = 0.0, awaits_from: int | None = None) -> None:
-        if grammar_matcher := self._guides.start(request):
-            self._waiting[request.id] = _Arrival(request, time.monotonic() - waited, grammar_matcher, awaits_from)
+    def add(self, request: Request, waited: float, min_remote_tokens: int | None) -> None:
+        if grammar_matcher := self._manager.start(request):
+            arrived_at = time.monotonic() - waited
+            self._compiling[request.id] = _CompilingRequest(request, arrived_at, grammar_matcher, min_remote_tokens)
         else:
-            self._scheduler.add(request, waited, awaits_from=awaits_from)
+            self._requests.add(request, waited, min_remote_tokens=min_remote_tokens)
 
-    def stop_awaiting(self, request_id: str) -> None:
-        """No more of its KV will come from elsewhere."""
-        if arrival := self._waiting.get(request_id):
-            arrival.awaits_from = None
-        elif sequence := self._scheduler.find(request_id):
-            self._scheduler.queues.unpark(sequence)
+    def expect_no_remote_kv(self, request_id: str) -> None:
+        if entry := self._compiling.get(request_id):
+            entry.min_remote_tokens = None
 
-    def abort(self, request_id: str) -> None:
-        if arrival := self._waiting.pop(request_id, None):
-            arrival.grammar_matcher.cancel()
-        self._scheduler.abort(request_id)
+    def remove(self, request_id: str) -> None:
+        if entry := self._compiling.pop(request_id, None):
+            entry.grammar_matcher.cancel()
 
-    def abandon(self) -> None:
-        self._waiting.clear()
-        self._scheduler.abandon()
+    def clear(self) -> None:
+        self._compiling.clear()
 
-    def release(self, idle: bool) -> list[RequestUpdate]:
-        """Passes on those that are ready, and returns the ends of those that never will be."""
-        if idle and self._waiting:
-            wait([arrival.grammar_matcher for arrival in self._waiting.values()], _IDLE_WAIT_S, FIRST_COMPLETED)
-        ends = {}
+    def release_ready(self, is_idle: bool) -> list[RequestUpdate]:
+        """Passes on those that have compiled, and returns the ends of those that never will."""
+        if not self._compiling:
+            return []
+        if is_idle:
+            wait([entry.grammar_matcher for entry in self._compiling.values()], _IDLE_WAIT_S, FIRST_COMPLETED)
+        outputs = []
         now = time.monotonic()
-        for request_id, arrival in list(self._waiting.items()):
-            request = arrival.request
-            waited = now - arrival.arrived_at
-            if arrival.grammar_matcher.done():
-                del self._waiting[request_id]
+        for request_id, entry in list(self._compiling.items()):
+            request = entry.request
+            waited = now - entry.arrived_at
+            if entry.grammar_matcher.done():
+                del self._compiling[request_id]
                 try:
-                    self._scheduler.add(request, waited, arrival.grammar_matcher.result(), arrival.awaits_from)
+                    self._requests.add(request, waited, entry.grammar_matcher.result(), entry.min_remote_tokens)
                 except GrammarError as error:
-                    ends[request_id] = Finish("error", RequestMetrics(), message=str(error))
+                    finish = Finish("error", RequestMetrics(), message=str(error))
+                    outputs.append(RequestUpdate(request_id, finish=finish))
             elif request.timeout and waited >= request.timeout:
-                self.abort(request_id)
-                ends[request_id] = Finish.of_timeout(request.timeout, RequestMetrics())
-        return [RequestUpdate(request_id, finish=finish) for request_id, finish in ends.items()]
+                self.remove(request_id)
+                finish = Finish.of_timeout(request.timeout, RequestMetrics())
+                outputs.append(RequestUpdate(request_id, finish=finish))
+        return outputs

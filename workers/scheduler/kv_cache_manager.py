@@ -6,7 +6,10 @@ from itertools import takewhile
 
 from ..core.block_hasher import BlockHasher
 from .block_pool import BlockPool
-from .sequence import Sequence
+from .sequence import BlockTable, Sequence
+
+BlockCopy = tuple[int, int]
+"""A shared block, and the block that the device is to copy it to."""
 
 
 class KVCacheManager:
@@ -20,151 +23,185 @@ class KVCacheManager:
     ) -> None:
         """The whole blocks of `pinned` prompts stay cached once computed, and every namespace shares them."""
         self.pool = pool
+        self.block_size = block_size
         self.block_hasher = BlockHasher.pinning(pinned, block_size)
-        self._size = block_size
         self._window = window
-        self._caching = prefix_caching
-        self._pinned = self.block_hasher.pinned
-        self._leaving: deque[list[int]] = deque()  # for each step in flight, the blocks that it is the last to touch
+        self._prefix_caching = prefix_caching
+        self._pinned_hashes = self.block_hasher.pinned
+        self._deferred_frees: deque[list[int]] = deque()  # for each step in flight, the blocks that it touches last
 
-    def step_launched(self) -> None:
-        self._leaving.append([])
+    def on_step_launched(self) -> None:
+        self._deferred_frees.append([])
 
-    def step_ended(self) -> None:
-        self.pool.release(self._leaving.popleft())
+    def on_step_done(self) -> None:
+        self.pool.release(self._deferred_frees.popleft())
 
     def clear(self) -> None:
-        self._leaving.clear()
+        self._deferred_frees.clear()
         self.pool.clear()
 
-    @property
-    def block_size(self) -> int:
-        return self._size
-
-    @property
-    def unpinned_blocks(self) -> int:
-        return self.pool.total - len(self._pinned)
-
     def longest_sequence(self, max_model_len: int) -> int:
-        if self._window and self._window_blocks <= self.unpinned_blocks:
+        num_unpinned_blocks = self.pool.total - len(self._pinned_hashes)
+        if self._window and self._num_window_blocks <= num_unpinned_blocks:
             return max_model_len
-        return min(max_model_len, self.unpinned_blocks * self._size)
+        return min(max_model_len, num_unpinned_blocks * self.block_size)
 
-    def admit(self, sequence: Sequence, spare: int) -> bool:
-        """Take its cached prefix, and blocks for its other known tokens, if that leaves `spare` blocks."""
-        found = self._cached_prefix(sequence)
-        first = self._first_needed(len(found) * self._size)
-        shared = [block for block in found[first:] if block is not None]
-        wanted = self._blocks_for(len(sequence.tokens)) - first
-        new = min(wanted, self._window_blocks if self._window else wanted) - len(shared)
-        if new + sum(not self.pool.holders(block) for block in shared) + spare > self.pool.available:
+    def allocate(self, sequence: Sequence, num_spare_blocks: int) -> bool:
+        """Takes its cached prefix, and blocks for its other known tokens, if that leaves the spare ones free."""
+        pool = self.pool
+        prefix = self._find_cached_prefix(sequence)
+        num_cached_tokens = len(prefix) * self.block_size
+        first_block = self._first_live_block(num_cached_tokens)
+        shared = [block for block in prefix[first_block:] if block is not None]
+        num_blocks = self._num_blocks_for(len(sequence.tokens)) - first_block
+        if self._window:
+            num_blocks = min(num_blocks, self._num_window_blocks)
+        num_new_blocks = num_blocks - len(shared)
+        num_revived_blocks = sum(not pool.ref_count(block) for block in shared)
+        if num_new_blocks + num_revived_blocks + num_spare_blocks > pool.available:
             return False
+
         for block in shared:
-            self.pool.share(block)
-        sequence.blocks = [0] * first + shared + [self.pool.allocate() for _ in range(new)]
-        sequence.first_block = first
-        sequence.published = len(found)
-        sequence.num_computed_tokens = len(found) * self._size
-        sequence.drafted = (first + len(list(takewhile(self.pool.drafted.__contains__, shared)))) * self._size
-        without_states = [index for index, block in enumerate(shared, first) if block not in self.pool.with_states]
-        sequence.first_state_block = max(without_states, default=-1) + 1
+            pool.share(block)
+        kv = sequence.kv
+        kv.blocks = [0] * first_block + shared + [pool.allocate() for _ in range(num_new_blocks)]
+        kv.first_block = first_block
+        kv.num_cached_blocks = len(prefix)
+        with_drafter_kv = list(takewhile(pool.with_drafter_kv.__contains__, shared))
+        kv.num_drafter_tokens = (first_block + len(with_drafter_kv)) * self.block_size
+        without_states = [index for index, block in enumerate(shared, first_block) if block not in pool.with_states]
+        kv.first_state_block = max(without_states, default=-1) + 1
+        sequence.num_computed_tokens = num_cached_tokens
         return True
 
-    def can_fork(self, parent: Sequence, length: int) -> bool:
-        return parent.first_block <= self._first_needed(length)
+    def can_fork(self, parent: Sequence, num_tokens: int) -> bool:
+        return parent.kv.first_block <= self._first_live_block(num_tokens)
 
-    def fork(self, child: Sequence, parent: Sequence, length: int) -> None:
-        """The child shares the KV of the parent's first tokens. It must call `unshare` before it runs."""
-        first = self._first_needed(length)
-        full = length // self._size
-        child.blocks = [0] * first + parent.blocks[first : self._blocks_for(length)]
-        for block in child.blocks[first:]:
+    def fork(self, child: Sequence, parent: Sequence, num_tokens: int) -> None:
+        """The child shares the KV of the parent's first tokens. It needs `unshare` before it runs."""
+        first_block = self._first_live_block(num_tokens)
+        num_full_blocks = num_tokens // self.block_size
+        shared = parent.kv.blocks[first_block : self._num_blocks_for(num_tokens)]
+        for block in shared:
             self.pool.share(block)
-        child.first_block = first
-        child.published = full
-        child.hashes = parent.hashes[:full]
-        child.num_computed_tokens = length
-        child.drafted = min(parent.drafted, length)
-        child.first_state_block = parent.first_state_block
+        child.num_computed_tokens = num_tokens
+        child.kv = BlockTable(
+            blocks=[0] * first_block + shared,
+            block_hashes=parent.kv.block_hashes[:num_full_blocks],
+            first_block=first_block,
+            first_state_block=parent.kv.first_state_block,
+            num_cached_blocks=num_full_blocks,
+            num_drafter_tokens=min(parent.kv.num_drafter_tokens, num_tokens),
+        )
 
-    def unshare(self, sequence: Sequence) -> tuple[int, int] | None:
-        """Gives it a block of its own for its next token, of which one must be free. Returns the copy that takes."""
-        if sequence.num_computed_tokens % self._size and self.pool.holders(shared := sequence.blocks[-1]) > 1:
-            sequence.blocks[-1] = self.pool.allocate()
+    def unshare(self, sequence: Sequence) -> BlockCopy | None:
+        """Copy on write: gives it a block to itself for its next token. One must be free."""
+        blocks = sequence.kv.blocks
+        if sequence.num_computed_tokens % self.block_size and self.pool.ref_count(blocks[-1]) > 1:
+            shared = blocks[-1]
+            blocks[-1] = self.pool.allocate()
             self.pool.release([shared])
-            return shared, sequence.blocks[-1]
+            return shared, blocks[-1]
         self.reserve(sequence, 1)
         return None
 
-    def reserve(self, sequence: Sequence, rows: int) -> int:
-        """Make room for up to `rows` tokens after all that the steps in flight may leave, and return how many fit."""
-        start = sequence.num_computed_tokens + sequence.launched + sequence.slack
-        if (missing := start + rows - len(sequence.blocks) * self._size) <= 0:
-            return rows
-        sequence.blocks += [self.pool.allocate() for _ in range(min(self._blocks_for(missing), self.pool.available))]
-        return min(rows, len(sequence.blocks) * self._size - start)
+    def reserve(self, sequence: Sequence, num_tokens: int) -> int:
+        """Makes room for up to `num_tokens` after all that the steps in flight may leave. Returns how many fit."""
+        blocks = sequence.kv.blocks
+        num_free_slots = len(blocks) * self.block_size - sequence.max_start
+        if num_tokens <= num_free_slots:
+            return num_tokens
+        num_new_blocks = min(self._num_blocks_for(num_tokens - num_free_slots), self.pool.available)
+        blocks += [self.pool.allocate() for _ in range(num_new_blocks)]
+        return min(num_tokens, num_free_slots + num_new_blocks * self.block_size)
 
-    def note_drafted(self, sequence: Sequence, start: int, end: int) -> None:
+    def record_drafter_kv(self, sequence: Sequence, start: int, end: int) -> None:
         """The model drafter reads these tokens. Sequences that share a block write the same KV to it."""
-        sequence.drafted = end
-        self.pool.drafted.update(sequence.blocks[max(start // self._size, sequence.first_block) : end // self._size])
+        kv = sequence.kv
+        kv.num_drafter_tokens = end
+        first_block = max(start // self.block_size, kv.first_block)
+        self.pool.with_drafter_kv.update(kv.blocks[first_block : end // self.block_size])
 
-    def settle(self, sequence: Sequence) -> None:
-        """After a step: cache the blocks that it filled, and free those of rejected drafts and behind the window."""
-        full = sequence.num_computed_tokens // self._size
-        if sequence.published < full and (self._caching or sequence.internal):
-            for index in range(sequence.published, full):
-                digest = self._hash(sequence, index)
-                self.pool.publish(sequence.blocks[index], digest, pin=digest in self._pinned)
-            if sequence.need_hidden_states:
-                self.pool.with_states.update(sequence.blocks[sequence.published : full])
-            sequence.published = full
-        if len(sequence.blocks) > full + 1 and not sequence.launched:
-            end = self._blocks_for(len(sequence.tokens))
-            self.pool.release(sequence.blocks[end:])
-            del sequence.blocks[end:]
-            sequence.sent_blocks = min(sequence.sent_blocks, end)
-        if self._window and (first := self._first_needed(sequence.num_computed_tokens)) > sequence.first_block:
-            self._free(sequence, sequence.blocks[sequence.first_block : first])
-            sequence.first_block = first
+    def record_loaded_drafter_kv(self, sequence: Sequence, start: int, end: int) -> None:
+        """Another replica's drafter has read these tokens. The one here must still read any gap before them."""
+        if end <= start:
+            return
+        num_drafter_tokens = sequence.kv.num_drafter_tokens
+        self.record_drafter_kv(sequence, start, end)
+        if num_drafter_tokens < start:
+            sequence.kv.num_drafter_tokens = num_drafter_tokens
 
-    def release(self, sequence: Sequence) -> None:
-        self._free(sequence, sequence.blocks[sequence.first_block :])
-        sequence.blocks = []
-        sequence.first_block = sequence.published = sequence.num_computed_tokens = sequence.drafted = 0
+    def cache_and_trim(self, sequence: Sequence) -> None:
+        """After a step: caches the blocks that it filled, and frees those of rejected drafts and behind the window."""
+        kv = sequence.kv
+        num_full_blocks = sequence.num_computed_tokens // self.block_size
+        if kv.num_cached_blocks < num_full_blocks and (self._prefix_caching or sequence.is_internal):
+            self._cache_full_blocks(sequence, num_full_blocks)
+        if len(kv.blocks) > num_full_blocks + 1 and not sequence.in_flight.num_scheduled:
+            num_blocks = self._num_blocks_for(len(sequence.tokens))
+            self.pool.release(kv.blocks[num_blocks:])
+            del kv.blocks[num_blocks:]
+            kv.num_device_blocks = min(kv.num_device_blocks, num_blocks)
+        if self._window:
+            first_block = self._first_live_block(sequence.num_computed_tokens)
+            if first_block > kv.first_block:
+                self._free_blocks(sequence, kv.blocks[kv.first_block : first_block])
+                kv.first_block = first_block
 
-    def _free(self, sequence: Sequence, blocks: list[int]) -> None:
-        if sequence.launched:
-            self._leaving[-1] += blocks
+    def free(self, sequence: Sequence) -> None:
+        kv = sequence.kv
+        self._free_blocks(sequence, kv.blocks[kv.first_block :])
+        sequence.kv = BlockTable(block_hashes=kv.block_hashes)
+        sequence.num_computed_tokens = 0
+
+    def _free_blocks(self, sequence: Sequence, blocks: list[int]) -> None:
+        if sequence.in_flight.num_scheduled:
+            self._deferred_frees[-1] += blocks
         else:
             self.pool.release(blocks)
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int | None]:
+    def _cache_full_blocks(self, sequence: Sequence, num_full_blocks: int) -> None:
+        kv = sequence.kv
+        for index in range(kv.num_cached_blocks, num_full_blocks):
+            block_hash = self._block_hash(sequence, index)
+            self.pool.cache(kv.blocks[index], block_hash, pin=block_hash in self._pinned_hashes)
+        if sequence.need_hidden_states:
+            self.pool.with_states.update(kv.blocks[kv.num_cached_blocks : num_full_blocks])
+        kv.num_cached_blocks = num_full_blocks
+
+    def _find_cached_prefix(self, sequence: Sequence) -> list[int | None]:
         """The longest usable run of blocks. Under a window, those that nothing will look at may be missing."""
-        found: list[int | None] = []
-        usable = after_gap = 0
+        if not (self._prefix_caching or self._pinned_hashes):
+            return []
         # The last token is always computed, for its logits.
-        reusable = len(sequence.tokens) - 1 - sequence.unscored
-        for index in range(reusable // self._size if self._caching or self._pinned else 0):
-            found.append(self.pool.find(self._hash(sequence, index)))
-            if found[-1] is None:
-                after_gap = index + 1
+        num_reusable_tokens = len(sequence.tokens) - 1 - sequence.num_unscored_tokens
+        found: list[int | None] = []
+        num_usable = 0
+        run_start = 0  # of the blocks since the last miss
+        for index in range(num_reusable_tokens // self.block_size):
+            block = self.pool.find(self._block_hash(sequence, index))
+            found.append(block)
+            if block is None:
                 if not self._window:
                     break
-            elif after_gap <= self._first_needed((index + 1) * self._size):
-                usable = index + 1
-        return found[:usable]
+                run_start = index + 1
+            elif run_start <= self._first_live_block((index + 1) * self.block_size):
+                num_usable = index + 1
+        return found[:num_usable]
 
-    def _hash(self, sequence: Sequence, index: int) -> bytes:
-        self.block_hasher.extend(sequence.hashes, sequence.tokens, sequence.request, index + 1)
-        return sequence.hashes[index]
+    def _block_hash(self, sequence: Sequence, index: int) -> bytes:
+        self.block_hasher.extend(sequence.kv.block_hashes, sequence.tokens, sequence.request, index + 1)
+        return sequence.kv.block_hashes[index]
 
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._size)
+    def _num_blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
 
-    def _first_needed(self, position: int) -> int:
-        return max(0, position + 1 - self._window) // self._size if self._window else 0
+    def _first_live_block(self, position: int) -> int:
+        """The first that the token at this position attends to."""
+        if not self._window:
+            return 0
+        return max(0, position + 1 - self._window) // self.block_size
 
     @property
-    def _window_blocks(self) -> int:
-        return self._blocks_for(self._window) + 1
+    def _num_window_blocks(self) -> int:
+        return self._num_blocks_for(self._window) + 1

@@ -1,4 +1,4 @@
-"""Which adapter each of the device's slots is for. One stays until its slot is needed."""
+"""Which adapter each of the device's slots is for. An adapter stays until its slot is needed."""
 
 from ..core.request import Adapter
 from ..core.scheduler_output import LoRASlot
@@ -6,23 +6,25 @@ from .sequence import Sequence
 
 
 class LoRASlots:
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._slots: dict[bytes, int] = {}  # by digest, with the one used longest ago first
+    def __init__(self, num_slots: int) -> None:
+        self._num_slots = num_slots
+        self._slots: dict[bytes, int] = {}  # by digest, least recently used first
 
     def can_take(self, adapter: Adapter, running: list[Sequence]) -> bool:
-        return adapter.digest in self._slots or len(_in_use(running)) < self._count
+        return adapter.digest in self._slots or len(_digests_in_use(running)) < self._num_slots
 
     def take(self, adapter: Adapter, running: list[Sequence]) -> LoRASlot:
-        digest = adapter.digest
-        slots = self._slots
-        if digest in slots or len(slots) < self._count:
-            slots[digest] = slots.pop(digest, len(slots))
+        if adapter.digest in self._slots:
+            slot = self._slots.pop(adapter.digest)
+        elif len(self._slots) < self._num_slots:
+            slot = len(self._slots)
         else:
-            busy = _in_use(running)
-            slots[digest] = slots.pop(next(one for one in slots if one not in busy))
-        return LoRASlot(slots[digest], adapter.path, digest)
+            in_use = _digests_in_use(running)
+            evicted = next(digest for digest in self._slots if digest not in in_use)
+            slot = self._slots.pop(evicted)
+        self._slots[adapter.digest] = slot
+        return LoRASlot(slot, adapter.path, adapter.digest)
 
 
-def _in_use(running: list[Sequence]) -> set[bytes]:
-    return {one.request.adapter.digest for one in running if one.request.adapter}
+def _digests_in_use(running: list[Sequence]) -> set[bytes]:
+    return {sequence.request.adapter.digest for sequence in running if sequence.request.adapter}

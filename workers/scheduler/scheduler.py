@@ -1,379 +1,223 @@
 """Continuous batching with no phases: each running sequence brings its tokens that have no KV yet."""
 
-import itertools
-import logging
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
-from ..core.draft_tree import DraftTree
 from ..core.metrics import EngineMetrics
-from ..core.outputs import Finish, RequestUpdate
+from ..core.outputs import RequestUpdate
 from ..core.request import Request, Sampling, Stopping
-from ..core.scheduler_output import (
-    NO_DRAFTS,
-    BatchLimits,
-    DraftPlan,
-    KVTransfers,
-    ModelRunnerOutput,
-    PromptScoreSpec,
-    SampledTokens,
-    ScheduledRequest,
-    SchedulerOutput,
-)
-from ..structured_output.grammar_state import GrammarError
-from ..structured_output.matcher import GrammarMatcher
-from .beam_search import BeamSearch
-from .commit import commit_token
+from ..core.scheduler_output import BatchLimits, DraftPlan, KVTransfers, ModelRunnerOutput, SchedulerOutput
+from ..structured_output.manager import StructuredOutputManager
+from .committer import Committer
 from .encoder_cache import EncoderCacheManager
+from .grammar_queue import GrammarQueue
 from .kv_cache_manager import KVCacheManager
+from .kv_events import (
+    Admit,
+    BlocksLoaded,
+    DrafterLoaded,
+    FirstTokenReceived,
+    FreeRequest,
+    HandoffEnded,
+    HoldBlocks,
+    KVEvent,
+)
+from .output_builder import SchedulerOutputBuilder
 from .request_queues import RequestQueues
-from .sequence import Sequence
-
-logger = logging.getLogger(__name__)
-_FIRST_OF_ALL = -(2**32)
-
-
-@dataclass(slots=True)
-class ScheduledSequence:
-    sequence: Sequence
-    count: int
-    samples: bool
+from .request_table import PINNED_PRIORITY, RequestTable
+from .sequence import IN_KV_TRANSFER, ScheduledSequence, Sequence, SequenceStatus
 
 
 class Scheduler:
-    """A step calls `schedule`, `plan` and `commit`. The next may call the first two before it, if `can_look_ahead`.
+    """A step calls `schedule`, `build_output` and `commit`. If `can_overlap`, the next may begin before that commit.
 
-    `on_end` hears of every request that leaves, however it does. Without `decodes`, none gets a second token.
+    `on_finish` is called for every request that leaves. With `prefill_only`, none gets a second token.
     """
 
     def __init__(
         self,
         kv_cache_manager: KVCacheManager,
         limits: BatchLimits,
+        structured_output_manager: StructuredOutputManager,
         token_bytes: list[bytes],
-        on_end: Callable[[Request, list[int]], None],
+        on_finish: Callable[[Request, list[int]], None],
         clock: Callable[[], float] = time.monotonic,
         pinned_prompts: Iterable[tuple[int, ...]] = (),
-        decodes: bool = True,
-        images: EncoderCacheManager | None = None,
+        prefill_only: bool = False,
+        encoder_cache: EncoderCacheManager | None = None,
     ) -> None:
-        self.engine_metrics = EngineMetrics()
-        self._decodes = decodes
-        self._images = images
         self.kv_cache_manager = kv_cache_manager
-        self._limits = limits
-        self._arrivals = itertools.count()
-        self._token_bytes = token_bytes
-        self._on_end = on_end
+        self.engine_metrics = EngineMetrics()
+        self.queues = RequestQueues(kv_cache_manager, limits)
+        self.requests = RequestTable(self.queues, self.engine_metrics, token_bytes, on_finish, clock, prefill_only)
+        self.grammar_queue = GrammarQueue(structured_output_manager, self.requests)
+        self._builder = SchedulerOutputBuilder(kv_cache_manager, encoder_cache, clock)
+        self._committer = Committer(
+            self.requests, self.queues, kv_cache_manager, self.engine_metrics, token_bytes, clock
+        )
+        self._encoder_cache = encoder_cache
+        self._max_num_batched_tokens = limits.rows
         self._clock = clock
-        self._pins = [
-            Request(f"pin {index}", prompt, Sampling(), Stopping(1), max_drafts=0, priority=_FIRST_OF_ALL)
-            for index, prompt in enumerate(pinned_prompts)
-        ]
-        self._start_empty()
-
-    def _start_empty(self) -> None:
-        self.queues = RequestQueues(self.kv_cache_manager, self._limits)
-        self._sequences: dict[str, Sequence] = {}
-        self._with_deadlines: dict[str, Sequence] = {}
-        self.adapters: Counter[str] = Counter()  # how many requests name each
-        self._searches: dict[str, BeamSearch] = {}
+        self._prefill_only = prefill_only
+        self._pinned_prompts = list(pinned_prompts)
         self._in_flight: deque[tuple[list[ScheduledSequence], SchedulerOutput]] = deque()
-        for pin in self._pins:
-            self.add(pin)
+        self._add_pinned_prompts()
 
-    def add(
-        self,
-        request: Request,
-        waited: float = 0.0,
-        grammar_matcher: GrammarMatcher | None = None,
-        awaits_from: int | None = None,
-    ) -> None:
-        """`grammar_matcher` has already followed the request's reply so far."""
-        rank = (request.priority, next(self._arrivals))
-        sequence = self._sequences[request.id] = Sequence(request, rank, self._clock() - waited, list(request.prompt))
-        for token in request.reply:  # so that a stop string which began in them is still found
-            commit_token(sequence, token, self._token_bytes)
-        sequence.grammar_matcher = grammar_matcher
-        sequence.awaits_from = awaits_from
-        sequence.internal = request.priority == _FIRST_OF_ALL
-        # Others draft from a pinned prompt's blocks, and from those that a prefill replica sends.
-        sequence.need_hidden_states = request.max_drafts != 0 or sequence.internal or not self._decodes
-        if request.adapter:
-            self.adapters[request.adapter.name] += 1
-        if request.timeout:
-            self._with_deadlines[request.id] = sequence
-        if request.beams is None:
-            self.queues.enqueue(sequence)
-        elif search := self._searches.get(request.parent_id):
-            search.receivers.append(sequence)
-        else:
-            search = self._searches[request.parent_id] = BeamSearch(sequence, self._token_bytes)
-            self.queues.enqueue(search.beams[0])
+    # Between steps
 
-    def find(self, request_id: str) -> Sequence | None:
-        return self._sequences.get(request_id)
+    def add(self, request: Request, waited: float = 0.0, min_remote_tokens: int | None = None) -> None:
+        self.grammar_queue.add(request, waited, min_remote_tokens)
+
+    def has_request(self, request_id: str) -> bool:
+        return request_id in self.requests.sequences or request_id in self.grammar_queue
+
+    def get_sequence(self, request_id: str) -> Sequence | None:
+        """A request has none until its grammar has compiled."""
+        return self.requests.sequences.get(request_id)
 
     def abort(self, request_id: str) -> None:
-        if sequence := self._sequences.get(request_id):
-            self._end(sequence, "abort")
+        self.grammar_queue.remove(request_id)
+        if sequence := self.get_sequence(request_id):
+            self.requests.finish(sequence, "abort")
 
-    def abandon(self) -> None:
+    def reset(self) -> None:
         """An exception may have come between any two lines, so nothing is trusted, the prefix cache included."""
-        for sequence in self._sequences.values():
-            self._on_end(sequence.request, sequence.tokens)
+        self.grammar_queue.clear()
+        self.requests.clear()
+        self.queues.clear()
         self.kv_cache_manager.clear()
-        self._start_empty()
+        self._in_flight.clear()
+        self._add_pinned_prompts()
 
-    def expire(self) -> list[RequestUpdate]:
-        now = self._clock()
-        updates = []
-        for sequence in list(self._with_deadlines.values()):
-            if (timeout := sequence.request.timeout) and now - sequence.arrived_at >= timeout:
-                finish = Finish.of_timeout(timeout, sequence.metrics)
-                updates.append(RequestUpdate(sequence.request.id, [], [], sequence.cached_tokens or 0, finish))
-                self._end(sequence, "timeout")
-        for image, why in self._images.failures() if self._images else ():
-            updates += self._fail([one for one in self._sequences.values() if image in one.request.images], why)
-        return updates
+    def poll(self, is_idle: bool = False) -> list[RequestUpdate]:
+        """Queues the requests whose grammars are ready, and finishes those that are overdue or have a bad image."""
+        outputs = self.grammar_queue.release_ready(is_idle)
+        outputs += self.requests.finish_overdue()
+        if self._encoder_cache:
+            for image, message in self._encoder_cache.failures():
+                users = [sequence for sequence in self.requests.sequences.values() if image in sequence.request.images]
+                outputs += self.requests.fail(users, message)
+        return outputs
 
-    def _fail(self, sequences: list[Sequence], why: str) -> list[RequestUpdate]:
-        for sequence in sequences:
-            self._end(sequence, "error")
-        return [RequestUpdate(one.request.id, finish=Finish("error", one.metrics, message=why)) for one in sequences]
+    def apply_kv_events(self, events: list[KVEvent]) -> list[RequestUpdate]:
+        sequences = self.requests.sequences
+        outputs = []
+        for event in events:
+            match event:
+                case Admit(request, waited, min_remote_tokens):
+                    self.add(request, waited, min_remote_tokens)
+                case FirstTokenReceived(output):
+                    outputs.append(self._committer.commit_remote_token(sequences[output.id], output))
+                case BlocksLoaded(request_id, num_tokens):
+                    sequences[request_id].num_computed_tokens = num_tokens
+                    self.kv_cache_manager.cache_and_trim(sequences[request_id])
+                case DrafterLoaded(request_id, start, end, drafts):
+                    self.kv_cache_manager.record_loaded_drafter_kv(sequences[request_id], start, end)
+                    sequences[request_id].remote_kv.drafts = drafts or None
+                case HandoffEnded(request_id, outcome):
+                    self.engine_metrics.count_handoff(outcome)
+                    self.grammar_queue.expect_no_remote_kv(request_id)
+                    if request_id in sequences:
+                        self.queues.expect_no_remote_kv(sequences[request_id])
+                case HoldBlocks(request_id):
+                    sequences[request_id].status = SequenceStatus.SENDING_KV
+                case FreeRequest(request_id):
+                    self.abort(request_id)
+        return outputs
 
-    def can_look_ahead(self) -> bool:
-        """Not if the host must choose or mask a next token, or preempt: blocks come free only when a step has ended."""
-        if self._searches or self.queues.may_preempt or self._hands_over_next:
+    # A step
+
+    def can_overlap(self) -> bool:
+        """Whether the next step can be scheduled before the one in flight is committed."""
+        if self.requests.beam_searches:  # the host chooses their next tokens
             return False
-        return not any(one.owed and one.is_constrained for one in self.queues.running if one.grammar_matcher)
-
-    @property
-    def _hands_over_next(self) -> bool:
-        return not self._decodes and any(one.owed for one in self.queues.running)
+        if self.queues.may_preempt:  # blocks come free only when a step is done
+            return False
+        running = self.queues.running
+        if self._prefill_only:  # a first token is handed off at once
+            return not any(sequence.in_flight.num_placeholders for sequence in running)
+        with_grammars = (sequence for sequence in running if sequence.grammar_matcher)  # a mask needs the last token
+        return not any(sequence.in_flight.num_placeholders and sequence.is_constrained for sequence in with_grammars)
 
     def schedule(self) -> list[ScheduledSequence]:
-        queues = self.queues
-        chunks = []
-        prefilling = []
-        queues.make_room()
-        queues.admit()
-        for sequence in queues.running:  # decoding never waits
-            if sequence.parked:
-                sequence.admitted_at = sequence.admitted_at or self._clock()
-            elif (pending := sequence.pending) > 1:
-                prefilling.append(sequence)
-            elif pending and (not sequence.owed or sequence.tokens_left > 1):  # else the step in flight surely ends it
-                chunks.append(ScheduledSequence(sequence, 1, self._decodes or not sequence.has_output))
-        budget = self._limits.rows - len(chunks)
-        for sequence in prefilling:
-            wanted = sequence.pending - queues.shares_its_prefill(sequence)
-            if self._images and sequence.request.images:
-                wanted = self._images.ready_rows(sequence, wanted)
-                sequence.stalled = not wanted
-            if count := self.kv_cache_manager.reserve(sequence, min(wanted, budget)):
-                chunks.append(ScheduledSequence(sequence, count, count == sequence.pending))
-                budget -= count
-        if self._images:
-            self._images.keep_only(prefilling)
-            if prefilling and not chunks and not self._in_flight:
-                self._images.rest()
-        if not chunks and (idle_beam := queues.last_idle_beam()):
-            queues.preempt(idle_beam)
+        """Every decode, and then as much prefill as the step has tokens for."""
+        self.queues.make_room()
+        self.queues.admit()
+        scheduled, prefilling = self._schedule_decodes()
+        scheduled += self._schedule_prefills(prefilling, self._max_num_batched_tokens - len(scheduled))
+        if self._encoder_cache:
+            self._encoder_cache.keep_only(prefilling)
+            if prefilling and not scheduled and not self._in_flight:
+                self._encoder_cache.wait_briefly()
+        if not scheduled and (idle_beam := self.queues.last_idle_beam()):
+            self.queues.preempt(idle_beam)
             return self.schedule()
-        return chunks
+        return scheduled
 
-    def plan(
-        self, chunks: list[ScheduledSequence], drafts: list[DraftPlan], transfers: KVTransfers | None = None
+    def build_output(
+        self, scheduled: list[ScheduledSequence], drafts: list[DraftPlan], transfers: KVTransfers
     ) -> SchedulerOutput:
-        """Drafts take what blocks are free, and never push a sequence out."""
-        plan = SchedulerOutput(self.queues.take_new_reqs(), [], transfers=transfers or KVTransfers([], [], []))
-        now = self._clock()
-        for index, (chunk, draft) in enumerate(zip(chunks, drafts, strict=True)):
-            sequence = chunk.sequence
-            count = chunk.count
-            if draft.slots:
-                draft = draft.within(self.kv_cache_manager.reserve(sequence, count + draft.slots) - count)
-            if (sent := sequence.sent_blocks) < len(sequence.blocks):
-                plan.new_blocks.extend(
-                    (sequence.req_index, *entry) for entry in enumerate(sequence.blocks[sent:], sent)
-                )
-                sequence.sent_blocks = len(sequence.blocks)
-            start = sequence.num_computed_tokens + sequence.launched + sequence.slack
-            plan.scheduled_reqs.append(ScheduledRequest(sequence.req_index, start, count, chunk.samples, draft))
-            if sequence.admitted_at is None:
-                sequence.admitted_at = now
-            if sequence.request.scoring and not sequence.has_output:
-                plan.prompt_score_specs.append(_reading(index, chunk, start))
-            if self._images and sequence.request.images and start < len(sequence.request.prompt) - 1:
-                plan.image_slices.append(self._images.overlay(index, sequence, start, start + count))
-            if sequence.grammar_matcher and chunk.samples and sequence.is_constrained:
-                plan.grammar_matchers[index] = sequence.grammar_matcher
-            sequence.launched += count
-            sequence.owed += chunk.samples
-            sequence.slack += draft.depth
-        self._in_flight.append((chunks, plan))
-        self.kv_cache_manager.step_launched()
+        """The step is in flight from here on."""
+        scheduler_output = self._builder.build(self.queues.take_new_reqs(), scheduled, drafts, transfers)
+        self._in_flight.append((scheduled, scheduler_output))
+        self.kv_cache_manager.on_step_launched()
         if len(self._in_flight) == 1:
-            self._note_drafted()
-        return plan
+            self._record_drafter_kv()
+        return scheduler_output
 
-    def commit(self, result: ModelRunnerOutput) -> list[RequestUpdate]:
+    def commit(self, runner_output: ModelRunnerOutput) -> list[RequestUpdate]:
         """The oldest step in flight."""
-        (chunks, plan) = self._in_flight.popleft()
-        outcomes = iter(result.accepted)
-        updates = list[RequestUpdate]()
-        now = self._clock()
-        for digest, why in result.lost_adapters.items():  # first, so that the KV made without it is never cached
-            users = [one for one in self._sequences.values() if (own := one.request.adapter) and own.digest == digest]
-            updates += self._fail(users, why)
-        self.kv_cache_manager.step_ended()
-        for index, scores in result.scores.items():
-            if so_far := chunks[index].sequence.scores:
-                so_far.merge(scores)
-        for chunk, segment in zip(chunks, plan.scheduled_reqs, strict=True):
-            sequence = chunk.sequence
-            accepted = next(outcomes) if chunk.samples else None
-            if sequence.ended:
-                continue
-            sequence.launched -= chunk.count
-            sequence.owed -= chunk.samples
-            sequence.slack -= segment.draft.depth
-            if accepted and sequence.first_token_at is None:
-                self._note_first_token(sequence, now)
-            if accepted is None or sequence.request.beams:
-                sequence.num_computed_tokens += chunk.count
-                self.kv_cache_manager.settle(sequence)
-                updates += self._advance_search(sequence, accepted) if accepted else ()
-                continue
-            update = self._commit_tokens(sequence, accepted, segment.draft, now)
-            if not (update.finish and update.finish.reason == "error"):
-                sequence.num_computed_tokens = len(sequence.tokens) - 1
-                self.kv_cache_manager.settle(sequence)
-            if update.finish:
-                self._end(sequence, update.finish.reason)
-            if not sequence.internal:
-                updates.append(update)
+        scheduled, scheduler_output = self._in_flight.popleft()
+        outputs = self._committer.commit_step(scheduled, scheduler_output, runner_output)
         if self._in_flight:
-            self._note_drafted()
-        return updates
+            self._record_drafter_kv()
+        return outputs
 
-    def commit_first(self, sequence: Sequence, first: RequestUpdate) -> RequestUpdate:
-        """The first token, which a prefill replica has sampled. The prompt's KV may still be on its way."""
-        sequence.scores, sequence.scored = first.scores, len(sequence.request.prompt) - 1
-        sequence.cached_tokens = first.cached_tokens
-        sequence.metrics.disaggregated = True
-        self._note_first_token(sequence, now := self._clock())
-        update = self._commit_tokens(sequence, SampledTokens(first.tokens, logprobs=first.logprobs), NO_DRAFTS, now)
-        if update.finish:
-            self._end(sequence, update.finish.reason)
-        return update
+    def _schedule_decodes(self) -> tuple[list[ScheduledSequence], list[Sequence]]:
+        """Also returns the sequences that are still in prefill."""
+        scheduled = []
+        prefilling = []
+        for sequence in self.queues.running:
+            if sequence.status in IN_KV_TRANSFER:
+                sequence.timings.admitted_at = sequence.timings.admitted_at or self._clock()
+                continue
+            num_pending_tokens = sequence.num_pending_tokens
+            if num_pending_tokens > 1:
+                prefilling.append(sequence)
+                continue
+            will_finish = sequence.in_flight.num_placeholders and sequence.tokens_left <= 1
+            if num_pending_tokens and not will_finish:
+                should_sample = not (self._prefill_only and sequence.has_output)
+                scheduled.append(ScheduledSequence(sequence, 1, should_sample))
+        return scheduled, prefilling
 
-    def note_imported(self, sequence: Sequence, tokens: int) -> None:
-        """The next step begins by giving so many of a parked sequence's tokens their KV."""
-        sequence.num_computed_tokens = tokens
-        self.kv_cache_manager.settle(sequence)
+    def _schedule_prefills(self, prefilling: list[Sequence], token_budget: int) -> list[ScheduledSequence]:
+        scheduled = []
+        for sequence in prefilling:
+            num_new_tokens = sequence.num_pending_tokens
+            if self.queues.has_waiting_sibling(sequence):
+                num_new_tokens -= 1  # all samples of a prompt compute its last token together
+            if self._encoder_cache and sequence.request.images:
+                num_new_tokens = self._encoder_cache.num_ready_tokens(sequence, num_new_tokens)
+                sequence.status = SequenceStatus.RUNNING if num_new_tokens else SequenceStatus.WAITING_FOR_ENCODER
+            num_new_tokens = self.kv_cache_manager.reserve(sequence, min(num_new_tokens, token_budget))
+            if num_new_tokens:
+                should_sample = num_new_tokens == sequence.num_pending_tokens
+                scheduled.append(ScheduledSequence(sequence, num_new_tokens, should_sample))
+                token_budget -= num_new_tokens
+        return scheduled
 
-    def take_over(self, sequence: Sequence, cached: int, drafted: int, drafts: DraftTree) -> None:
-        """All of its prompt has come, from `cached` on, and the drafter's KV up to `drafted`."""
-        if drafted > cached:
-            own = sequence.drafted
-            self.kv_cache_manager.note_drafted(sequence, cached, drafted)
-            sequence.drafted = drafted if own >= cached else own
-        sequence.handed_drafts = drafts or None
-
-    def _note_first_token(self, sequence: Sequence, now: float) -> None:
-        sequence.first_token_at, request = now, sequence.request
-        if not sequence.internal and len(sequence.tokens) == len(request.prompt):  # no later beam, and not resumed
-            self.engine_metrics.count_start(len(request.prompt), sequence.cached_tokens or 0, now - sequence.arrived_at)
-
-    def _note_drafted(self) -> None:
+    def _record_drafter_kv(self) -> None:
         """Where a step's drafter stops reading is known as soon as every step before it has been committed."""
-        chunks, plan = self._in_flight[0]
-        for index, draft in plan.drafted:
-            if (work := draft.model) and not (sequence := chunks[index].sequence).ended:
-                end = len(sequence.tokens) if work.depth else work.end
-                self.kv_cache_manager.note_drafted(sequence, end - work.tokens, end)
+        scheduled, scheduler_output = self._in_flight[0]
+        for index, draft in scheduler_output.drafted:
+            sequence = scheduled[index].sequence
+            if draft.model and not sequence.is_finished:
+                end = len(sequence.tokens) if draft.model.depth else draft.model.end
+                self.kv_cache_manager.record_drafter_kv(sequence, end - draft.model.tokens, end)
 
-    def _commit_tokens(
-        self, sequence: Sequence, accepted: SampledTokens, draft: DraftPlan, now: float
-    ) -> RequestUpdate:
-        scores = None if sequence.metrics.steps else sequence.scores
-        update = RequestUpdate(sequence.request.id, [], [], sequence.cached_tokens or 0, None, scores)
-        failure = "the model's logits were not finite" if accepted.failed else ""
-        try:
-            for token in accepted.tokens:
-                update.finish = commit_token(sequence, token, self._token_bytes)
-                update.tokens.append(token)
-                if update.finish:
-                    break
-        except GrammarError as error:
-            failure = str(error)
-        except Exception:
-            logger.exception("request %s failed", update.id)
-            failure = "an internal error ended the request"
-        if failure and not update.finish:
-            update.finish = Finish("error", sequence.metrics, message=failure)
-        if accepted.logprobs:
-            update.logprobs += accepted.logprobs[: len(update.tokens)]
-        if sequence.last_token_at is not None:
-            self.engine_metrics.inter_token_latency.add(now - sequence.last_token_at)
-        sequence.last_token_at = now
-        sequence.handed_drafts = None
-        sequence.metrics.steps += 1
-        self.engine_metrics.generation_tokens += 0 if sequence.internal else len(update.tokens)
-        sources = accepted.sources(draft.host_drafts) if draft.rows else []
-        nodes = accepted.nodes[: len(update.tokens)]
-        if draft.rows:
-            sequence.count_drafts(sources, nodes)
-            self.engine_metrics.count_drafts(sources, nodes)
-        if sequence.request.reports_sources:
-            update.sources = [*(sources[node].label for node in nodes), "target"][: len(update.tokens)]
-        return update
-
-    def _advance_search(self, beam: Sequence, accepted: SampledTokens) -> list[RequestUpdate]:
-        search = self._searches[beam.request.parent_id]
-        if not search.offer(beam, accepted):
-            return []
-        parents = search.beams
-        self.queues.branch(parents, search.choose())
-        updates = [] if search.beams else [search.result_for(receiver) for receiver in search.receivers]
-        for update in updates:
-            self.engine_metrics.generation_tokens += len(update.tokens)
-            self._end(self._sequences[update.id], update.finish.reason if update.finish else "error")
-        return updates
-
-    def _end(self, sequence: Sequence, reason: str) -> None:
-        request = sequence.request
-        leaving = [sequence]
-        if request.beams:
-            search = self._searches[request.parent_id]
-            search.receivers.remove(sequence)
-            leaving = [] if search.receivers else self._searches.pop(request.parent_id).beams
-        for one in leaving:
-            self.queues.remove(one)
-            one.ended = True
-        del self._sequences[request.id]
-        if request.adapter:
-            self.adapters -= {request.adapter.name: 1}
-        self._with_deadlines.pop(request.id, None)
-        sequence.close_timings(self._clock())
-        if not sequence.internal:
-            self.engine_metrics.count_end(
-                reason, sequence.metrics, len(sequence.tokens) - len(request.prompt) - len(request.reply)
-            )
-        self._on_end(request, sequence.tokens)
-
-
-def _reading(segment: int, chunk: ScheduledSequence, start: int) -> PromptScoreSpec:
-    """After a preemption, rows that were scored come again."""
-    sequence = chunk.sequence
-    scoring = chunk.sequence.request.scoring
-    assert scoring is not None
-    first = sequence.scored - start
-    rows = max(0, min(chunk.count - first, sequence.unscored))
-    sequence.scored += rows
-    last = (scoring.hidden_state, scoring.logits) if chunk.samples else (False, None)
-    return PromptScoreSpec(segment, first, rows, scoring.logprobs, *last, scoring.state_sum)
+    def _add_pinned_prompts(self) -> None:
+        for index, prompt in enumerate(self._pinned_prompts):
+            request = Request(f"pin {index}", prompt, Sampling(), Stopping(1), max_drafts=0, priority=PINNED_PRIORITY)
+            self.requests.add(request)

@@ -1,4 +1,4 @@
-"""Prefill and decode replicas behind the bare app, with a post whose messages the tests can hold up and lose."""
+"""Prefill and decode replicas behind the bare app, with a transport whose messages the tests can hold up and lose."""
 
 import secrets
 import threading
@@ -9,6 +9,7 @@ import pytest
 
 from outrider.workers.kv_transfer import worker as kv_worker
 from outrider.workers.kv_transfer.messages import ChunkReceived, FirstToken, KVChunk, KVRequest, Reserve, TransferDone
+from outrider.workers.scheduler.sequence import SequenceStatus
 from tests.ranks import in_thread
 from tests.servers import bare_server, wait_until
 from tests.tiny import random_prompt, save_model, save_tokenizer
@@ -48,8 +49,8 @@ def split(shared):
     yield shared
     shared.transport.tamper, shared.step_delay = lambda message: None, 0
     shared.wait_until_clean()
-    wait_until(lambda: not any(one.engine.connector.open_handoffs for one in shared.replicas))
-    wait_until(lambda: not shared.replicas[0].engine.connector._kv_worker._arrived)
+    wait_until(lambda: not any(replica.engine.connector.num_handoffs for replica in shared.replicas))
+    wait_until(lambda: not shared.replicas[0].engine.connector._worker._staged)
 
 
 def fresh(body=BODY, **changes):
@@ -67,7 +68,7 @@ def sent(server, kind):
 
 
 def hold(server, kind):
-    """Stops the post at the first message of a kind. Returns the events that say so, and that let it go on."""
+    """Stops the transport at the first message of a kind. Returns the events that say so, and that let it go on."""
     held, released = threading.Event(), threading.Event()
 
     def tamper(message):
@@ -112,9 +113,9 @@ def test_the_first_step_verifies_the_drafts_that_came(split):
         reply = ask(split, fresh(prompt=random_prompt(50, seed), temperature=0, return_token_sources=True))["choices"][
             0
         ]
-        [baton] = sent(split, TransferDone)
-        if baton.drafts.tokens[0] == reply["token_ids"][1]:
-            assert [one["source"] for one in reply["token_sources"][:2]] == ["target", "draft_model"]
+        [done] = sent(split, TransferDone)
+        if done.drafts.tokens[0] == reply["token_ids"][1]:
+            assert [entry["source"] for entry in reply["token_sources"][:2]] == ["target", "draft_model"]
             handed += 1
     assert handed
 
@@ -125,7 +126,7 @@ def test_only_missing_blocks_cross_and_some_prompts_stay(split, single):
     split.transport.carried.clear()
     longer = body | {"prompt": BODY["prompt"] + random_prompt(40, 1)}
     assert ask(split, longer)["choices"] == single(longer)
-    assert min(parcel.first_block for parcel in sent(split, KVChunk)) == 6
+    assert min(chunk.first_block for chunk in sent(split, KVChunk)) == 6
     split.transport.carried.clear()
     past_the_window = fresh(prompt=random_prompt(210))
     for stays in (longer, fresh(prompt=[1] * 19), fresh(num_beams=2, max_tokens=3), past_the_window):
@@ -172,9 +173,9 @@ def test_many_at_once_through_preemption(split, single):
 
 
 def has_third_block(message):
-    """Where a piece begins depends on how far prefill had come when it was asked."""
+    """Where a chunk begins depends on how far prefill had come when it was asked."""
     if isinstance(message, ChunkReceived):
-        return 0 <= 2 - message.first_block < message.blocks
+        return 0 <= 2 - message.first_block < message.num_blocks
     return isinstance(message, KVChunk) and 0 <= 2 - message.first_block < message.pools[0][1].shape[1]
 
 
@@ -184,7 +185,7 @@ def test_decode_computes_whatever_does_not_come(pair, single, entrance):
     with bare_server(pair[0], **SPLIT, **lookup, pd_entrance=entrance, pd_timeout=1) as server:
         scored = fresh(echo=True)
         assert ask(server, scored)["choices"] == single(scored)
-        for lost in (has_third_block, lambda one: isinstance(one, FirstToken)):
+        for lost in (has_third_block, lambda message: isinstance(message, FirstToken)):
             server.transport.tamper = lambda message, lost=lost: not lost(message)
             assert ask(server, fresh(scored))["choices"] == single(scored)
             server.wait_until_clean()
@@ -219,7 +220,7 @@ def test_a_decode_replica_that_is_lost_frees_the_prefill_side(pair, single):
         held, released = hold(server, KVRequest)
         reply = in_thread(ask, server, fresh())
         assert held.wait(30)
-        next(one for one in server.replicas if one.engine.stats().running).kill()
+        next(replica for replica in server.replicas if replica.engine.stats().running).kill()
         assert reply.result(60)["choices"] == single(BODY)
         server.wait_until_clean()
         released.set()
@@ -234,37 +235,41 @@ def test_kv_is_split_anew_between_tp_sizes(tmp_path, decode_tp, prefill_tp):
         handed = ask(server, fresh())
         server.replicas[1].kill()
         wait_until(lambda: len(server.router.replicas) == 1)
-        [own], [choice] = ask(server, fresh())["choices"], handed["choices"]
-        assert handed["metrics"]["disaggregated"] and choice["token_ids"] == own["token_ids"]
-        assert choice["logprobs"]["token_logprobs"] == pytest.approx(own["logprobs"]["token_logprobs"], abs=1e-4)
+        [local], [choice] = ask(server, fresh())["choices"], handed["choices"]
+        assert handed["metrics"]["disaggregated"] and choice["token_ids"] == local["token_ids"]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(local["logprobs"]["token_logprobs"], abs=1e-4)
 
 
 def test_a_stuck_receiver_holds_up_exports_and_a_cancel_drops_what_is_queued(pair, single, monkeypatch):
-    monkeypatch.setattr(kv_worker, "_PIECE_BYTES", 1)  # so that a piece is one block
-    monkeypatch.setattr(kv_worker, "_PIECES_IN_TRANSIT", 3)
+    monkeypatch.setattr(kv_worker, "_CHUNK_BYTES", 1)  # so that a chunk is one block
+    monkeypatch.setattr(kv_worker, "_MAX_CHUNKS_IN_TRANSIT", 3)
     with bare_server(pair[0], **SPLIT, **PLAIN, pd_timeout=600) as server:
         prefill = server.replicas[1].engine
 
-        def queued_parcels():
-            queues = prefill.connector._kv_worker.transport._queues.values()
-            return sum(isinstance(letter.message, KVChunk) for queue in queues for letter in list(queue))
+        def queued_chunks():
+            queues = prefill.connector._worker.transport._queues.values()
+            return sum(isinstance(queued.message, KVChunk) for queue in queues for queued in list(queue))
 
         for client_leaves in (False, True):
             server.transport.carried.clear()
             held, released = hold(server, KVChunk)
             with server.open_request(fresh()) as client:
                 assert held.wait(30)
-                wait_until(lambda: any(sequence.parked for sequence in prefill._scheduler.queues.running))
-                wait_until(lambda: queued_parcels() == 2)
+                wait_until(
+                    lambda: any(
+                        sequence.status is SequenceStatus.SENDING_KV for sequence in prefill._scheduler.queues.running
+                    )
+                )
+                wait_until(lambda: queued_chunks() == 2)
                 time.sleep(0.5)
-                assert queued_parcels() == 2  # and a third is held, of the prompt's seven
+                assert queued_chunks() == 2  # and a third is held, of the prompt's seven
                 if not client_leaves:
                     released.set()
                     assert b"200 OK" in client.recv(100)
-            wait_until(lambda: not queued_parcels())
+            wait_until(lambda: not queued_chunks())
             released.set()
             server.wait_until_clean()
-            wait_until(lambda: not prefill.connector._kv_worker._blocks_in_transit)
+            wait_until(lambda: not prefill.connector._worker._blocks_in_transit)
             assert len(sent(server, KVChunk)) == (1 if client_leaves else 7)
         reply = ask(server, fresh())
         assert reply["choices"] == single(BODY)
@@ -277,10 +282,10 @@ def test_an_urgent_hand_off_preempts_no_sequence_in_flight(pair, single):
         server.step_delay = 0.01
         long = [fresh(prompt=random_prompt(19, seed), max_tokens=190, ignore_eos=True) for seed in (1, 2)]
         streams = [server.stream(body) for body in long]
-        held, released = hold(server, Reserve)  # so that it is the mail that queues the request
+        held, released = hold(server, Reserve)  # so that it is the message that queues the request
         urgent = in_thread(ask, server, fresh(priority=-1))
         assert held.wait(30)
-        wait_until(lambda: server.replicas[0].engine.connector.open_handoffs)
+        wait_until(lambda: server.replicas[0].engine.connector.num_handoffs)
         released.set()
         assert urgent.result(60)["choices"] == single(BODY)
         server.step_delay = 0

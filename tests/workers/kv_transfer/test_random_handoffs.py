@@ -13,8 +13,9 @@ from outrider import SamplingParams
 from outrider.parallel.mesh import lone_mesh
 from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.engine.startup import pick_device, start_engine
-from outrider.workers.kv_transfer import connector, decode, prefill, worker
+from outrider.workers.kv_transfer import decode, paired, worker
 from outrider.workers.kv_transfer.messages import Route
+from outrider.workers.scheduler.sequence import IN_KV_TRANSFER
 from tests.tiny import answers, config_for, engine_for, run_requests
 from tests.workers.kv_transfer.fake_transport import FakeTransport, SeededNetwork
 from tests.workers.spec_decode.test_equivalence import twin
@@ -40,12 +41,12 @@ def plain_engine(models):
 def clock(monkeypatch):
     """Also takes the worker's thread away, and makes its chunks so small that their pacing matters."""
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    for module in (connector, decode, prefill):
+    for module in (decode, paired):
         monkeypatch.setattr(module, "time", clock)
     inline = SimpleNamespace(submit=lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(worker, "ThreadPoolExecutor", lambda *_: inline)
-    monkeypatch.setattr(worker, "_PIECE_BYTES", 3000)
-    monkeypatch.setattr(worker, "_PIECES_IN_TRANSIT", 3)
+    monkeypatch.setattr(worker, "_CHUNK_BYTES", 3000)
+    monkeypatch.setattr(worker, "_MAX_CHUNKS_IN_TRANSIT", 3)
     return clock
 
 
@@ -97,10 +98,10 @@ class Cluster:
             prompt_logprobs=rng.choice([None, None, None, 1]),
         )
         requests = self.decode.rules.requests(prompt, params)
-        route = Route(self.prefill.connector.card, rng.choice(["prefill", "decode"]), 8, TIMEOUT_S)
+        route = Route(self.prefill.connector.peer_info, rng.choice(["prefill", "decode"]), 8, TIMEOUT_S)
         start = rng.randrange(80)
         if route.entrance == "prefill":  # either side may learn of it first
-            back = replace(route, partner=self.decode.connector.card)
+            back = replace(route, partner=self.decode.connector.peer_info)
             actions[start + rng.randrange(4)].append(partial(self.prefill.add, requests[0], route=back))
         start += rng.randrange(4)
         kept = []
@@ -116,25 +117,27 @@ class Cluster:
 
     def _step(self, engine):
         running = engine._scheduler.queues.running
-        in_transfer = {sequence: sequence.metrics.preemptions for sequence in running if sequence.parked}
+        in_transfer = {
+            sequence: sequence.metrics.preemptions for sequence in running if sequence.status in IN_KV_TRANSFER
+        }
         outputs = engine.step()
         self.seen["preempted"] += sum(sequence.metrics.preemptions > count for sequence, count in in_transfer.items())
-        self.seen["overlapped"] += any(sequence.launched for sequence in running)
+        self.seen["overlapped"] += any(sequence.in_flight.num_scheduled for sequence in running)
         assert_blocks_balance(engine)
         return outputs
 
     def _is_idle(self):
-        busy = any(engine.has_work or engine.connector.open_handoffs for engine in (self.prefill, self.decode))
+        busy = any(engine.has_work or engine.connector.num_handoffs for engine in (self.prefill, self.decode))
         return not busy and self.network.is_quiet
 
 
 def assert_blocks_balance(engine):
     """Each block is held just by the running sequences that list it, and by the step in flight if they have left."""
     manager = engine.kv_cache_manager
-    tables = [sequence.blocks for sequence in engine._scheduler.queues.running]
-    held = Counter(chain(*tables, *manager._leaving))
+    tables = [sequence.kv.blocks for sequence in engine._scheduler.queues.running]
+    held = Counter(chain(*tables, *manager._deferred_frees))
     blocks = range(manager.pool.total)
-    assert [manager.pool.holders(block) for block in blocks] == [held[block] for block in blocks]
+    assert [manager.pool.ref_count(block) for block in blocks] == [held[block] for block in blocks]
     assert manager.pool.available == len(blocks) - len(held)
 
 

@@ -7,7 +7,7 @@ from tests.tiny import answers, engine_for, random_prompt, run
 
 
 @pytest.mark.parametrize("beam_tokens", [4, 100], ids=["short search", "long search"])
-def test_idle_beams_give_up_their_seats(tiny_model, beam_tokens):
+def test_idle_beams_give_up_their_request_indices(tiny_model, beam_tokens):
     engine = engine_for(tiny_model, max_num_seqs=8, speculation={"method": "none"})
     jobs = {
         "stream": (random_prompt(5), SamplingParams(max_tokens=240, ignore_eos=True, seed=0)),

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 from outrider.workers.core.draft_tree import NO_DRAFT, ROOT, DraftSource, DraftTree
 from outrider.workers.core.request import Request, Sampling, Stopping
-from outrider.workers.core.scheduler_output import BatchLimits, DraftPlan, ModelRunnerOutput, SampledTokens
+from outrider.workers.core.scheduler_output import BatchLimits, DraftPlan, KVTransfers, ModelRunnerOutput, SampledTokens
 from outrider.workers.scheduler.block_pool import BlockPool
 from outrider.workers.scheduler.kv_cache_manager import KVCacheManager
 from outrider.workers.scheduler.scheduler import Scheduler
+
+NO_GRAMMARS = SimpleNamespace(warm_up=lambda: None, start=lambda request: None)
 
 
 def next_token(text):
@@ -31,7 +33,12 @@ class Harness:
         self.kv_cache_manager = KVCacheManager(self.pool, size, window, caching)
         limits = BatchLimits(max_num_seqs, rows, rows)
         self.scheduler = Scheduler(
-            self.kv_cache_manager, limits, [], lambda one, _: self.ended.append(one.id), lambda: self.now
+            self.kv_cache_manager,
+            limits,
+            NO_GRAMMARS,
+            [],
+            lambda ended, _: self.ended.append(ended.id),
+            lambda: self.now,
         )
         self.kv, self.req_states, self.overlap, self.in_flight = {}, {}, overlap, None
 
@@ -39,40 +46,44 @@ class Harness:
         for one in requests:
             self.scheduler.add(one)
 
-    def step(self, draft=lambda chunk, text: NO_DRAFT, in_flight=lambda: None):
+    def step(self, draft=lambda entry, text: NO_DRAFT, in_flight=lambda: None):
         """The device runs a step only when it is collected: as late as it may."""
         scheduler, earlier = self.scheduler, self.in_flight
-        self.note(scheduler.expire())
-        if earlier and not scheduler.can_look_ahead():
+        self.note(scheduler.poll())
+        if earlier and not scheduler.can_overlap():
             earlier = self.collect(*earlier)
-        chunks = scheduler.schedule()
-        assert sum(chunk.count for chunk in chunks) <= self.rows
-        assert chunks or earlier or not (scheduler.queues.running or scheduler.queues.waiting), "the scheduler is stuck"
-        drafts = [DraftPlan(draft(chunk, chunk.sequence.tokens)) for chunk in chunks]
-        self.in_flight = chunks, scheduler.plan(chunks, drafts)
+        scheduled = scheduler.schedule()
+        assert sum(entry.num_new_tokens for entry in scheduled) <= self.rows
+        assert scheduled or earlier or not (scheduler.queues.running or scheduler.queues.waiting), (
+            "the scheduler is stuck"
+        )
+        drafts = [DraftPlan(draft(entry, entry.sequence.tokens)) for entry in scheduled]
+        self.in_flight = scheduled, scheduler.build_output(scheduled, drafts, KVTransfers([], [], []))
         in_flight()
         if earlier:
             self.collect(*earlier)
-        if not (self.overlap and chunks):
+        if not (self.overlap and scheduled):
             self.in_flight = self.collect(*self.in_flight)
-            held = Counter(block for one in scheduler.queues.running for block in one.blocks[one.first_block :])
-            assert all(self.pool.holders(block) == held[block] for block in range(self.pool.total))
+            tables = [sequence.kv for sequence in scheduler.queues.running]
+            held = Counter(block for kv in tables for block in kv.blocks[kv.first_block :])
+            assert all(self.pool.ref_count(block) == held[block] for block in range(self.pool.total))
             assert self.pool.available == self.pool.total - len(held)
-        return [chunk.sequence.request.id for chunk in chunks]
+        return [entry.sequence.request.id for entry in scheduled]
 
     def note(self, updates):
         for update in updates:
             update.merge_into(self.replies)
 
-    def collect(self, chunks, plan):
-        for one in plan.new_reqs:
+    def collect(self, scheduled, scheduler_output):
+        for one in scheduler_output.new_reqs:
             self.req_states[one.req_index] = SimpleNamespace(
                 table=dict(enumerate(one.blocks)), text=one.tokens, length=one.num_computed_tokens
             )
-        for req_index, place, block in plan.new_blocks:
+        for req_index, place, block in scheduler_output.new_blocks:
             self.req_states[req_index].table[place] = block
         outcomes = [
-            self.compute(chunk.sequence, segment) for chunk, segment in zip(chunks, plan.scheduled_reqs, strict=True)
+            self.compute(entry.sequence, segment)
+            for entry, segment in zip(scheduled, scheduler_output.scheduled_reqs, strict=True)
         ]
         self.note(self.scheduler.commit(ModelRunnerOutput(list(filter(None, outcomes)), 0, 0, 0)))
 
@@ -91,9 +102,9 @@ class Harness:
                 req_index.table[position // self.size],
                 (sequence.request.cache_namespace, written[: position + 1]),
             )
-            assert self.pool.holders(block), "a step touches a freed block"
+            assert self.pool.ref_count(block), "a step touches a freed block"
             if position >= start:
-                assert self.pool.holders(block) == 1, "a write to a shared block"
+                assert self.pool.ref_count(block) == 1, "a write to a shared block"
                 self.kv[block, position % self.size] = source
             assert self.kv[block, position % self.size] == source
         req_index.text, req_index.length = req_index.text + tokens, len(text) + len(nodes)
@@ -116,9 +127,9 @@ def test_blocks_balance_and_hold_the_right_kv_under_random_schedules(seed, size,
     longest, stem = harness.kv_cache_manager.longest_sequence(60), rng.choices(range(3), k=60)
     requests, aborted = [], set()
 
-    def draft(chunk, known):
-        tree, text = DraftTree(), [*known, *[next_token(known)] * chunk.sequence.owed]
-        for _ in range(rng.randint(0, 6) if chunk.samples else 0):
+    def draft(entry, known):
+        tree, text = DraftTree(), [*known, *[next_token(known)] * entry.sequence.in_flight.num_placeholders]
+        for _ in range(rng.randint(0, 6) if entry.should_sample else 0):
             text.append(next_token(text) if rng.random() < 0.8 else 9)
             tree.add(text[-1], ROOT + len(tree), 1.0, DraftSource.OWN_TEXT)
         return tree
@@ -158,7 +169,7 @@ def test_prefill_chunks_and_decodes_share_a_step():
     assert (len(harness.replies["short"].tokens), len(harness.replies["long"].tokens)) == (3, 1)
 
 
-def test_a_lower_priority_value_goes_first_and_takes_the_seat_of_a_higher_one():
+def test_a_lower_priority_value_goes_first_and_takes_the_place_of_a_higher_one():
     harness = Harness(max_num_seqs=1)
     harness.add(request("batch", [1], priority=5))
     harness.step()
@@ -174,7 +185,7 @@ def test_nothing_is_preempted_for_a_request_that_only_waits_for_room_in_the_step
     harness.step()
     harness.add(request("long", [2] * 40), request("behind it", [3]))
     harness.drain()
-    assert harness.scheduler.queues.preemptions == 0
+    assert harness.scheduler.queues.num_preemptions == 0
 
 
 def test_deadlines_end_running_and_waiting_requests_and_timings_add_up():
@@ -207,7 +218,7 @@ def test_a_sliding_window_runs_a_sequence_far_longer_than_the_pool():
     harness.add(request("long", [1] * 200, 200))
     harness.drain()
     assert len(harness.replies["long"].tokens) == 200
-    assert harness.scheduler.queues.preemptions == 0
+    assert harness.scheduler.queues.num_preemptions == 0
 
 
 def test_a_failure_while_committing_ends_that_request_only():

@@ -8,8 +8,7 @@ from ...core.draft_tree import MAX_NODES, NO_DRAFT, DraftTree
 from ...core.request import Request
 from ...core.running_mean import RunningMean
 from ...core.scheduler_output import NO_DRAFTS, BatchLimits, DraftPlan, ModelRunnerOutput, SchedulerOutput
-from ...scheduler.scheduler import ScheduledSequence
-from ...scheduler.sequence import Sequence
+from ...scheduler.sequence import ScheduledSequence, Sequence
 from ..proposer import HostProposer
 from .costs import StepCosts
 from .model_planner import ModelPlanner, Outlook, Step
@@ -23,11 +22,11 @@ _LONGEST_REST = 2048
 _PROBE_SHARE = 0.01  # of the time, for finding that the proposer still does not pay
 _PROBE_LOSS = 0.05  # the share of its speed that a probing step may give up
 _PROFIT_RATE = 0.02
-_LEAST_GRAFT = 0.05  # the survival below which a guide's guess is not worth its mask
+_LEAST_GRAFT = 0.05  # the path probability below which a grammar's draft is not worth its mask
 
 
 class SpeculationController:
-    """`proposer` guesses on the host, and `planner` speaks for the drafter on the device. Either may be absent.
+    """`proposer` drafts on the host, and `planner` speaks for the drafter on the device. Either may be absent.
 
     Where steps `overlap`, the proposer needs the newest tokens, so the device idles while the host prepares the step.
     """
@@ -56,80 +55,87 @@ class SpeculationController:
 
     def needs_tokens(self, running: list[Sequence]) -> bool:
         """Whether the next step should wait for the one in flight."""
-        return self._will_guess(len(running)) and any(one.owed and one.request.max_drafts != 0 for one in running)
+        return self._will_propose(len(running)) and any(
+            sequence.in_flight.num_placeholders and sequence.request.max_drafts != 0 for sequence in running
+        )
 
-    def draft(self, chunks: list[ScheduledSequence]) -> list[DraftPlan]:
-        """Drafts for each chunk: the prefix of all their nodes, best first, that gives the most tokens a second."""
-        probing = self._will_probe(len(chunks))
-        guessing = self._will_guess(len(chunks))
+    def draft(self, scheduled: list[ScheduledSequence]) -> list[DraftPlan]:
+        """Drafts for each sequence: as many of all their nodes, best first, as give the most tokens a second."""
+        probing = self._will_probe(len(scheduled))
+        proposing = self._will_propose(len(scheduled))
         self._until_probe = _PROBE_EVERY if probing else self._until_probe - 1
-        offered = (one.sequence for one in chunks if one.sequence.grammar_matcher or one.sequence.handed_drafts)
-        steering = self._steers and any(one.handed_drafts or one.is_constrained for one in offered)
-        if not ((self._planner and self._planner.begin_step(len(chunks))) or guessing or steering):
-            return [NO_DRAFTS] * len(chunks)
-        rows = sum(chunk.count for chunk in chunks)
-        spare_rows = min(self._limits.rows - rows, self._limits.sampled_rows - len(chunks))
-        if spare_rows <= 0 or not any(map(self._nodes_allowed, chunks)):
-            return [NO_DRAFTS] * len(chunks)
+        steering = self._steers and _any_brings_drafts(scheduled)
+        if not ((self._planner and self._planner.begin_step(len(scheduled))) or proposing or steering):
+            return [NO_DRAFTS] * len(scheduled)
+        rows = sum(entry.num_new_tokens for entry in scheduled)
+        spare_rows = min(self._limits.rows - rows, self._limits.sampled_rows - len(scheduled))
+        if spare_rows <= 0 or not any(map(self._nodes_allowed, scheduled)):
+            return [NO_DRAFTS] * len(scheduled)
 
         start = time.perf_counter()
-        prices = StepPrices(self._costs, chunks, spare_rows)
-        most = min(self._max_nodes, spare_rows)
-        min_probs = prices.min_probs(most) if self._adaptive else [0.0] * most
-        trees = [self._propose(chunk, min_probs, guessing) for chunk in chunks]
+        prices = StepPrices(self._costs, scheduled, spare_rows)
+        max_nodes = min(self._max_nodes, spare_rows)
+        min_probs = prices.min_probs(max_nodes) if self._adaptive else [0.0] * max_nodes
+        trees = [self._propose(entry, min_probs, proposing) for entry in scheduled]
         nodes = prices.ranked(tree.path_probs for tree in trees)
-        guessed = PricedDrafts(1.0, 1.0)
+        host_only = PricedDrafts(1.0, 1.0)
         best = 1.0
-        if self._adaptive and (guessing or steering):
+        if self._adaptive and (proposing or steering):
             outcomes = prices.outcomes(nodes)
             speedups = [outcome.speedup for outcome in outcomes]
             best = max(speedups)
-            self._judged_batch = len(chunks)
+            self._judged_batch = len(scheduled)
             # A probe takes more rows than seem best, so that a cost which was once overrated gets measured again.
             enough = best * (1 - _PROBE_LOSS) if probing else best
             del nodes[max(count for count, speedup in enumerate(speedups) if speedup >= enough) :]
-            guessed = outcomes[len(nodes)]
+            host_only = outcomes[len(nodes)]
         price = (time.perf_counter() - start + self._wait_seconds.value) / prices.plain_seconds
 
         kept = rows_by_chunk(nodes)
-        works = {}
+        drafter_plans = {}
         choice = None
         if self._planner:
             outlooks = [
-                Outlook(chunk.sequence, tree, min(most, self._nodes_allowed(chunk)))
-                for chunk, tree in zip(chunks, trees, strict=True)
+                Outlook(entry.sequence, tree, min(max_nodes, self._nodes_allowed(entry)))
+                for entry, tree in zip(scheduled, trees, strict=True)
             ]
-            if choice := self._planner.choose(Step(outlooks, prices, min_probs, guessed)):
+            if choice := self._planner.choose(Step(outlooks, prices, min_probs, host_only)):
                 kept = choice.rows
-                works = self._planner.assign(outlooks, choice)
-        if self._adaptive and guessing:  # beside the drafter's tokens, the proposer's count for less
+                drafter_plans = self._planner.assign(outlooks, choice)
+        if self._adaptive and proposing:  # beside the drafter's tokens, the proposer's count for less
             self._note_profit((best - 1) / (choice.outcome.tokens if choice else 1), price)
         return [
-            DraftPlan(tree.best(kept[index]), works.get(index)) if kept[index] or index in works else NO_DRAFTS
+            DraftPlan(tree.best(kept[index]), drafter_plans.get(index))
+            if kept[index] or index in drafter_plans
+            else NO_DRAFTS
             for index, tree in enumerate(trees)
         ]
 
-    def observe_feedback(self, chunks: list[ScheduledSequence], result: ModelRunnerOutput) -> None:
+    def observe_feedback(self, scheduled: list[ScheduledSequence], runner_output: ModelRunnerOutput) -> None:
         if self._planner:
-            for chunk, accepted in zip((one for one in chunks if one.samples), result.accepted, strict=True):
-                if accepted.feedback and not chunk.sequence.ended:
-                    self._planner.observe_feedback(chunk.sequence.request, accepted.feedback)
+            sampling = [entry.sequence for entry in scheduled if entry.should_sample]
+            for sequence, sampled in zip(sampling, runner_output.accepted, strict=True):
+                if sampled.feedback and not sequence.is_finished:
+                    self._planner.observe_feedback(sequence.request, sampled.feedback)
 
-    def observe_step(self, plan: SchedulerOutput, result: ModelRunnerOutput, idle_seconds: float | None) -> None:
-        """`idle_seconds` is how long the device waited for the host, in a step that did not look ahead."""
-        if plan.only_decodes:  # prefill rows are cheaper: they have no logits
-            seconds = result.score_seconds + result.sample_seconds
+    def observe_step(
+        self, scheduler_output: SchedulerOutput, runner_output: ModelRunnerOutput, idle_seconds: float | None
+    ) -> None:
+        """`idle_seconds` is how long the device waited for the host, in a step that did not overlap."""
+        if scheduler_output.only_decodes:  # prefill rows are cheaper: they have no logits
+            seconds = runner_output.score_seconds + runner_output.sample_seconds
             if not self._overlap:
                 seconds += idle_seconds or 0.0
             elif idle_seconds is not None:
                 self._wait_seconds.add(min(idle_seconds, seconds), 1)
-            keys = self._costs.keys_in([segment.start + 1 for segment in plan.scheduled_reqs])
+            keys = self._costs.keys_in([req.start + 1 for req in scheduler_output.scheduled_reqs])
             keys += sum(
-                draft.rows * self._costs.keys_seen(plan.scheduled_reqs[at].start + 1) for at, draft in plan.drafted
+                draft.rows * self._costs.keys_seen(scheduler_output.scheduled_reqs[index].start + 1)
+                for index, draft in scheduler_output.drafted
             )
-            self._costs.observe(plan.rows, keys, seconds)
+            self._costs.observe(scheduler_output.rows, keys, seconds)
         if self._planner:
-            self._planner.observe_step(plan, result.draft_seconds)
+            self._planner.observe_step(scheduler_output, runner_output.draft_seconds)
 
     def observe_end(self, request: Request, tokens: list[int]) -> None:
         if self._planner:
@@ -140,11 +146,11 @@ class SpeculationController:
         except Exception:
             logger.exception("the proposer failed at the end of request %s", request.id)
 
-    def _will_probe(self, batch: int) -> bool:
-        return self._until_probe <= 1 or 2 * batch <= self._judged_batch
+    def _will_probe(self, batch_size: int) -> bool:
+        return self._until_probe <= 1 or 2 * batch_size <= self._judged_batch
 
-    def _will_guess(self, batch: int) -> bool:
-        return self._proposer is not None and (self._profit >= 0 or not self._adaptive or self._will_probe(batch))
+    def _will_propose(self, batch_size: int) -> bool:
+        return self._proposer is not None and (self._profit >= 0 or not self._adaptive or self._will_probe(batch_size))
 
     def _note_profit(self, gain: float, price: float) -> None:
         """Both are shares of a step's time."""
@@ -153,28 +159,32 @@ class SpeculationController:
         self._profit += rate * (max(gain - price, -0.1 * self._judged_batch**0.5) - self._profit)
         if self._profit < 0:
             rest = min(int(price / _PROBE_SHARE), _PROBE_EVERY * self._judged_batch, _LONGEST_REST)
-            self._until_probe, self._profit = max(_PROBE_EVERY, rest), max(self._profit, -0.1)
+            self._until_probe = max(_PROBE_EVERY, rest)
+            self._profit = max(self._profit, -0.1)
 
-    def _nodes_allowed(self, chunk: ScheduledSequence) -> int:
-        grammar_matcher = chunk.sequence.grammar_matcher
-        if not chunk.samples or chunk.sequence.room <= 1 or (grammar_matcher and not grammar_matcher.takes_drafts):
+    def _nodes_allowed(self, entry: ScheduledSequence) -> int:
+        sequence = entry.sequence
+        if not entry.should_sample or sequence.min_tokens_left <= 1:
             return 0
-        cap = chunk.sequence.request.max_drafts
+        if sequence.grammar_matcher and not sequence.grammar_matcher.takes_drafts:
+            return 0
+        cap = sequence.request.max_drafts
         return self._max_nodes if cap is None else cap
 
-    def _propose(self, chunk: ScheduledSequence, min_probs: list[float], guessing: bool) -> DraftTree:
-        """A guide drops the guesses that it forbids, and adds the tokens that it forces or makes likely."""
-        sequence = chunk.sequence
-        min_probs = min_probs[: self._nodes_allowed(chunk)]
-        if sequence.owed or not min_probs:
+    def _propose(self, entry: ScheduledSequence, min_probs: list[float], proposing: bool) -> DraftTree:
+        """A grammar drops the drafts that it forbids, and adds the tokens that it forces or makes likely."""
+        sequence = entry.sequence
+        min_probs = min_probs[: self._nodes_allowed(entry)]
+        if sequence.in_flight.num_placeholders or not min_probs:
             return NO_DRAFT
         try:
             tree = NO_DRAFT
             depth = sequence.tokens_left - 1
-            if guessing and self._proposer:
+            if proposing and self._proposer:
                 tree = self._proposer.propose(sequence.request, sequence.tokens, min_probs, depth)
-            if self._steers and (handed := sequence.handed_drafts) and sum(handed.path_probs) > sum(tree.path_probs):
-                tree = handed.best(min(depth, len(min_probs)))
+            remote_drafts = sequence.remote_kv.drafts
+            if self._steers and remote_drafts and sum(remote_drafts.path_probs) > sum(tree.path_probs):
+                tree = remote_drafts.best(min(depth, len(min_probs)))
             if sequence.grammar_matcher and self._steers:
                 worthwhile = max(1, sum(min_prob < 1 for min_prob in min_probs))
                 tree = sequence.grammar_matcher.steer(
@@ -184,3 +194,12 @@ class SpeculationController:
         except Exception:
             logger.exception("the proposer failed for request %s, which goes on without drafts", sequence.request.id)
             return NO_DRAFT
+
+
+def _any_brings_drafts(scheduled: list[ScheduledSequence]) -> bool:
+    """From a prefill replica, or from a grammar."""
+    for entry in scheduled:
+        sequence = entry.sequence
+        if sequence.remote_kv.drafts or (sequence.grammar_matcher and sequence.is_constrained):
+            return True
+    return False
