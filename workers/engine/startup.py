@@ -20,7 +20,7 @@ from ..core.config import EngineConfig
 from ..core.errors import StartupError
 from ..core.input_processor import InputProcessor
 from ..core.scheduler_output import BatchLimits
-from ..kv_transfer.connector import KVConnector
+from ..kv_transfer.connector import KVConnector, NullConnector
 from ..kv_transfer.decode import DecodeConnector
 from ..kv_transfer.identity import kv_identity
 from ..kv_transfer.prefill import PrefillConnector
@@ -28,7 +28,6 @@ from ..kv_transfer.worker import KVConnectorWorker
 from ..runner.model_runner import ModelRunner, Models
 from ..scheduler.block_pool import BlockPool
 from ..scheduler.encoder_cache import EncoderCacheManager
-from ..scheduler.grammar_queue import GrammarQueue
 from ..scheduler.kv_cache_manager import KVCacheManager
 from ..scheduler.scheduler import Scheduler
 from ..spec_decode.controller.controller import SpeculationController
@@ -95,14 +94,12 @@ def start_engine(
     scheduler = Scheduler(
         kv_cache_manager,
         limits,
+        StructuredOutputManager(checkpoint.folder, token_bytes, checkpoint.defaults.eos_token_ids),
         token_bytes,
         on_end,
         pinned_prompts=pinned,
-        decodes=config.role != "prefill",
-        images=loaded.images,
-    )
-    grammar_queue = GrammarQueue(
-        StructuredOutputManager(checkpoint.folder, token_bytes, checkpoint.defaults.eos_token_ids), scheduler
+        prefill_only=config.role == "prefill",
+        encoder_cache=loaded.images,
     )
     longest = kv_cache_manager.longest_sequence(max_model_len)
     rules = InputProcessor(
@@ -116,13 +113,11 @@ def start_engine(
     )
     summary = _summary(config, loaded, mesh, uses_lookup=controller is not None and proposer is not None)
     provenance = Provenance(loaded.fingerprint, vocabulary_digest(token_bytes), loaded.findings, summary)
-    connector = KVConnector(grammar_queue, scheduler)
-    if kv_worker := loaded.kv_worker:
-        connector = (
-            DecodeConnector(grammar_queue, scheduler, kv_worker)
-            if config.role == "decode"
-            else PrefillConnector(grammar_queue, scheduler, kv_worker, loaded.proposer_spec)
-        )
+    connector: KVConnector = NullConnector()
+    if loaded.kv_worker and config.role == "decode":
+        connector = DecodeConnector(scheduler, loaded.kv_worker, config.block_size)
+    elif loaded.kv_worker:
+        connector = PrefillConnector(scheduler, loaded.kv_worker, config.block_size, loaded.proposer_spec)
     return Engine(connector, scheduler, loaded.runner, controller, StepSync(mesh), rules, provenance, overlap)
 
 

@@ -37,7 +37,7 @@ from .torch_threads import one_torch_thread
 
 
 class KVMover(Protocol):
-    def move(self, transfers: KVTransfers) -> None: ...
+    def start(self, meta: KVTransfers) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class ModelRunner:
 
     def _admit(self, plan: SchedulerOutput) -> None:
         if self.kv_worker and any(plan.transfers):
-            self.kv_worker.move(plan.transfers)
+            self.kv_worker.start(plan.transfers)
         self.req_states.update(plan)
         if copies := [new_req.copy for new_req in plan.new_reqs if new_req.copy]:
             shared, own = upload(np.array(copies), self._ops.device).unbind(1)

@@ -15,23 +15,27 @@ class ProposerSpec:
 
     def depth(self, sequence: Sequence) -> int:
         """A sequence that is still in prefill has no hidden state to draft from, and its first token must not wait."""
-        if sequence.pending > 1 or sequence.length < self.first_key(sequence) + max(1, self.state_readers):
+        if sequence.num_pending_tokens > 1 or sequence.length < self.first_key(sequence) + max(1, self.state_readers):
             return 0
-        return min(sequence.room - 1, self.max_length - sequence.length - sequence.slack + 1)
+        return min(
+            sequence.min_tokens_left - 1, self.max_length - sequence.length - sequence.in_flight.max_accepted + 1
+        )
 
     def first_key(self, sequence: Sequence) -> int:
         """A head pairs each token with the state before it, so the first token that has a state has no KV."""
         if not self.state_readers:
-            return sequence.first_block * self.block_size
-        return max(sequence.first_block, sequence.first_state_block) * self.block_size + 1
+            return sequence.kv.first_block * self.block_size
+        return max(sequence.kv.first_block, sequence.kv.first_state_block) * self.block_size + 1
 
     def unread(self, sequence: Sequence) -> int:
-        return max(1, sequence.length - max(sequence.drafted, self.first_key(sequence))) if self.reads else 1
+        return (
+            max(1, sequence.length - max(sequence.kv.num_drafter_tokens, self.first_key(sequence))) if self.reads else 1
+        )
 
     def to_newest(self, sequence: Sequence) -> int | None:
         """How many of the newest tokens surely hold all that is unread, or None if it cannot read so many.
 
         If the step in flight accepts fewer drafts than it might, some are read again, which does no harm.
         """
-        tokens = self.unread(sequence) + sequence.slack * self.reads
+        tokens = self.unread(sequence) + sequence.in_flight.max_accepted * self.reads
         return tokens if sequence.length - tokens >= self.first_key(sequence) else None

@@ -17,7 +17,7 @@ from outrider.workers.core.errors import InvalidRequest, StartupError
 from outrider.workers.core.outputs import RequestUpdate
 from outrider.workers.core.request import Request, Sampling, Spelling, Stopping
 from outrider.workers.scheduler.commit import commit_token
-from outrider.workers.scheduler.sequence import Sequence
+from outrider.workers.scheduler.sequence import Sequence, Timings
 from tests.tiny import BOS, SMOLLM, TEMPLATE, edit_json, save_tokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -29,7 +29,7 @@ def stream(pieces, stops=(), step_ends=None, min_tokens=0, include_stop=False, *
         len(pieces), strings=tuple(stops), min_tokens=min_tokens, include_stop_str_in_output=include_stop
     )
     request = Request("r", (0,), Sampling(), stopping, spelling=Spelling(**spelling))
-    sequence = Sequence(request, (0, 0), 0.0, [0])
+    sequence = Sequence(request, (0, 0), Timings(0.0), [0])
     detokenizer, update, deltas = Detokenizer(pieces, request), RequestUpdate("r"), []
     for token in range(len(pieces)):
         update.tokens.append(token)

@@ -8,8 +8,7 @@ from outrider.workers.core.config import SpeculativeConfig
 from outrider.workers.core.draft_tree import ROOT, DraftSource, DraftTree
 from outrider.workers.core.request import Request, Sampling, Stopping
 from outrider.workers.core.scheduler_output import BatchLimits, ModelRunnerOutput, ScheduledRequest, SchedulerOutput
-from outrider.workers.scheduler.scheduler import ScheduledSequence
-from outrider.workers.scheduler.sequence import Sequence
+from outrider.workers.scheduler.sequence import ScheduledSequence, Sequence, Timings
 from outrider.workers.spec_decode.controller import controller as controller_module
 from outrider.workers.spec_decode.controller.controller import SpeculationController
 from outrider.workers.spec_decode.controller.costs import StepCosts
@@ -33,7 +32,9 @@ class Chains:
 
 def decoding(rate, length=10, **fields):
     request = replace(Request(str(rate), (0,) * length, Sampling(), Stopping(100)), **fields)
-    return ScheduledSequence(Sequence(request, (0, 0), 0.0, [0] * length, computed=length - 1), 1, True)
+    return ScheduledSequence(
+        Sequence(request, (0, 0), Timings(0.0), [0] * length, num_computed_tokens=length - 1), 1, True
+    )
 
 
 def controller(proposer=None, per_key=0.0, limits=BatchLimits(64, 256, 256), **config):  # noqa: B008
@@ -59,7 +60,7 @@ def test_under_load_no_draft_pays():
 
 
 def test_rows_are_not_free_beside_a_prefill_or_behind_a_long_context():
-    prefill = ScheduledSequence(replace(decoding(0.5, length=100).sequence, computed=0), 40, False)
+    prefill = ScheduledSequence(replace(decoding(0.5, length=100).sequence, num_computed_tokens=0), 40, False)
     assert drafted([decoding(0.15), prefill]) == [0, 0]
     assert drafted([decoding(0.15)], per_key=0.1) == [2]
     assert drafted([decoding(0.15, length=5000)], per_key=0.1) == [0]
@@ -111,9 +112,9 @@ def test_lookup_holds_up_overlapped_steps_only_while_it_wins_back_the_wait(idle_
     )
     chunk, waited = decoding(0.25), []
     for _ in range(160):
-        chunk.sequence.owed = chunk.sequence.launched = 1
+        chunk.sequence.in_flight.num_placeholders = chunk.sequence.in_flight.num_scheduled = 1
         waited.append(control.needs_tokens([chunk.sequence]))
-        chunk.sequence.owed = chunk.sequence.launched = int(not waited[-1])
+        chunk.sequence.in_flight.num_placeholders = chunk.sequence.in_flight.num_scheduled = int(not waited[-1])
         [draft] = control.draft([chunk])
         assert bool(draft.rows) == waited[-1]
         plan = SchedulerOutput([], [ScheduledRequest(0, 9, 1, True, draft)])

@@ -26,7 +26,7 @@ def controller(price, max_length=10**6, **config):
 
 def current(lookup_rate=0.0, length=10):
     chunk = decoding(lookup_rate, length, stopping=Stopping(10**6))
-    chunk.sequence.drafted = length - 1
+    chunk.sequence.kv.num_drafter_tokens = length - 1
     return chunk
 
 
@@ -40,7 +40,7 @@ def play(control, chunk, hit_rate, steps):
         while len(feedback) < depths[-1] and (not feedback or feedback[-1].rank == 0):
             feedback.append(DraftFeedback(0 if rng.random() < hit_rate else None, 0.7))
         control.observe_feedback([chunk], ModelRunnerOutput([SampledTokens([], [], [], feedback=feedback)], 0, 0, 0))
-        sequence.drafted = draft.model.end if draft.model else sequence.drafted
+        sequence.kv.num_drafter_tokens = draft.model.end if draft.model else sequence.kv.num_drafter_tokens
         sequence.tokens += [0] * (1 + sum(verdict.rank == 0 for verdict in feedback))
         sequence.num_computed_tokens = len(sequence.tokens) - 1
     return depths
@@ -66,7 +66,7 @@ def test_it_is_not_worth_a_gap_in_a_text_that_lookup_otherwise_races_through():
         for _ in range(40):
             control.draft([chunk])
             chunk.sequence.tokens += [0] * tokens_a_step
-            chunk.sequence.num_computed_tokens = chunk.sequence.drafted = len(chunk.sequence.tokens) - 1
+            chunk.sequence.num_computed_tokens = chunk.sequence.kv.num_drafter_tokens = len(chunk.sequence.tokens) - 1
         control._proposer.propose = lambda *_: NO_DRAFT
         return control.draft([chunk])[0].grows
 
@@ -110,6 +110,6 @@ def test_depth_shrinks_to_none_at_the_end_of_the_drafters_context_and_a_prefill_
     control = controller(0.01, max_length=20, adaptive=False)
     drafts = control.draft([current(length=length) for length in (10, 18, 20, 21)])
     assert [draft.model and draft.model.depth for draft in drafts] == [5, 3, 1, None]
-    last_chunk = replace(decoding(0.0), count=4)
+    last_chunk = replace(decoding(0.0), num_new_tokens=4)
     last_chunk.sequence.num_computed_tokens = 6
     assert [bool(draft.model) for draft in control.draft([last_chunk, current()])] == [False, True]

@@ -107,7 +107,7 @@ def test_from_the_first_step_after_a_handoff(trained, entrance, decode_tp, prefi
             assert all(one["disaggregated"] for one in metrics)
             assert sum(one["accepted_tokens"] for one in metrics) > least_accepted * 8 * (longest - 1) * 3 / 4
         assert all(
-            len(one.drafts) >= 3 and one.drafted == 40
+            len(one.drafts) >= 3 and one.num_drafter_tokens == 40
             for one in server.transport.carried
             if isinstance(one, TransferDone)
         )

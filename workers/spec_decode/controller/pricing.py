@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
-from ...scheduler.scheduler import ScheduledSequence
+from ...scheduler.sequence import ScheduledSequence
 from .costs import StepCosts
 
 Node = tuple[float, int]
@@ -32,10 +32,10 @@ class StepPrices:
 
     def __init__(self, costs: StepCosts, chunks: list[ScheduledSequence], spare_rows: int) -> None:
         self._costs = costs
-        self._rows = sum(chunk.count for chunk in chunks)
+        self._rows = sum(chunk.num_new_tokens for chunk in chunks)
         self._spare_rows = spare_rows
         self._keys = [costs.keys_seen(len(chunk.sequence.tokens)) for chunk in chunks]
-        sampling = [keys for keys, chunk in zip(self._keys, chunks, strict=True) if chunk.samples]
+        sampling = [keys for keys, chunk in zip(self._keys, chunks, strict=True) if chunk.should_sample]
         self._plain_tokens = len(sampling)
         self._without_drafts = costs.seconds(self._rows, 0)
         self.plain_seconds = costs.seconds(len(sampling), sum(sampling))
