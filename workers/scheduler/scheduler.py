@@ -203,7 +203,8 @@ class Scheduler:
                 sequence.status = SequenceStatus.RUNNING if num_new_tokens else SequenceStatus.WAITING_FOR_ENCODER
             num_new_tokens = self.kv_cache_manager.reserve(sequence, min(num_new_tokens, token_budget))
             if num_new_tokens:
-                should_sample = num_new_tokens == sequence.num_pending_tokens
+                is_last_chunk = num_new_tokens == sequence.num_pending_tokens
+                should_sample = is_last_chunk and not (self._prefill_only and sequence.has_output)
                 scheduled.append(ScheduledSequence(sequence, num_new_tokens, should_sample))
                 token_budget -= num_new_tokens
         return scheduled

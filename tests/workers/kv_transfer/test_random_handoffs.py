@@ -79,6 +79,7 @@ class Cluster:
             self.network.tick(rng, fault_rate)
             if rng.random() < 0.8:
                 self._step(self.prefill)
+                assert_no_second_token(self.prefill)
             if rng.random() < 0.8:
                 for output in self._step(self.decode):
                     output.merge_into(outputs)
@@ -108,6 +109,8 @@ class Cluster:
         for request in requests:
             actions[start].append(partial(self.decode.add, request, route=route))
             route = replace(route, entrance="decode")
+            if rng.random() < 0.05:  # as when the ingress loses the prefill replica
+                actions[start + rng.randrange(15)].append(partial(self.decode.cancel_handoff, request.id))
             if rng.random() < 0.15:
                 for engine in (self.prefill, self.decode):
                     actions[start + rng.randint(4, 15)].append(partial(engine.abort, request.id))
@@ -129,6 +132,11 @@ class Cluster:
     def _is_idle(self):
         busy = any(engine.has_work or engine.connector.num_handoffs for engine in (self.prefill, self.decode))
         return not busy and self.network.is_quiet
+
+
+def assert_no_second_token(engine):
+    for sequence in engine._scheduler.requests.sequences.values():
+        assert sequence.length <= len(sequence.request.prompt) + 1
 
 
 def assert_blocks_balance(engine):

@@ -27,7 +27,7 @@ def request(name, prompt, max_tokens=4, **fields):
 
 
 class Harness:
-    def __init__(self, blocks=64, size=4, max_num_seqs=4, rows=32, window=0, caching=True, overlap=False):
+    def __init__(self, blocks=64, size=4, max_num_seqs=4, rows=32, window=0, caching=True, overlap=False, **options):
         self.size, self.window, self.rows, self.now = size, window, rows, 0.0
         self.pool, self.ended, self.replies = BlockPool(blocks), [], {}
         self.kv_cache_manager = KVCacheManager(self.pool, size, window, caching)
@@ -39,6 +39,7 @@ class Harness:
             [],
             lambda ended, _: self.ended.append(ended.id),
             lambda: self.now,
+            **options,
         )
         self.kv, self.req_states, self.overlap, self.in_flight = {}, {}, overlap, None
 
@@ -177,6 +178,16 @@ def test_a_lower_priority_value_goes_first_and_takes_the_place_of_a_higher_one()
     harness.drain()
     assert harness.ended == ["urgent", "second", "third", "batch"]
     assert harness.replies["batch"].finish.metrics.preemptions == 1
+
+
+def test_a_prefill_replica_samples_no_second_token_after_a_preemption():
+    harness = Harness(caching=False, prefill_only=True)
+    harness.add(request("prompt", [1] * 10))
+    harness.step()
+    scheduler = harness.scheduler
+    scheduler.queues.preempt(scheduler.get_sequence("prompt"))
+    [entry] = scheduler.schedule()
+    assert (entry.num_new_tokens, entry.should_sample) == (11, False)
 
 
 def test_nothing_is_preempted_for_a_request_that_only_waits_for_room_in_the_step():
