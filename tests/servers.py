@@ -183,10 +183,10 @@ class BareReplica:
 
     def _run(self):
         def poisoned():
-            return any(one.request.prompt == self._poison for one in self.engine._scheduler.queues.running)
+            return any(sequence.request.prompt == self._poison for sequence in self.engine._scheduler.queues.running)
 
         while self.alive and not poisoned():
-            self.loop.turn(idle_timeout=0.05)
+            self.loop.run_once(idle_timeout=0.05)
             time.sleep(self._server.step_delay)
         self.alive = False
         for key in list(self.loop._selector.get_map().values()):  # as the end of its process would
@@ -200,7 +200,7 @@ class BareDiscovery:
         self._server, self._role, self.least, self.wakes = server, role, least, 0
 
     async def cards(self):
-        return [one.card for one in self._server.replicas if one.alive and one.role == self._role]
+        return [replica.card for replica in self._server.replicas if replica.alive and replica.role == self._role]
 
     async def wake(self):
         self.wakes += 1

@@ -1,4 +1,4 @@
-"""The Ray actor that hosts a rank. Ray places and watches it; requests reach it over its own channel.
+"""The Ray actor that hosts a rank. Ray places and watches it; requests reach it over a socket of its own.
 
 The replica imports this module only to name the class, and should not pay for torch: hence the late imports.
 """
@@ -23,7 +23,7 @@ from .watchdog import RankHealth, read_health
 if TYPE_CHECKING:
     from .loop import RankLoop
 
-CONCURRENCY_GROUPS = {"watch": 1, "post": 2}  # threads beside the loop's
+CONCURRENCY_GROUPS = {"watch": 1, "kv_transfer": 2}  # threads beside the loop's
 # NCCL wants the ranks of a node to see each other's GPUs.
 RUNTIME_ENV = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
@@ -33,7 +33,7 @@ class RankActor:
         self._heartbeat = Heartbeat()
         self._transport = QueuedTransport(name, deliver_to_actor)
         self._loop: RankLoop | None = None
-        self._thread: int | None = None
+        self._loop_thread: int | None = None
 
     def locate(self) -> RankInfo:
         return own_rank_info()
@@ -52,19 +52,21 @@ class RankActor:
         from .follower import start_follower
         from .loop import RankLoop
 
-        self._thread, site, checkpoint = threading.get_ident(), self.locate(), Checkpoint(config)
-        device = pick_device(config, site.gpu)
+        self._loop_thread = threading.get_ident()
+        info = self.locate()
+        checkpoint = Checkpoint(config)
+        device = pick_device(config, info.gpu)
         if rendezvous is None:
             mesh = lone_mesh(device, self._heartbeat)
         else:
-            member = Member(rank, site.host, site.node_id, device, ordered=config.deterministic)
+            member = Member(rank, info.host, info.node_id, device, ordered=config.deterministic)
             mesh = join(rendezvous, checkpoint.layout, member, self._heartbeat)
         if mesh.tp.rank:
             self._run = start_follower(config, checkpoint, mesh, transport=self._transport).run
             return None
         engine = start_engine(config, checkpoint, mesh, transport=self._transport)
         self._summary = engine.summary
-        self._loop = RankLoop(engine, mesh, site.host)
+        self._loop = RankLoop(engine, mesh, info.host)
         self._run = self._loop.run
         return self._loop.endpoint
 
@@ -78,7 +80,7 @@ class RankActor:
 
     @ray.method(concurrency_group="watch")
     def health(self) -> RankHealth:
-        return read_health(self._heartbeat, self._thread)
+        return read_health(self._heartbeat, self._loop_thread)
 
     @ray.method(concurrency_group="watch")
     def stats(self) -> EngineStats | None:
@@ -89,7 +91,7 @@ class RankActor:
         """Returns whether it is done."""
         return self._loop is None or self._loop.drain()
 
-    @ray.method(concurrency_group="post")
+    @ray.method(concurrency_group="kv_transfer")
     def deliver(self, message: Any) -> None:
         self._transport.receive(message)
 

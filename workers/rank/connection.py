@@ -14,60 +14,67 @@ class Connection:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock
-        self.trusted = False
-        self.requests: set[str] = set()  # that came this way and have not ended
-        # All these are merged while the reader is behind.
-        self.updates: dict[str, RequestUpdate] = {}
-        self.cached: dict[int, bool] = {}
+        self.is_authenticated = False
+        self.request_ids: set[str] = set()  # of those that came this way and have not ended
+        # For the next frame. These are merged while the reader is behind.
+        self.outputs: dict[str, RequestUpdate] = {}
+        self.cache_changes: dict[int, bool] = {}
         self.traces: list[bytes] = []
         self.engine_metrics: EngineMetrics | None = None
-        self._reported: tuple[EngineStats, int, bool] | None = None
+        self._sent_state: tuple[EngineStats, int, bool] | None = None
         self._repeats = Repeats()
-        self._inbox = bytearray()
-        self._outbox = memoryview(b"")
+        self._read_buffer = bytearray()
+        self._write_buffer = memoryview(b"")
 
     @property
-    def flushed(self) -> bool:
-        return not (self._outbox or self.updates)
+    def is_flushed(self) -> bool:
+        return not (self._write_buffer or self.outputs)
 
     def receive(self, secret: bytes) -> list[Command]:
         data = self.socket.recv(1 << 22)
         if not data:
             raise ConnectionError("closed")
-        self._inbox += data
-        if not self.trusted and len(self._inbox) >= SECRET_BYTES:
-            if not hmac.compare_digest(self._inbox[:SECRET_BYTES], secret):
+        buffer = self._read_buffer
+        buffer += data
+        if not self.is_authenticated and len(buffer) >= SECRET_BYTES:
+            if not hmac.compare_digest(buffer[:SECRET_BYTES], secret):
                 raise ConnectionError("wrong secret")
-            self.trusted = True
-            del self._inbox[:SECRET_BYTES]
+            self.is_authenticated = True
+            del buffer[:SECRET_BYTES]
         commands = []
-        while self.trusted and len(self._inbox) >= HEADER.size:
-            end = HEADER.size + HEADER.unpack_from(self._inbox)[0]
-            if len(self._inbox) < end:
+        while self.is_authenticated and len(buffer) >= HEADER.size:
+            (body_size,) = HEADER.unpack_from(buffer)
+            end = HEADER.size + body_size
+            if len(buffer) < end:
                 break
-            command = decode_command(self._inbox[HEADER.size : end])
+            command = decode_command(buffer[HEADER.size : end])
             commands.append(unpack(command, self._repeats))
-            del self._inbox[:end]
+            del buffer[:end]
         return commands
 
-    def send(self, stats: EngineStats, others: int, draining: bool) -> bool:
+    def send(self, stats: EngineStats, num_other_requests: int, draining: bool) -> bool:
         """Returns whether all was sent."""
-        state = stats, others, draining
-        while (
-            self._outbox or self.updates or self.cached or self.traces or self.engine_metrics or state != self._reported
-        ):
-            if not self._outbox:
-                report = EngineOutputs(
-                    list(self.updates.values()), *state, self.cached, self.engine_metrics, self.traces
-                )
-                self._outbox = memoryview(frame(report))
-                self._reported = state
-                self.updates = {}
-                self.cached = {}
-                self.engine_metrics = None
-                self.traces = []
+        state = (stats, num_other_requests, draining)
+        while self._write_buffer or self._has_news(state):
+            if not self._write_buffer:
+                self._write_buffer = memoryview(frame(self._take_news(state)))
             try:
-                self._outbox = self._outbox[self.socket.send(self._outbox) :]
+                num_sent = self.socket.send(self._write_buffer)
             except BlockingIOError:
                 return False
+            self._write_buffer = self._write_buffer[num_sent:]
         return True
+
+    def _has_news(self, state: tuple[EngineStats, int, bool]) -> bool:
+        if self.outputs or self.cache_changes or self.traces or self.engine_metrics:
+            return True
+        return state != self._sent_state
+
+    def _take_news(self, state: tuple[EngineStats, int, bool]) -> EngineOutputs:
+        news = EngineOutputs(list(self.outputs.values()), *state, self.cache_changes, self.engine_metrics, self.traces)
+        self._sent_state = state
+        self.outputs = {}
+        self.cache_changes = {}
+        self.engine_metrics = None
+        self.traces = []
+        return news

@@ -31,8 +31,8 @@ class LocalRanks:
         for rank in reversed(range(checkpoint.layout.ranks)):
             pick_device(config, rank)  # fails here, with nothing started, if a GPU is missing
         rendezvous = Rendezvous("127.0.0.1", one_machine=True)
-        children = list[subprocess.Popen[bytes]]()
-        self.close = weakref.finalize(self, _end, children)
+        children: list[subprocess.Popen[bytes]] = []
+        self.close = weakref.finalize(self, _kill, children)
         search_path = os.pathsep.join([str(Path(_package_file).parents[1]), os.environ.get("PYTHONPATH", "")])
         for rank in range(1, checkpoint.layout.ranks):
             child = subprocess.Popen(
@@ -63,13 +63,13 @@ def _after(wait: Callable[[], object], action: Callable[[], object]) -> None:
     action()
 
 
-def _end(children: list[subprocess.Popen[bytes]]) -> None:
+def _kill(children: list[subprocess.Popen[bytes]]) -> None:
     for child in children:
         with child:
             child.kill()
 
 
-def _follow() -> None:
+def _run_child() -> None:
     config, checkpoint, address, rank = pickle.load(sys.stdin.buffer)
     parent_gone = partial(os.read, sys.stdin.fileno(), 1)
     threading.Thread(target=_after, args=(parent_gone, partial(os._exit, 0)), daemon=True).start()
@@ -77,8 +77,9 @@ def _follow() -> None:
     os.write(sys.stdout.fileno(), _READY)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads the pipe from here on
     with contextlib.suppress(RankLost):
-        start_follower(config, checkpoint, _join(config, checkpoint, address, rank)).run()
+        mesh = _join(config, checkpoint, address, rank)
+        start_follower(config, checkpoint, mesh).run()
 
 
 if __name__ == "__main__":
-    _follow()
+    _run_child()

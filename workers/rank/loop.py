@@ -1,4 +1,4 @@
-"""The one long loop of a TP rank 0: take commands, step the engine, report."""
+"""The one long loop of a TP rank 0: take commands, step the engine, send its outputs."""
 
 import secrets
 import selectors
@@ -10,12 +10,12 @@ from ...parallel.transport import SelectableQueue
 from ..core.block_hasher import short_name
 from ..engine.engine import Engine
 from .connection import Connection
-from .profiling import Profiling
+from .profiling import StepProfiler
 from .protocol import SECRET_BYTES, Abort, Command, Endpoint, Prefill, Profile, Recall, Submit
 
-_MAX_STRANGERS = 64  # connections that have not shown the secret yet
+_MAX_UNAUTHENTICATED = 64  # connections that have not shown the secret yet
 _MAX_TRANSIT_S = 60.0  # a longer one is a difference between two nodes' clocks
-_HANDOFF_PERIOD_S = 0.25  # between looks at their deadlines
+_HANDOFF_POLL_PERIOD_S = 0.25  # for their deadlines
 _METRICS_PERIOD_S = 1.0
 
 
@@ -25,149 +25,161 @@ class RankLoop:
         self._heartbeat = mesh.heartbeat
         self._secret = secrets.token_bytes(SECRET_BYTES)
         self._listener = listen_on(host)
-        self._alarm = SelectableQueue()
+        self._drain_signal = SelectableQueue()
         self._selector = selectors.DefaultSelector()
-        wakeup_sockets = [
-            self._alarm.wakeup_socket,
-            engine.connector.wakeup_socket,
-            *mesh.wakeup.incoming,
-        ]  # the engine's step reads the last two
-        for sock in filter(None, (self._listener, *wakeup_sockets)):
+        read_by_the_step = [engine.connector.wakeup_socket, *mesh.wakeup.incoming]
+        for sock in filter(None, (self._listener, self._drain_signal.wakeup_socket, *read_by_the_step)):
             self._selector.register(sock, selectors.EVENT_READ)
         self._connections: list[Connection] = []
-        self._owners: dict[str, Connection] = {}
-        self._profiles: list[tuple[Connection, Profiling]] = []
-        self._tallied_at = 0.0
+        self._owners: dict[str, Connection] = {}  # by request id
+        self._profilers: list[tuple[Connection, StepProfiler]] = []  # only the first runs
+        self._metrics_sent_at = 0.0
         self._draining = False
-        engine.kv_cache_manager.pool.on_change = self._note_cached
+        engine.kv_cache_manager.pool.on_change = self._on_cache_change
         self.stats = engine.stats()
         self.endpoint = Endpoint(
-            host,
-            self._listener.getsockname()[1],
-            self._secret,
-            engine.rules,
-            engine.fingerprint,
-            engine.vocabulary,
-            engine.kv_cache_manager.block_hasher,
-            engine.connector.peer_info,
+            host=host,
+            port=self._listener.getsockname()[1],
+            secret=self._secret,
+            rules=engine.rules,
+            fingerprint=engine.fingerprint,
+            vocabulary=engine.vocabulary,
+            block_hasher=engine.kv_cache_manager.block_hasher,
+            partner=engine.connector.peer_info,
         )
 
     def drain(self) -> bool:
-        """From any thread: tell every ingress to send no more. Returns whether all that they sent has ended."""
+        """From any thread: tells every ingress to send no more. Returns whether all that they sent has ended."""
         self._draining = True
-        self._alarm.put(None)
-        busy = self._owners or self.stats.running or self.stats.waiting
-        return not busy and all(connection.flushed for connection in list(self._connections))
+        self._drain_signal.wake()
+        is_busy = self._owners or self.stats.running or self.stats.waiting
+        return not is_busy and all(connection.is_flushed for connection in list(self._connections))
 
     def run(self) -> None:
         while True:
-            self.turn()
+            self.run_once()
 
-    def turn(self, idle_timeout: float | None = None) -> None:
-        engine = self._engine
-        if engine.connector.num_handoffs:
-            idle_timeout = min(idle_timeout or _HANDOFF_PERIOD_S, _HANDOFF_PERIOD_S)
+    def run_once(self, idle_timeout: float | None = None) -> None:
+        self._poll_sockets(idle_timeout)
+        self._step()
+        self._send_outputs()
+
+    def _poll_sockets(self, timeout: float | None) -> None:
+        if self._engine.has_work:
+            timeout = 0
+        elif self._engine.connector.num_handoffs:
+            timeout = min(timeout or _HANDOFF_POLL_PERIOD_S, _HANDOFF_POLL_PERIOD_S)
         with self._heartbeat.resting():
-            ready = self._selector.select(0 if engine.has_work else idle_timeout)
+            ready = self._selector.select(timeout)
         for key, events in ready:
             if key.fileobj is self._listener:
                 self._accept()
-            elif key.fileobj is self._alarm.wakeup_socket:
-                self._alarm.take_all()
+            elif key.fileobj is self._drain_signal.wakeup_socket:
+                self._drain_signal.take_all()
             elif events & selectors.EVENT_READ and key.data in self._connections:
                 self._read(key.data)
-        self._step()
-        self._report()
 
     def _step(self) -> None:
-        if self._profiles and self._engine.has_work:
-            self._profiles[0][1].before_step()
-        for update in self._engine.step():
-            if owner := self._owners.get(update.id):  # a prefill replica answers to the decode side alone
-                update.merge_into(owner.updates)
-                if update.finish:
-                    self._disown(update.id)
-        before = self.stats
-        self.stats = self._engine.stats()
-        for connection, profiling in self._profiles[:1]:
-            if trace := profiling.after_steps(self.stats.steps - before.steps, idle=not self._engine.has_work):
+        engine = self._engine
+        if self._profilers and engine.has_work:
+            _, profiler = self._profilers[0]
+            profiler.before_step()
+        for output in engine.step():
+            if owner := self._owners.get(output.id):  # a prefill replica answers to the decode side alone
+                output.merge_into(owner.outputs)
+                if output.finish:
+                    self._disown(output.id)
+        steps_before = self.stats.steps
+        self.stats = engine.stats()
+        if self._profilers:
+            connection, profiler = self._profilers[0]
+            if trace := profiler.after_steps(self.stats.steps - steps_before, is_idle=not engine.has_work):
                 connection.traces.append(trace)
-                del self._profiles[0]
+                del self._profilers[0]
 
-    def _report(self) -> None:
-        if tallying := not self._engine.has_work or time.monotonic() - self._tallied_at > _METRICS_PERIOD_S:
-            self._tallied_at = time.monotonic()
-        for connection in [connection for connection in self._connections if connection.trusted]:
-            connection.engine_metrics = self._engine.engine_metrics if tallying else connection.engine_metrics
+    def _send_outputs(self) -> None:
+        now = time.monotonic()
+        with_metrics = not self._engine.has_work or now - self._metrics_sent_at > _METRICS_PERIOD_S
+        if with_metrics:
+            self._metrics_sent_at = now
+        for connection in [connection for connection in self._connections if connection.is_authenticated]:
+            if with_metrics:
+                connection.engine_metrics = self._engine.engine_metrics
+            num_other_requests = len(self._owners) - len(connection.request_ids)
             try:
-                done = connection.send(self.stats, len(self._owners) - len(connection.requests), self._draining)
-                events = selectors.EVENT_READ | (0 if done else selectors.EVENT_WRITE)
+                all_sent = connection.send(self.stats, num_other_requests, self._draining)
+                events = selectors.EVENT_READ if all_sent else selectors.EVENT_READ | selectors.EVENT_WRITE
                 self._selector.modify(connection.socket, events, connection)
             except OSError:
-                self._drop(connection)
+                self._close(connection)
 
-    def _note_cached(self, digest: bytes, cached: bool) -> None:
+    def _on_cache_change(self, block_hash: bytes, is_cached: bool) -> None:
         for connection in self._connections:
-            if connection.trusted:
-                connection.cached[short_name(digest)] = cached
+            if connection.is_authenticated:
+                connection.cache_changes[short_name(block_hash)] = is_cached
 
     def _accept(self) -> None:
-        strangers = [connection for connection in self._connections if not connection.trusted]
-        if len(strangers) >= _MAX_STRANGERS:
-            self._drop(strangers[0])
-        connection = Connection(self._listener.accept()[0])
+        unauthenticated = [connection for connection in self._connections if not connection.is_authenticated]
+        if len(unauthenticated) >= _MAX_UNAUTHENTICATED:
+            self._close(unauthenticated[0])
+        sock, _ = self._listener.accept()
+        connection = Connection(sock)
         self._connections.append(connection)
-        self._selector.register(connection.socket, selectors.EVENT_READ, connection)
+        self._selector.register(sock, selectors.EVENT_READ, connection)
 
     def _read(self, connection: Connection) -> None:
-        was_trusted = connection.trusted
+        was_authenticated = connection.is_authenticated
         try:
             commands = connection.receive(self._secret)
         except OSError:
-            self._drop(connection)
+            self._close(connection)
             return
-        if connection.trusted and not was_trusted:
-            connection.cached = dict.fromkeys(map(short_name, self._engine.kv_cache_manager.pool.hashes), True)
+        if connection.is_authenticated and not was_authenticated:  # a new ingress learns all that there is so far
+            cached_hashes = self._engine.kv_cache_manager.pool.hashes
+            connection.cache_changes = dict.fromkeys(map(short_name, cached_hashes), True)
             connection.engine_metrics = self._engine.engine_metrics
         for command in commands:
-            self._obey(command, connection)
+            self._handle_command(command, connection)
 
-    def _obey(self, command: Command, connection: Connection) -> None:
+    def _handle_command(self, command: Command, connection: Connection) -> None:
         match command:
             case Submit(requests, sent_at, routes):
-                waited = transit if 0 < (transit := time.time() - sent_at) < _MAX_TRANSIT_S else 0.0
+                transit_seconds = time.time() - sent_at
+                waited = transit_seconds if 0 < transit_seconds < _MAX_TRANSIT_S else 0.0
                 for request in requests:
                     self._owners[request.id] = connection
-                    connection.requests.add(request.id)
+                    connection.request_ids.add(request.id)
                     self._engine.add(request, waited, routes.get(request.id))
             case Prefill(request, route):
                 self._engine.add(request, route=route)
-            case Recall(ids):
-                for request_id in ids:
+            case Recall(request_ids):
+                for request_id in request_ids:
                     self._engine.cancel_handoff(request_id)
-            case Abort(ids):
-                self._abort(ids)
-            case Profile(steps):
-                self._stop_profiles(connection)
-                self._profiles += [(connection, Profiling(steps))] if steps else []
+            case Abort(request_ids):
+                self._abort(request_ids)
+            case Profile(num_steps):
+                self._stop_profilers(connection)
+                if num_steps:
+                    self._profilers.append((connection, StepProfiler(num_steps)))
 
-    def _abort(self, ids: list[str]) -> None:
-        for request_id in ids:
+    def _abort(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
             self._disown(request_id)
             self._engine.abort(request_id)
 
     def _disown(self, request_id: str) -> None:
         if owner := self._owners.pop(request_id, None):
-            owner.requests.discard(request_id)
+            owner.request_ids.discard(request_id)
 
-    def _stop_profiles(self, connection: Connection) -> None:
-        for entry in [entry for entry in self._profiles if entry[0] is connection]:
-            entry[1].stop()
-            self._profiles.remove(entry)
+    def _stop_profilers(self, connection: Connection) -> None:
+        for owner, profiler in list(self._profilers):
+            if owner is connection:
+                profiler.stop()
+                self._profilers.remove((owner, profiler))
 
-    def _drop(self, connection: Connection) -> None:
-        self._abort(list(connection.requests))
-        self._stop_profiles(connection)
+    def _close(self, connection: Connection) -> None:
+        self._abort(list(connection.request_ids))
+        self._stop_profilers(connection)
         self._connections.remove(connection)
         self._selector.unregister(connection.socket)
         connection.socket.close()

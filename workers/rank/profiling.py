@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 
-class Profiling:
-    def __init__(self, steps: int) -> None:
-        self._left = steps
+class StepProfiler:
+    def __init__(self, num_steps: int) -> None:
+        self._num_steps_left = num_steps
         # The CPU kernels are not torch's, so they show only as the Python calls that launch them.
         self._profiler = torch.profiler.profile(with_stack=True)
         self._started = False
@@ -19,14 +19,15 @@ class Profiling:
             self._started = True
             self._profiler.start()
 
-    def after_steps(self, count: int, idle: bool) -> bytes | None:
+    def after_steps(self, num_steps: int, is_idle: bool) -> bytes | None:
         """Gives the gzipped trace once it has its steps, or the rank has no more to make."""
-        self._left -= count
-        if not self._started or (self._left > 0 and not idle):
+        self._num_steps_left -= num_steps
+        if not self._started or (self._num_steps_left > 0 and not is_idle):
             return None
         self.stop()
         with tempfile.TemporaryDirectory(prefix="outrider-trace-") as folder:
-            self._profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
+            path = Path(folder, "trace.json")
+            self._profiler.export_chrome_trace(str(path))
             return gzip.compress(path.read_bytes(), compresslevel=1)
 
     def stop(self) -> None:

@@ -66,7 +66,7 @@ class Prefill(msgspec.Struct, tag=True):
 
 
 class Recall(msgspec.Struct, tag=True):
-    """Their prefill replica has been lost."""
+    """Cancels these requests' hand-offs, since their prefill replica has been lost."""
 
     ids: list[str]
 
@@ -95,6 +95,7 @@ decode_outputs = msgspec.msgpack.Decoder(EngineOutputs).decode
 
 
 def pack(command: Command, repeats: Repeats) -> Command:
+    """Leaves out of its requests what the other end has just had."""
     match command:
         case Submit(requests, sent_at, routes):
             packed = [repeats.leave_out(request) for request in requests]
@@ -109,7 +110,8 @@ def pack(command: Command, repeats: Repeats) -> Command:
 def unpack(command: Command, repeats: Repeats) -> Command:
     match command:
         case Submit(requests, sent_at, routes, repeated):
-            return Submit([repeats.put_back(one, repeated.get(one.id, [])) for one in requests], sent_at, routes)
+            whole = [repeats.put_back(request, repeated.get(request.id, [])) for request in requests]
+            return Submit(whole, sent_at, routes)
         case Prefill(request, route, paths):
             return Prefill(repeats.put_back(request, paths), route)
     return command

@@ -1,4 +1,4 @@
-"""The post between rank actors. Ray moves a large array through its object store, from node to node."""
+"""Delivers a `QueuedTransport`'s messages to rank actors. Ray moves large arrays through its object store."""
 
 from functools import lru_cache
 from typing import Any

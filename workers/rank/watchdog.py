@@ -25,35 +25,45 @@ def read_health(heartbeat: Heartbeat, thread: int | None) -> RankHealth:
         frames.append(frame)
         frame = frame.f_back
     preparing = any(frame.f_globals.get("__name__", "").startswith(_SLOW_WORK) for frame in frames)
-    stack = [f"{one.f_code.co_filename}:{one.f_lineno} in {one.f_code.co_name}" for one in frames[:_STACK_FRAMES]]
+    innermost = frames[:_STACK_FRAMES]
+    stack = [f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}" for frame in innermost]
     return RankHealth(
-        heartbeat.beats, heartbeat.last_collective, heartbeat.is_resting, preparing, tuple(reversed(stack))
+        beats=heartbeat.beats,
+        last_collective=heartbeat.last_collective,
+        resting=heartbeat.is_resting,
+        preparing=preparing,
+        stack=tuple(reversed(stack)),
     )
 
 
 class Watchdog:
     """Ranks wait for each other, so the group is sound while any of them moves, or while all of them rest."""
 
-    def __init__(self, ranks: int, now: float) -> None:
-        self._health: list[RankHealth | None] = [None] * ranks
-        self._heard_at = [now] * ranks
-        self._moved_at = now
+    def __init__(self, num_ranks: int, now: float) -> None:
+        self._health: list[RankHealth | None] = [None] * num_ranks
+        self._answered_at = [now] * num_ranks
+        self._progressed_at = now
 
-    def hear(self, rank: int, health: RankHealth, now: float) -> None:
+    def record(self, rank: int, health: RankHealth, now: float) -> None:
         before = self._health[rank]
         self._health[rank] = health
-        self._heard_at[rank] = now
-        all_rest = all(one and one.resting for one in self._health)
+        self._answered_at[rank] = now
+        all_rest = all(latest and latest.resting for latest in self._health)
         if before is None or health.beats != before.beats or health.preparing or all_rest:
-            self._moved_at = now
+            self._progressed_at = now
 
     def stall(self, now: float, patience: float) -> str | None:
-        if silent := [str(rank) for rank, heard_at in enumerate(self._heard_at) if now - heard_at > patience]:
+        """Why the group counts as stalled, if it does."""
+        silent = [str(rank) for rank, answered_at in enumerate(self._answered_at) if now - answered_at > patience]
+        if silent:
             return f"rank {', '.join(silent)} has not answered for {patience:g} s"
-        return f"no rank has made progress for {patience:g} s" if now - self._moved_at > patience else None
+        if now - self._progressed_at > patience:
+            return f"no rank has made progress for {patience:g} s"
+        return None
 
     def describe(self, rank: int, now: float) -> str:
-        if (health := self._health[rank]) is None:
+        health = self._health[rank]
+        if health is None:
             return "never answered"
-        age = now - self._heard_at[rank]
+        age = now - self._answered_at[rank]
         return "\n    ".join([f"{age:.1f} s ago: last collective {health.last_collective}, at", *health.stack])

@@ -15,7 +15,7 @@ def feedback_after(seconds, *ranks):
     for now in range(seconds):
         for rank, answer in enumerate(ranks):
             if health := answer(now):
-                watchdog.hear(rank, health, now)
+                watchdog.record(rank, health, now)
         if verdict := watchdog.stall(now, PATIENCE):
             return now, verdict
     return None
