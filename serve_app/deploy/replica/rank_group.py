@@ -139,7 +139,7 @@ class RankGroup:
         async def ask(rank: int) -> None:
             with contextlib.suppress(ray.exceptions.RayError):
                 health = await self._actors[rank].health.remote()
-                self._watchdog.hear(rank, health, self._now)
+                self._watchdog.record(rank, health, self._now)
 
         for rank in range(len(self._actors)):
             if rank not in self._questions or self._questions[rank].done():
