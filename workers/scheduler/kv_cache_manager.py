@@ -108,7 +108,9 @@ class KVCacheManager:
     def reserve(self, sequence: Sequence, num_tokens: int) -> int:
         """Makes room for up to `num_tokens` after all that the steps in flight may leave. Returns how many fit."""
         blocks = sequence.kv.blocks
-        num_free_slots = len(blocks) * self.block_size - sequence.max_start
+        in_flight = sequence.in_flight
+        start = sequence.num_computed_tokens + in_flight.num_scheduled + in_flight.max_accepted
+        num_free_slots = len(blocks) * self.block_size - start
         if num_tokens <= num_free_slots:
             return num_tokens
         num_new_blocks = min(self._num_blocks_for(num_tokens - num_free_slots), self.pool.available)

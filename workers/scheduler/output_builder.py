@@ -38,7 +38,8 @@ class SchedulerOutputBuilder:
             sequence = entry.sequence
             request = sequence.request
             num_new_tokens = entry.num_new_tokens
-            start = sequence.max_start
+            in_flight = sequence.in_flight
+            start = sequence.num_computed_tokens + in_flight.num_scheduled + in_flight.max_accepted  # at most
             if draft.slots:  # drafts take what blocks are free, and never preempt
                 num_slots = self._kv_cache_manager.reserve(sequence, num_new_tokens + draft.slots)
                 draft = draft.within(num_slots - num_new_tokens)
@@ -57,7 +58,6 @@ class SchedulerOutputBuilder:
 
             if sequence.timings.admitted_at is None:
                 sequence.timings.admitted_at = now
-            in_flight = sequence.in_flight
             in_flight.num_scheduled += num_new_tokens
             in_flight.max_accepted += draft.depth
             if entry.should_sample:

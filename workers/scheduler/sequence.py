@@ -126,11 +126,6 @@ class Sequence:
         return len(self.tokens) + in_flight.num_placeholders - self.num_computed_tokens - in_flight.num_scheduled
 
     @property
-    def max_start(self) -> int:
-        """The position at which the next step begins, if the steps in flight accept all that they may."""
-        return self.num_computed_tokens + self.in_flight.num_scheduled + self.in_flight.max_accepted
-
-    @property
     def tokens_left(self) -> int:
         return len(self.request.prompt) + self.request.stopping.max_tokens - len(self.tokens)
 
