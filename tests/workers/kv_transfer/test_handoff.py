@@ -165,7 +165,7 @@ def test_a_client_that_leaves_frees_both_sides(split, stage):
 
 
 def test_many_at_once_through_preemption(split, single):
-    bodies = [fresh(prompt=random_prompt(60 + 9 * seed, seed), max_tokens=40, ignore_eos=True) for seed in range(8)]
+    bodies = [fresh(prompt=random_prompt(60 + 9 * seed, seed), max_tokens=90, ignore_eos=True) for seed in range(8)]
     with ThreadPoolExecutor(len(bodies)) as clients:
         replies = list(clients.map(lambda body: ask(split, body), bodies))
     assert [reply["choices"] for reply in replies] == list(map(single, bodies))

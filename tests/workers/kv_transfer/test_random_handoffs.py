@@ -20,7 +20,8 @@ from tests.tiny import answers, config_for, engine_for, run_requests
 from tests.workers.kv_transfer.fake_transport import FakeTransport, SeededNetwork
 from tests.workers.spec_decode.test_equivalence import twin
 
-SEEDS = range(6)
+SEEDS = range(9)
+FAULT_RATES = (0, 0.03, 0.08)
 NUM_CALLS = 12
 TICK_S = 0.1
 TIMEOUT_S = 4
@@ -62,10 +63,9 @@ class Cluster:
         transport = FakeTransport(self.network, config.role)
         return start_engine(config, Checkpoint(config), lone_mesh(pick_device(config)), transport=transport)
 
-    def run(self, seed):
+    def run(self, seed, fault_rate):
         """Returns the requests that were not aborted, and their outputs."""
         rng = random.Random(seed)
-        fault_rate = rng.choice([0, 0.02, 0.06])
         stem = rng.choices(range(200), k=50)
         actions = defaultdict(list)  # by tick
         kept = []
@@ -156,7 +156,7 @@ def test_random_handoffs_give_the_tokens_of_plain_decoding(models, plain_engine,
     cluster = Cluster(models[0], clock, speculation=speculation, async_scheduling=overlap)
     num_accepted = 0
     for seed in SEEDS:
-        requests, outputs = cluster.run(f"{seed} {overlap} {drafter}")
+        requests, outputs = cluster.run(f"{seed} {overlap} {drafter}", FAULT_RATES[seed % len(FAULT_RATES)])
         expected = run_requests(plain_engine, requests)
         assert answers(outputs) == answers(expected), seed
         assert [output.scores for output in outputs] == [output.scores for output in expected], seed
