@@ -36,7 +36,7 @@ class RankActor:
         self._loop_thread: int | None = None
 
     def locate(self) -> RankInfo:
-        return own_rank_info()
+        return current_rank_info()
 
     def open_rendezvous(self, one_machine: bool) -> str:
         from ...parallel.rendezvous import Rendezvous
@@ -96,7 +96,7 @@ class RankActor:
         self._transport.receive(message)
 
 
-def own_rank_info() -> RankInfo:
+def current_rank_info() -> RankInfo:
     node_id = ray.get_runtime_context().get_node_id()
     host = ray.util.get_node_ip_address()
     folder = os.stat(tempfile.gettempdir())
