@@ -61,10 +61,10 @@ def _work(config: TrainingConfig, shared_prompts: list) -> None:
     from ray.train import get_context
     from ray.train.collective import broadcast_from_rank_zero
 
-    from ..workers.rank.actor import own_rank_info
+    from ..workers.rank.actor import current_rank_info
 
     context = get_context()
-    site = own_rank_info()
+    site = current_rank_info()
     rank = context.get_world_rank()
     one_machine = context.get_local_world_size() == config.num_workers
     rendezvous = None if rank else Rendezvous(site.host, one_machine)
