@@ -35,7 +35,7 @@ from .torch_threads import one_torch_thread
 
 
 class KVMover(Protocol):
-    def move(self, transfers: KVTransfers) -> None: ...
+    def start(self, meta: KVTransfers) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +130,7 @@ class ModelRunner:
 
     def _update_states(self, scheduled: SchedulerOutput) -> None:
         if self.kv_worker and any(scheduled.transfers):
-            self.kv_worker.move(scheduled.transfers)
+            self.kv_worker.start(scheduled.transfers)
         self.req_states.update(scheduled)
         if copies := [new_req.copy for new_req in scheduled.new_reqs if new_req.copy]:
             sources, destinations = upload(np.array(copies), self._ops.device).unbind(1)

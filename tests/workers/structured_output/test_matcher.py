@@ -202,7 +202,7 @@ def test_free_text_allows_added_tokens_but_neither_special_ones_nor_padding(voca
 def test_json_takes_ordinary_layouts_and_no_endless_white_space(vocabulary):
     def takes(text):
         guide = vocabulary.guide({"json_object": True})
-        return len(guide.steer(chain(vocabulary.spell(text)), 999, 999, floor=2)) == len(vocabulary.spell(text))
+        return len(guide.steer(chain(vocabulary.spell(text)), 999, 999, min_prob=2)) == len(vocabulary.spell(text))
 
     layouts = [{}, {"indent": 2}, {"indent": 4}, {"indent": "\t"}, {"separators": (",", ":")}]
     assert all(takes(json.dumps({"a": [1, {"b": None}]}, **layout)) for layout in layouts)
@@ -213,7 +213,7 @@ def test_json_takes_ordinary_layouts_and_no_endless_white_space(vocabulary):
 def test_the_budget_forces_the_rest_of_the_end_marker_and_the_answer_goes_on(vocabulary, written):
     text = f"hm{written}"
     guide = vocabulary.guide(None, vocabulary.thinking(True, len(vocabulary.spell(text))), text)
-    forced = guide.steer(DraftTree(), 20, 20, floor=1).tokens
+    forced = guide.steer(DraftTree(), 20, 20, min_prob=1).tokens
     assert written + vocabulary.text(forced) == "</think>" and not guide.idle_for(0)
     assert guide.steer(chain(vocabulary.spell("more")), 20, 20).tokens == forced
     for token in forced:
@@ -238,7 +238,7 @@ def test_steering_prunes_keeps_the_order_and_grafts_what_json_makes_likely(vocab
     [a], [b], [newline] = map(vocabulary.spell, "ab\n")
     for node in [(newline, ROOT, 0.4), (a, ROOT, 0.3), (a, 0, 0.3), (b, ROOT, 0.2), (b, 1, 0.1)]:
         tree.add(*node, DraftSource.PREDICTION)
-    pruned = guide.steer(tree, 9, 9, floor=2)
+    pruned = guide.steer(tree, 9, 9, min_prob=2)
     assert (pruned.tokens, pruned.parents, set(pruned.sources)) == (
         [a, b, b],
         [ROOT, ROOT, 0],
@@ -338,5 +338,5 @@ def test_forced_text_gets_no_space_from_a_sentencepiece_tokenizer(tmp_path):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     guides = StructuredOutputManager(tmp_path, read_vocabulary(tmp_path, len(pieces)).token_bytes, [0])
     request = Request("id", (1,), Sampling(), Stopping(9), grammar='start: "yes yesé"')
-    forced = guides.start(request).result().steer(DraftTree(), 9, 9, floor=1).tokens
+    forced = guides.start(request).result().steer(DraftTree(), 9, 9, min_prob=1).tokens
     assert [pieces[token] for token in forced] == ["yes", "▁yes", "<0xC3>", "<0xA9>"]

@@ -16,6 +16,7 @@ from ...core.draft_tree import MAX_NODES, DraftTree
 from ...core.request import Request
 from ...core.scheduler_output import DrafterPlan, DraftFeedback, SchedulerOutput
 from ...scheduler.sequence import Sequence
+from ..drafter_context import max_draft_depth, first_key_position, num_unread_tokens, num_catch_up_tokens
 from ..proposer_spec import ProposerSpec
 from .acceptance_stats import AcceptanceStats
 from .costs import DrafterCosts
@@ -105,16 +106,16 @@ class ModelPlanner:
         budget = self._proposer_spec.max_num_tokens
         width = choice.width
         choices = self._fixed_width or max(width, _CHOICES)
-        for index in sorted(choice.joined, key=lambda index: proposer_spec.unread(outlooks[index].sequence)):
+        for index in sorted(choice.joined, key=lambda index: num_unread_tokens(proposer_spec, outlooks[index].sequence)):
             if not budget or (len(works) + 1) * width > max(proposer_spec.max_num_tokens, width):
                 break
             outlook = outlooks[index]
             sequence = outlooks[index].sequence
             nodes = choice.rows[index]
-            first_key = proposer_spec.first_key(sequence)
-            tokens = proposer_spec.to_newest(sequence)
+            first_key = first_key_position(proposer_spec, sequence)
+            tokens = num_catch_up_tokens(proposer_spec, sequence)
             if tokens is None or tokens > budget:
-                unread = proposer_spec.unread(sequence)
+                unread = num_unread_tokens(proposer_spec, sequence)
                 works[index] = DrafterPlan(
                     sequence.length - unread, min(unread, budget), first_key, 0, 0, width, choices
                 )
@@ -213,7 +214,7 @@ class ModelPlanner:
             return DrafterChoice(depth)
         rows_a_level = math.ceil(sum(rows[index] for index in joined) / (len(joined) * depth))
         width = fixed_width or min(self._proposer_spec.max_width, rows_a_level)
-        first_rows = sum(min(self._proposer_spec.unread(step.outlooks[index].sequence), depth + 1) for index in joined)
+        first_rows = sum(min(num_unread_tokens(self._proposer_spec, step.outlooks[index].sequence), depth + 1) for index in joined)
         passes = self._proposer_spec.pass_sizes(first_rows, len(joined), depth, width)
         length = fmean(len(one.tokens) for one in sequences)
         drafting = self._costs.seconds(passes, length) / step.prices.plain_seconds
@@ -223,11 +224,11 @@ class ModelPlanner:
     def _backlog_seconds(self, sequence: Sequence, depth: int) -> float:
         """The tokens of the last step are part of any first pass."""
         return self._costs.catch_up_seconds(
-            max(0, self._proposer_spec.unread(sequence) - depth - 1), len(sequence.tokens)
+            max(0, num_unread_tokens(self._proposer_spec, sequence) - depth - 1), len(sequence.tokens)
         )
 
     def _depth_allowed(self, outlook: Outlook) -> int:
-        return min(outlook.nodes_allowed, self._proposer_spec.depth(outlook.sequence))
+        return min(outlook.nodes_allowed, max_draft_depth(self._proposer_spec, outlook.sequence))
 
 
 def _rest_after(start: float, step: Step) -> int:
