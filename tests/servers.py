@@ -22,9 +22,9 @@ import uvicorn
 from outrider.parallel.mesh import lone_mesh
 from outrider.parallel.transport import Transport
 from outrider.serve_app.api.app import create_app
-from outrider.serve_app.api.openai.served_model import ServedModel
 from outrider.serve_app.deploy.pinning import pinned
 from outrider.serve_app.generation.adapters import LocalRegistry
+from outrider.serve_app.generation.served_model import ServedModel
 from outrider.serve_app.routing.router import Router
 from outrider.serve_app.settings.options import read_options
 from outrider.workers.checkpoint.checkpoint import Checkpoint

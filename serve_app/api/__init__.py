@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP API. It knows nothing of Ray."""
+"""The HTTP server. Each protocol is a folder here. It knows nothing of Ray."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -37,8 +38,11 @@ def require_priority(caller: Caller, priority: int) -> None:
 class AuthMiddleware:
     """Plain ASGI, because Starlette's BaseHTTPMiddleware hides disconnects from the routes."""
 
-    def __init__(self, app: ASGIApp, config: ServerConfig, max_bytes: int) -> None:
+    def __init__(
+        self, app: ASGIApp, config: ServerConfig, max_bytes: int, refuse: Callable[[ApiError, Scope], ASGIApp]
+    ) -> None:
         self._app = app
+        self._refuse = refuse
         self._max_bytes = max_bytes
         all_are_admins = config.admin_key is None and is_loopback(config.host)
         self._callers = {_digest(key.encode()): all_are_admins for key in config.api_key}
@@ -54,9 +58,9 @@ class AuthMiddleware:
         too_large = ApiError(413, f"the body is larger than {self._max_bytes >> 20} MiB")
         if caller is None:
             refusal = ApiError(401, "send a valid key as `Authorization: Bearer KEY`", code="invalid_api_key")
-            return await refusal.response(scope, receive, send)
+            return await self._refuse(refusal, scope)(scope, receive, send)
         if int(headers.get("content-length", 0)) > self._max_bytes:
-            return await too_large.response(scope, receive, send)
+            return await self._refuse(too_large, scope)(scope, receive, send)
         parts = list[bytes]()
         received = 0
 

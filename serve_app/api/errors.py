@@ -1,49 +1,29 @@
-"""Every failure, in OpenAI's shape."""
+"""Every failure, with its status. Each protocol gives it a shape."""
 
-from itertools import groupby
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from ...workers.core.errors import InvalidRequest
+from ..generation.limits import ContextLengthExceeded
 from ..routing.router import KillsReplicas, QueueFull, ReplicaUnavailable
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-# The openai client would send twice more a request that passed its own deadline, or that kills replicas.
+# Clients would send twice more a request that passed its own deadline, or that kills replicas.
 _RETRY = {"Retry-After": "1"}
 _NO_RETRY = {"X-Should-Retry": "false"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 500: _NO_RETRY, 503: _RETRY, 504: _NO_RETRY}
 _MAX_MESSAGE_LENGTH = 1000
 
 
-class Problem(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
-
-
-class ErrorBody(BaseModel):
-    error: Problem
+_BUILTIN_TYPES = ("str", "int", "bool")
 
 
 class ApiError(HTTPException):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
         super().__init__(status, message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode(), _HEADERS.get(status))
-        self.param = param
+        self.field = field
         self.code = code
-
-    @property
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status_code, "invalid_request_error" if self.status_code < 500 else "server_error")
-        return ErrorBody(error=Problem(message=self.detail, type=kind, param=self.param, code=self.code)).model_dump()
-
-    @property
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status_code, self.headers)
 
 
 EXPECTED = (HTTPException, InvalidRequest, RequestValidationError, QueueFull, ReplicaUnavailable, KillsReplicas)
@@ -54,11 +34,11 @@ def api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case HTTPException():
-            own = ApiError(error.status_code, error.detail)
-            own.headers = error.headers  # such as a 405's Allow
-            return own
+            converted = ApiError(error.status_code, error.detail)
+            converted.headers = error.headers  # such as a 405's Allow
+            return converted
         case InvalidRequest():
-            return ApiError(400, str(error), error.field)
+            return refusal_of(error, {})
         case RequestValidationError():
             return _schema_error(error)
         case QueueFull():
@@ -71,12 +51,18 @@ def api_error(error: Exception) -> ApiError:
             return ApiError(500, "an internal error ended the request")
 
 
+def refusal_of(error: InvalidRequest, field_names: Mapping[str, str]) -> ApiError:
+    """With the field under the name that the client's body has for it."""
+    field = field_names.get(error.field, error.field)
+    code = "context_length_exceeded" if isinstance(error, ContextLengthExceeded) else None
+    return ApiError(400, f"{field}: {error.problem}", field, code)
+
+
 def _schema_error(error: RequestValidationError) -> ApiError:
     # Of a union's alternatives, the one that got furthest is the one that the client meant.
     problems = error.errors()
-    problem = max(
-        (one for one in problems if one["loc"][:2] == problems[0]["loc"][:2]), key=lambda one: len(one["loc"])
-    )
+    alternatives = [problem for problem in problems if problem["loc"][:2] == problems[0]["loc"][:2]]
+    problem = max(alternatives, key=lambda alternative: len(alternative["loc"]))
     cause = problem.get("ctx", {}).get("error")
     path = problem["loc"][1:]
     if isinstance(cause, InvalidRequest):
@@ -85,10 +71,17 @@ def _schema_error(error: RequestValidationError) -> ApiError:
         return ApiError(400, f"the body is not valid JSON: {cause}")
     if not path:
         return ApiError(400, "the body must be a JSON object, sent with Content-Type: application/json")
-    steps = [step for step in path[1:] if isinstance(step, int) or (step.isidentifier() and step not in _TYPE_NAMES)]
-    steps = [step for step, _ in groupby(steps)] if "image_url" in steps else steps  # a part's type, and its field
-    where = path[0] + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
-    return ApiError(400, f"{where}: {problem['msg']}", path[0])
+    return ApiError(400, f"{_spell_path(path)}: {problem['msg']}", path[0])
 
 
-_TYPE_NAMES = ("str", "int", "bool", "NamedToolChoice", "ImageUrl")  # pydantic puts a union's alternative into the path
+def _spell_path(path: Sequence[str | int]) -> str:
+    """Leaves out what pydantic adds for a union: the alternative's type, or a tag that its field repeats."""
+    spelt = str(path[0])
+    for step in path[1:]:
+        if isinstance(step, int):
+            spelt += f"[{step}]"
+            continue
+        is_type = not step.isidentifier() or step[0].isupper() or step in _BUILTIN_TYPES
+        if not (is_type or spelt.endswith(f".{step}")):
+            spelt += f".{step}"
+    return spelt

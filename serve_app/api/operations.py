@@ -13,7 +13,7 @@ from .auth import require_admin
 from .body_route import BodyRoute
 from .errors import ApiError
 from .metrics import DeploymentMetrics
-from .openai.formats import Json
+from .rendering import Json
 
 _MOST_PROFILED_STEPS = 64
 _PROFILE_TIMEOUT_S = 120

@@ -13,8 +13,8 @@ from ...workers.core.config import EngineConfig
 from ...workers.core.request import Adapter
 from ...workers.rank.protocol import ReplicaInfo
 from ..api.app import create_app
-from ..api.openai.served_model import ServedModel
 from ..generation.adapters import LocalRegistry
+from ..generation.served_model import ServedModel
 from ..routing.router import Router
 from ..settings.keys import refuse_keys_in_args
 from ..settings.options import ServerConfig, Size, name_of, read_server_options

@@ -1,1 +1,1 @@
-"""What every way in shares, between a caller's input and the engine's requests."""
+"""Requests and events that belong to no protocol. The HTTP APIs, `LLM` and `outrider generate` all come through here."""

@@ -27,11 +27,11 @@ class ImagePlacer:
             self._token = checkpoint.vision.image_token
 
     @property
-    def sees(self) -> bool:
+    def has_vision(self) -> bool:
         return self._processor is not None
 
     def require_vision(self, images: int) -> None:
-        if images and not self.sees:
+        if images and not self.has_vision:
             raise InvalidRequest("messages", "have an image, and this model reads only text")
 
     def place(self, tokens: list[int], files: Sequence[bytes]) -> tuple[list[int], tuple[Image, ...]]:
@@ -53,9 +53,9 @@ class ImagePlacer:
                     text, grid = self._processor.eyes.spell(self._processor.inputs_for(data), placeholder)
             except ValueError as error:
                 raise refusal(number, str(error)) from None
-            own = self._tokenizer.encode(text, "messages", add_special_tokens=False)
-            images.append(Image(data, hashlib.sha256(data).digest(), self._places_in(own, len(prompt)), grid))
-            prompt += own + tokens[place + 1 : end]
+            image_tokens = self._tokenizer.encode(text, "messages", add_special_tokens=False)
+            images.append(Image(data, hashlib.sha256(data).digest(), self._places_in(image_tokens, len(prompt)), grid))
+            prompt += image_tokens + tokens[place + 1 : end]
             if len(prompt) >= self._context:
                 raise refusal(number, f"takes the prompt past this model's maximum context length of {self._context}")
         return prompt, tuple(images)

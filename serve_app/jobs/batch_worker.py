@@ -8,9 +8,9 @@ import msgspec
 
 from ...workers.core.errors import InvalidRequest, StartupError
 from ...workers.core.outputs import RequestUpdate
-from ...workers.core.request import Request
+from ..generation.prepare import PreparedCall
 from ..generation.scores import loss_of
-from ..offline.engine import OfflineEngine, RequestOutput
+from ..offline.engine import OfflineEngine, RequestOutput, request_output
 from ..settings.options import ServerConfig
 from .backlog import Answer, Backlog, Line
 
@@ -20,14 +20,14 @@ _TURN_S = 0.25
 class BatchWorker(OfflineEngine):
     def __init__(self, config: ServerConfig) -> None:
         super().__init__(config.engine, config.chat_template, config.reasoning_parser)
-        self.room = 2 * self.engine.rules.max_num_seqs  # in lines: a seat that falls free is taken at once
-        self._open: dict[int, tuple[Line, list[Request]]] = {}
+        self.room = 2 * self.engine.rules.max_num_seqs  # in lines: when a request ends, another already waits
+        self._open: dict[int, tuple[Line, PreparedCall]] = {}
         self._updates: dict[str, RequestUpdate] = {}
 
     def check(self, lines: Iterable[Line]) -> None:
         for line in lines:
             try:
-                self._requests(line)
+                self._prepare_line(line)
             except InvalidRequest as error:
                 field = line.structure_field if error.field == "structured_outputs" else error.field
                 raise StartupError(f"{line.place}: {field}: {error.problem}") from None
@@ -39,40 +39,44 @@ class BatchWorker(OfflineEngine):
     def turn(self, new: Mapping[int, Line]) -> dict[int, Answer]:
         """Takes these lines, runs for a moment, and returns the answers that are complete by then."""
         for number, line in new.items():
-            self._open[number] = line, (requests := self._requests(line))
-            for request in requests:
+            call = self._prepare_line(line)
+            self._open[number] = (line, call)
+            for request in call.requests:
                 self.engine.add(request)
         end = time.monotonic() + _TURN_S
         while self.engine.has_work and time.monotonic() < end:
             for update in self.engine.step():
                 update.merge_into(self._updates)
         ended = {name for name, update in self._updates.items() if update.finish}
-        complete = [number for number, (_, requests) in self._open.items() if ended >= {one.id for one in requests}]
-        return {number: self._answer(*self._open.pop(number)) for number in complete}
+        answers = {}
+        for number, (line, call) in list(self._open.items()):
+            if all(request.id in ended for request in call.requests):
+                del self._open[number]
+                answers[number] = self._answer(line, call)
+        return answers
 
-    def _requests(self, line: Line) -> list[Request]:
+    def _prepare_line(self, line: Line) -> PreparedCall:
         if line.messages:
-            return self.prepare_chat(line.messages, line.params, line.template_arguments)
-        if isinstance(line.prompt, str) and not line.add_special_tokens:
-            return self.prepare(self.tokenizer.encode(line.prompt, add_special_tokens=False), line.params)
-        return self.prepare(line.prompt, line.params)
+            return self.prepare_messages(line.messages, line.params, line.template_arguments)
+        return self.prepare(line.prompt, line.params, line.add_special_tokens)
 
-    def _answer(self, line: Line, requests: list[Request]) -> Answer:
-        result = self._result(requests, [self._updates.pop(request.id) for request in requests])
-        return Answer(_describe(result, line), next(filter(None, (one.error for one in result.outputs)), None))
+    def _answer(self, line: Line, call: PreparedCall) -> Answer:
+        result = request_output(call, [self._updates.pop(request.id) for request in call.requests])
+        first_error = next((output.error for output in result.outputs if output.error), None)
+        return Answer(_result_fields(result, line), first_error)
 
 
-def _describe(result: RequestOutput, line: Line) -> dict[str, Any]:
+def _result_fields(result: RequestOutput, line: Line) -> dict[str, Any]:
     optional = ["reasoning", "logprobs", "cumulative_logprob"]
     if line.return_token_ids:
         optional.append("token_ids")
-    outputs = [_present(one, "text", "finish_reason", *optional) for one in result.outputs]
-    described = {"outputs": outputs} | _present(result, "hidden_state", "logits")
+    outputs = [_present(output, "text", "finish_reason", *optional) for output in result.outputs]
+    fields = {"outputs": outputs} | _present(result, "hidden_state", "logits")
     if line.return_prompt_logprobs:
-        described["prompt_logprobs"] = result.prompt_logprobs
+        fields["prompt_logprobs"] = result.prompt_logprobs
     if line.return_loss and result.prompt_logprobs:
-        described["loss"] = loss_of(filter(None, result.prompt_logprobs))
-    return msgspec.json.decode(msgspec.json.encode(described))  # which makes null of what is not finite
+        fields["loss"] = loss_of(filter(None, result.prompt_logprobs))
+    return msgspec.json.decode(msgspec.json.encode(fields))  # which makes null of what is not finite
 
 
 def _present(result: object, *names: str) -> dict[str, Any]:

@@ -64,8 +64,8 @@ class LineReader:
             body.setdefault("top_logprobs", body["logprobs"])
             body["logprobs"] = True
         # A line may set a value under another name, as `max_completion_tokens` does.
-        own = BaseCompletionRequest.model_validate(body).sampling_params()
-        return {name: value for name, value in self.flags.items() if getattr(own, name) is None} | body
+        line_params = BaseCompletionRequest.model_validate(body).sampling_params()
+        return {name: value for name, value in self.flags.items() if getattr(line_params, name) is None} | body
 
     def _line(self, place: str, record: dict[str, Any], given: dict[str, Any]) -> Line:
         body = (
@@ -106,7 +106,7 @@ def _as_the_server_says(error: ValidationError) -> tuple[str, str]:
     """The field, and the message."""
     problems = [{**problem, "loc": ("body", *problem["loc"])} for problem in error.errors()]
     refusal = api_error(RequestValidationError(problems))
-    return str(refusal.param), refusal.detail.replace("Input should be", "must be")
+    return str(refusal.field), refusal.detail.replace("Input should be", "must be")
 
 
 def _refuse_what_is_ignored(given: Mapping[str, Any], body: ChatCompletionRequest | CompletionRequest) -> None:

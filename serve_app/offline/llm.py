@@ -10,10 +10,10 @@ from typing import Any
 from ...workers.core.config import EngineConfig, SpeculativeConfig
 from ...workers.core.errors import InvalidRequest, StartupError
 from ...workers.core.params import SamplingParams
-from ...workers.core.request import Request
+from ..generation.prepare import PreparedCall
+from ..generation.request import Prompt
 from .engine import OfflineEngine, RequestOutput
 
-Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -48,7 +48,7 @@ class LLM:
         """Answer one conversation, or each of a list of them."""
         batch: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
         return self._run(
-            batch, sampling_params, partial(self._offline.prepare_chat, template_arguments=chat_template_kwargs)
+            batch, sampling_params, partial(self._offline.prepare_messages, chat_template_kwargs=chat_template_kwargs)
         )
 
     def embed(
@@ -62,10 +62,10 @@ class LLM:
         """A vector for each text or list of token ids."""
         return self._offline.embed(_each_prompt(prompts), dimensions, adapter, truncate_prompt_tokens)
 
-    def _run(self, batch: Any, sampling_params: Params, prepare: Callable[..., list[Request]]) -> list[RequestOutput]:
+    def _run(self, batch: Any, sampling_params: Params, prepare: Callable[..., PreparedCall]) -> list[RequestOutput]:
         params = sampling_params or SamplingParams()
         each = params if isinstance(params, Sequence) else [params] * len(batch)
-        if not all(isinstance(one, SamplingParams) for one in each):
+        if not all(isinstance(entry, SamplingParams) for entry in each):
             raise InvalidRequest("sampling_params", "must be a SamplingParams, or a list of them")
         if len(each) != len(batch):
             raise InvalidRequest("sampling_params", f"has {len(each)} entries for {len(batch)} prompts")

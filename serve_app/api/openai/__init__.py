@@ -1,1 +1,1 @@
-"""OpenAI's protocol: its bodies and its replies."""
+"""OpenAI's protocol: a parser of bodies, a renderer of events and an error shape."""

@@ -1,11 +1,12 @@
 """The messages and tools of a request body, and what the chat template sees of them."""
 
-import json
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from ....workers.core.errors import InvalidRequest
+from ...generation.request import Messages, ToolDefinition
 from ...images.sources import image_urls
 from ...text.messages import Role, check_message
 from .body import Body, Many
@@ -14,7 +15,6 @@ from .unsupported import NeutralValues
 MAX_MESSAGES = 16_384
 MAX_PARTS = 32_768  # content parts and tool calls, in all the messages together
 MAX_TOOLS = 512
-MAX_TOOLS_LENGTH = 1 << 20  # characters of JSON, in all the tools together
 _NOT_DEFERRED: NeutralValues = {"defer_loading": (False,)}
 
 
@@ -80,9 +80,9 @@ class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
 
-    def for_template(self) -> dict[str, Any]:
-        """With an empty description and parameters if it has none: some templates fail without them."""
-        return {"type": self.type, "function": self.function.model_dump(exclude={"strict"})}
+    def to_definition(self) -> ToolDefinition:
+        function = self.function
+        return ToolDefinition(function.name, function.description, function.parameters, function.strict)
 
 
 class NamedToolChoice(Body):
@@ -98,27 +98,28 @@ class Conversation(Body):
     tools: Annotated[Many[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
 
     def image_urls(self) -> list[str]:
-        parts = (part for one in self.messages if not isinstance(one.content, str) for part in one.content)
+        parts = (part for turn in self.messages if not isinstance(turn.content, str) for part in turn.content)
         return image_urls([{"content": [part.model_dump() for part in parts if isinstance(part, ImagePart)]}])
 
-    def tools_for_template(self) -> list[dict[str, Any]]:
-        if len({tool.function.name for tool in self.tools}) < len(self.tools):
-            raise InvalidRequest("tools", "two of them have the same name")
-        try:
-            tools = [tool.for_template() for tool in self.tools]
-            length = len(json.dumps(tools, ensure_ascii=False))
-        except (ValueError, RecursionError):
-            raise InvalidRequest("tools", "are nested too deeply") from None
-        if length > MAX_TOOLS_LENGTH:
-            raise InvalidRequest("tools", f"have {length} characters as JSON, and may have {MAX_TOOLS_LENGTH}")
-        return tools
+    def to_messages(self, images: Sequence[bytes]) -> Messages:
+        return Messages(
+            [message.for_template() for message in self.messages],
+            images=images,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            chat_template_kwargs=self.chat_template_kwargs,
+        )
+
+    def tool_definitions(self) -> list[ToolDefinition]:
+        return [tool.to_definition() for tool in self.tools]
 
     @field_validator("messages", mode="before")
     @classmethod
     def _count_before_checking_each(cls, messages: Any) -> Any:
         turns = messages if isinstance(messages, list) else []
         lists = (turn.get(key) for turn in turns if isinstance(turn, dict) for key in ("content", "tool_calls"))
-        if len(turns) > MAX_MESSAGES or sum(len(one) for one in lists if isinstance(one, list)) > MAX_PARTS:
+        num_parts = sum(len(parts) for parts in lists if isinstance(parts, list))
+        if len(turns) > MAX_MESSAGES or num_parts > MAX_PARTS:
             raise InvalidRequest(
                 "messages", f"takes up to {MAX_MESSAGES}, with {MAX_PARTS} parts and tool calls in all"
             )

@@ -1,6 +1,7 @@
 """What `model` may name: the served model and its adapters. And the routes that list, load and unload them."""
 
 import asyncio
+import time
 from pathlib import Path
 
 from fastapi import APIRouter, Request
@@ -10,15 +11,12 @@ from pydantic import Field
 from ....workers.checkpoint.peft_format import MAX_NAME_LENGTH, describe_adapter
 from ....workers.core.errors import AdapterError, InvalidRequest
 from ....workers.core.request import Adapter
-from ...generation.adapters import Registry
-from ...routing.router import Router
-from ...settings.options import ServerConfig
 from ..auth import require_admin
 from ..body_route import BodyRoute
 from ..errors import ApiError
+from ..rendering import Json
+from ..service import GenerationService
 from .body import Body
-from .formats import Json
-from .served_model import ServedModel
 
 _UNLOAD_TIMEOUT_S = 600
 _UNLOAD_PERIOD_S = 0.1
@@ -35,20 +33,13 @@ class LoadLoRAAdapterRequest(UnloadLoRAAdapterRequest):
 
 
 class ServedModels:
-    def __init__(self, config: ServerConfig, model: ServedModel, registry: Registry, router: Router) -> None:
-        self._config = config
-        self._model = model
-        self._registry = registry
-        self._router = router
-
-    async def adapter_for(self, name: str | None) -> Adapter | None:
-        """None stands for the model itself."""
-        if not name or name in self._model.names:
-            return None
-        if len(name) <= MAX_NAME_LENGTH and (adapter := await self._registry.find(name)):
-            return adapter
-        message = f"the model {name[:200]!r} does not exist; this server has {self._model.names[0]!r}"
-        raise ApiError(404, message, "model", "model_not_found")
+    def __init__(self, service: GenerationService) -> None:
+        self._service = service
+        self._config = service.config
+        self._names = service.config.model_names
+        self._registry = service.adapters
+        self._router = service.router
+        self._created = int(time.time())
 
     def routes(self) -> APIRouter:
         routes = APIRouter(prefix="/v1", route_class=BodyRoute)
@@ -59,19 +50,19 @@ class ServedModels:
         return routes
 
     async def list_models(self) -> Json:
-        names = [*self._model.names, *await self._registry.names()]
-        return {"object": "list", "data": [self._card(name) for name in names]}
+        names = [*self._names, *await self._registry.names()]
+        return {"object": "list", "data": [self._render_model(name) for name in names]}
 
     async def get_model(self, name: str) -> Json:
-        await self.adapter_for(name)
-        return self._card(name or self._model.names[0])
+        await self._service.find_adapter(name)
+        return self._render_model(name or self._names[0])
 
     async def load_adapter(self, body: LoadLoRAAdapterRequest, http: Request) -> str:
         root = self._folder_to_load_from(http)
         name = body.lora_name
-        if name in self._model.names:
+        if name in self._names:
             raise InvalidRequest("lora_name", "is a name of the model itself")
-        adapter = await asyncio.to_thread(self._read, name, root, body.lora_path)
+        adapter = await asyncio.to_thread(self._read_adapter, name, root, body.lora_path)
         if refused := await self._registry.add(adapter):
             raise InvalidRequest("lora_name", f"{name!r} {refused}")
         return f"Success: LoRA adapter {name!r} added successfully."
@@ -87,11 +78,15 @@ class ServedModels:
                 return f"Success: LoRA adapter {name!r} removed successfully."
         raise ApiError(504, f"the adapter is unloaded, but its requests still run after {_UNLOAD_TIMEOUT_S} s")
 
-    def _card(self, name: str) -> Json:
-        model = self._model
-        card = {"id": name, "object": "model", "created": model.created, "owned_by": "outrider"}
-        parent = None if name in model.names else model.names[0]
-        return card | {"max_model_len": self._router.rules.max_model_len, "parent": parent}
+    def _render_model(self, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "outrider",
+            "max_model_len": self._router.rules.max_model_len,
+            "parent": None if name in self._names else self._names[0],
+        }
 
     def _folder_to_load_from(self, http: Request) -> Path:
         require_admin(http.user, "loading or unloading an adapter")
@@ -99,10 +94,11 @@ class ServedModels:
             raise ApiError(403, "adapters are loaded at run time only if the server is started with --lora-dir")
         return Path(self._config.lora_dir)
 
-    def _read(self, name: str, root: Path, path: str) -> Adapter:
+    def _read_adapter(self, name: str, root: Path, path: str) -> Adapter:
         try:
             if not (folder := (root / path).resolve()).is_relative_to(root.resolve()):
                 raise AdapterError("must lie inside --lora-dir")
-            return describe_adapter(name, folder, self._model.model_config, self._config.engine.max_lora_rank)
+            model_config = self._service.model.checkpoint.model_config
+            return describe_adapter(name, folder, model_config, self._config.engine.max_lora_rank)
         except (AdapterError, OSError, ValueError, RuntimeError) as error:
             raise InvalidRequest("lora_path", str(error)) from None

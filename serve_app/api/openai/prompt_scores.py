@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from ....workers.core.outputs import PromptScores, TokenLogprobs
 from ...generation.scores import finite_logprob, loss_of
-from .formats import Json
+from ...generation.served_model import ServedModel
+from ..rendering import Json
+from .logprobs import token_label
 from .schemas import BaseCompletionRequest
-from .served_model import ServedModel
 
 
-def describe_scores(
+def render_prompt_scores(
     body: BaseCompletionRequest, prompt: Sequence[int], scores: PromptScores, model: ServedModel
 ) -> Json:
     fields: Json = {}
@@ -29,6 +30,10 @@ def _by_id(token: int, scores: TokenLogprobs, top: int, model: ServedModel) -> d
     """As in vLLM, the prompt's own token comes first. Its rank is known only if it is among the top ones."""
     ranks = {other: rank for rank, (other, _) in enumerate(scores.top, 1)}
     return {
-        one: {"logprob": finite_logprob(logprob), "rank": ranks.get(one), "decoded_token": model.label_of(one)}
-        for one, logprob in [(token, scores.logprob), *scores.top[:top]]
+        candidate: {
+            "logprob": finite_logprob(logprob),
+            "rank": ranks.get(candidate),
+            "decoded_token": token_label(candidate, model),
+        }
+        for candidate, logprob in [(token, scores.logprob), *scores.top[:top]]
     }

@@ -1,12 +1,15 @@
 """Request bodies. Their shapes are checked here, and the ranges of their values in `SamplingParams`."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, StrictStr, model_validator
 
 from ....workers.core.errors import InvalidRequest
 from ....workers.core.params import MAX_LOGPROBS, SamplingParams, Side, whole
+from ....workers.core.request import Adapter
 from ...generation.logit_bias import biases_by_id
+from ...generation.request import GenerationRequest, NamedTool, Prompts, ToolChoice
 from .body import Body, Many, TokenIds, Whole
 from .conversation import MAX_PARTS, Conversation, Message, NamedToolChoice, TextPart
 from .sampler_order import check_sampler_order
@@ -17,7 +20,7 @@ _CountOrUnlimited = Annotated[int, Field(ge=-1, lt=2**31)]
 _Budget = Annotated[StrictInt, Field(ge=0, lt=2**31), BeforeValidator(whole)]
 _Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 TaskId = StrictStr | Whole
-Prompts = str | TokenIds | Many[str] | Many[TokenIds]
+PromptInput = str | TokenIds | Many[str] | Many[TokenIds]
 
 _UNLIMITED = -1
 _MAX_SAMPLERS = 64
@@ -36,7 +39,7 @@ _STRUCTURE_FIELDS = {  # and the key of `structured_outputs` that each stands fo
 }
 
 
-def each_prompt(given: Prompts) -> list[Any]:
+def each_prompt(given: PromptInput) -> list[Any]:
     return [given] if isinstance(given, str) or not given or isinstance(given[0], int) else list(given)
 
 
@@ -212,7 +215,7 @@ class BaseCompletionRequest(Body):
             return 0, "return_loss"
         return self.prompt_logprobs, "prompt_logprobs"
 
-    def sampling_params(self, **own: Any) -> SamplingParams:
+    def sampling_params(self, **overrides: Any) -> SamplingParams:
         shared = BaseCompletionRequest.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
         translated: dict[str, Any] = {
             "max_tokens": self._max_tokens(),
@@ -222,7 +225,27 @@ class BaseCompletionRequest(Body):
             "structured_outputs": self.structure()[0],
             "thinking_token_budget": self.thinking_budget,
         }
-        return SamplingParams(**{name: getattr(self, name) for name in shared} | translated | self._search() | own)
+        return SamplingParams(
+            **{name: getattr(self, name) for name in shared} | translated | self._search() | overrides
+        )
+
+    def field_names(self) -> dict[str, str]:
+        """The name under which this body gave each setting that has several, for errors."""
+        return {
+            "max_tokens": self.max_tokens_field,
+            "prompt_logprobs": self.prompt_top()[1],
+            "structured_outputs": self.structure()[1],
+            "thinking_token_budget": self.budget_field,
+        }
+
+    def _shared_request_fields(self) -> dict[str, Any]:
+        return {
+            "params": self.sampling_params(),
+            "task_id": self.task_id,
+            "num_reserved_tokens": getattr(self, self.max_tokens_field) or 0,  # a default is cut, and never refused
+            "prompt_only": self.prompt_only,
+            "return_token_sources": self.return_token_sources,
+        }
 
     def _max_tokens(self) -> int | None:
         if not self.prompt_only:
@@ -253,7 +276,19 @@ class ChatCompletionRequest(BaseCompletionRequest, Conversation):
     tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
 
-    def sampling_params(self, **own: Any) -> SamplingParams:
+    def to_request(self, adapter: Adapter | None, images: Sequence[bytes]) -> GenerationRequest:
+        given = self.tool_choice
+        tool_choice: ToolChoice = NamedTool(given.function.name) if isinstance(given, NamedToolChoice) else given
+        return GenerationRequest(
+            input=self.to_messages(images),
+            tools=self.tool_definitions(),
+            tool_choice=tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            adapter=adapter,
+            **self._shared_request_fields(),
+        )
+
+    def sampling_params(self, **overrides: Any) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs", "needs logprobs to be true")
         return super().sampling_params(logprobs=self.top_logprobs if self.logprobs else None)
@@ -262,7 +297,7 @@ class ChatCompletionRequest(BaseCompletionRequest, Conversation):
 class CompletionRequest(BaseCompletionRequest):
     unsupported = IN_COMPLETIONS
 
-    prompt: Prompts
+    prompt: PromptInput
     logprobs: _Top | None = None
     add_special_tokens: bool = True
 
@@ -270,12 +305,20 @@ class CompletionRequest(BaseCompletionRequest):
     def prompts(self) -> list[Any]:
         return each_prompt(self.prompt)
 
+    def to_request(self, adapter: Adapter | None) -> GenerationRequest:
+        return GenerationRequest(
+            input=Prompts(self.prompts, self.add_special_tokens, self.echo),
+            adapter=adapter,
+            split_reasoning=False,
+            **self._shared_request_fields(),
+        )
+
     def prompt_top(self) -> tuple[int | None, str]:
         if self.echo and self.logprobs is not None and self.logprobs >= (self.prompt_logprobs or 0):
             return self.logprobs, "echo"
         return super().prompt_top()
 
-    def sampling_params(self, **own: Any) -> SamplingParams:
+    def sampling_params(self, **overrides: Any) -> SamplingParams:
         return super().sampling_params(logprobs=self.logprobs)
 
     def _max_tokens(self) -> int | None:

@@ -18,13 +18,13 @@ class CallSplitter:
         self._held = ""
         self._searched = self._closers = 0  # how far the held call has been searched for its end, and the ends tried
         self._after_call = self._is_prose = False
-        self.count = 0
+        self.num_calls = 0
 
     def add(self, text: str, final: bool) -> tuple[str, list[Call]]:
         self._held += text
         content, calls = self._split_tagged(final) if self._format.opener else self._split_whole(final)
-        calls = calls if self._several else calls[: 1 - self.count]
-        self.count += len(calls)
+        calls = calls if self._several else calls[: 1 - self.num_calls]
+        self.num_calls += len(calls)
         return content, calls
 
     def _split_whole(self, final: bool) -> tuple[str, list[Call]]:

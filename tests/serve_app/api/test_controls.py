@@ -7,8 +7,9 @@ import openai
 import pytest
 import torch
 
-from outrider.serve_app.api.openai.formats import CompletionFormat
-from outrider.workers.core.outputs import RequestUpdate, TokenLogprobs
+from outrider.serve_app.api.openai.logprobs import CompletionLogprobs
+from outrider.serve_app.generation.events import TokenDelta
+from outrider.workers.core.outputs import TokenLogprobs
 from outrider.workers.core.request import Spelling
 from tests.servers import bare_server
 from tests.tiny import BOS, EOS, edit_json, random_prompt, save_model, save_tokenizer
@@ -192,9 +193,9 @@ def test_a_prompt_of_one_token_has_no_mean_loss(server):
 
 
 def test_the_better_of_two_tokens_that_are_spelt_alike_stays_and_logprobs_are_finite():
-    model = SimpleNamespace(token_bytes=[b"a", b"a", b"b", b"c"], label_of="aabc".__getitem__)
+    model = SimpleNamespace(token_bytes=[b"a", b"a", b"b", b"c"], bytes_of=[b"a", b"a", b"b", b"c"].__getitem__)
     scores = TokenLogprobs(-2.0, [(0, -1.0), (1, -2.0), (2, float("-inf")), (3, float("nan"))])
-    columns = CompletionFormat(model, False, None, None, Spelling()).logprobs(RequestUpdate("r", [1], [scores]), 4)
+    columns = CompletionLogprobs(model, Spelling(), 4).render(TokenDelta(0, [1], [scores], []), None)
     assert (columns["token_logprobs"], columns["top_logprobs"]) == ([-2], [{"a": -1, "b": -9999, "c": -9999}])
 
 

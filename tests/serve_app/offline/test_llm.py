@@ -79,7 +79,7 @@ def test_it_is_usable_after_ctrl_c_at_any_line_of_the_scheduler(llm, after_lines
     lines = itertools.count()
 
     def interrupt(frame, *_):
-        if "scheduling" in frame.f_code.co_filename and next(lines) == after_lines:
+        if "scheduler" in frame.f_code.co_filename and next(lines) == after_lines:
             raise KeyboardInterrupt
         return interrupt
 

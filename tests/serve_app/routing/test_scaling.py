@@ -83,7 +83,7 @@ def test_a_draining_replica_ends_its_streams_or_passes_them_on_and_zero_is_healt
             wait_until(lambda: running(server) == [1])
             replica.loop.drain()
             wait_until(lambda: server.status()["state"] == "draining")
-            assert not any(flight.losses for flight in server.router._flights.values())
+            assert not any(request.losses for request in server.router._inflights.values())
             replica.kill()
             wait_until(lambda: server.statuses() == [])
         server.step_delay = 0

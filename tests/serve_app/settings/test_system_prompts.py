@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from outrider.serve_app.api.openai.schemas import ChatCompletionRequest
-from outrider.serve_app.api.openai.served_model import ServedModel
 from outrider.serve_app.deploy.pinning import pinned
+from outrider.serve_app.generation.request import Messages
+from outrider.serve_app.generation.served_model import ServedModel
 from outrider.serve_app.settings.options import read_options
 from outrider.serve_app.text.tokenizer import Tokenizer
 from outrider.workers.core.errors import InvalidRequest, StartupError
@@ -136,6 +136,4 @@ def test_a_template_with_no_system_message_never_drops_a_task_silently(read, tem
     config = pinned(read("tasks: {a: Answer in one line.}", chat_template=template))
     assert len(config.engine.pinned_prompts) == 1
     with pytest.raises(InvalidRequest, match="system"):
-        ServedModel.load(config).encode_conversation(
-            ChatCompletionRequest(messages=[{"role": "user", "content": "hi"}]), "a", []
-        )
+        ServedModel.load(config).encode_messages(Messages([{"role": "user", "content": "hi"}]), task_id="a")

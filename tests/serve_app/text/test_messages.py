@@ -36,7 +36,7 @@ def test_a_past_call_with_no_arguments_has_an_empty_object(tiny_model, arguments
 def test_a_tool_needs_only_a_name(tiny_model):
     template = "{% for t in tools %}{{ t.function.name + ':' + t.function.description }}"
     template += "{{ t.function.parameters.properties | length }}{% endfor %}"
-    tool = Tool.model_validate({"function": {"name": "now"}}).for_template()
+    tool = Tool.model_validate({"function": {"name": "now"}}).to_definition().for_template()
     assert rendered(tiny_model, template, HELLO, tools=[tool]) == "now:0"
 
 

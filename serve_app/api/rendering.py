@@ -1,0 +1,31 @@
+"""How a protocol writes the events of one call."""
+
+from typing import Any, Protocol
+
+import msgspec
+
+from ..generation.events import Event
+from .errors import ApiError
+
+Json = dict[str, Any]
+
+
+class Renderer(Protocol):
+    """A call uses either `whole` or the others. It never sees the `Finished` of a choice that failed."""
+
+    def whole(self, choices: list[list[Event]]) -> Json:
+        """The body of a reply that is not streamed, from all the events of each choice."""
+
+    def chunk(self, events: list[Event]) -> bytes:
+        """What a stream sends for one update of one choice."""
+
+    def end(self) -> bytes:
+        """What it sends after every choice has finished."""
+
+    def error(self, error: ApiError) -> bytes:
+        """What it sends instead, if it fails once it has begun."""
+
+
+def server_sent_event(data: Json, name: str = "") -> bytes:
+    event = b"data: %s\n\n" % msgspec.json.encode(data)
+    return b"event: %s\n%s" % (name.encode(), event) if name else event

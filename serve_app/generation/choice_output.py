@@ -1,0 +1,39 @@
+"""The events of one update as one record, for those who write a whole reply, or a chunk for each update."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .events import Event, Finished, ReasoningDelta, Started, TextDelta, TokenDelta, ToolCallDelta, ToolCallStarted
+
+
+@dataclass
+class ToolCallOutput:
+    index: int
+    name: str
+    arguments: str = ""
+
+
+class ChoiceOutput:
+    tokens: TokenDelta  # every update has one
+    started: Started | None = None
+    reasoning = ""
+    text = ""
+    tool_calls: tuple[ToolCallOutput, ...] = ()
+    finished: Finished | None = None
+
+    def __init__(self, events: Iterable[Event]) -> None:
+        for event in events:  # the commonest first
+            if isinstance(event, TokenDelta):
+                self.tokens = event
+            elif isinstance(event, TextDelta):
+                self.text += event.text
+            elif isinstance(event, ReasoningDelta):
+                self.reasoning += event.text
+            elif isinstance(event, ToolCallStarted):
+                self.tool_calls += (ToolCallOutput(event.index, event.name),)
+            elif isinstance(event, ToolCallDelta):
+                self.tool_calls[-1].arguments += event.arguments
+            elif isinstance(event, Started):
+                self.started = event
+            else:
+                self.finished = event
