@@ -81,8 +81,8 @@ class AuthMiddleware:
     def _identify(self, authorization: str) -> Caller | None:
         scheme, _, key = authorization.partition(" ")
         digest = _digest(key.strip().encode("latin-1"))
-        for known, is_admin in self._callers.items():
-            if scheme.lower() == "bearer" and hmac.compare_digest(digest, known):
+        for key_digest, is_admin in self._callers.items():
+            if scheme.lower() == "bearer" and hmac.compare_digest(digest, key_digest):
                 return Caller(digest, is_admin)
         return self._anyone
 

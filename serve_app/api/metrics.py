@@ -42,8 +42,8 @@ def _named(counts: dict[str, float] | dict[str, int], *always: str) -> _Series:
 
 
 _GAUGES: dict[str, tuple[str, Callable[[RankClient], float]]] = {
-    "vllm:num_requests_running": ("Requests that have a seat.", lambda rank: rank.stats.running),
-    "vllm:num_requests_waiting": ("Requests that wait for one.", lambda rank: rank.stats.waiting),
+    "vllm:num_requests_running": ("Requests in the running batch.", lambda rank: rank.stats.running),
+    "vllm:num_requests_waiting": ("Requests that wait to join it.", lambda rank: rank.stats.waiting),
     "vllm:kv_cache_usage_perc": (
         "Share of the KV pool that requests hold, from 0 to 1.",
         lambda rank: rank.stats.kv_blocks_used / rank.stats.kv_blocks_total,
@@ -59,62 +59,62 @@ _ENGINE_COUNTERS: dict[str, tuple[str, Callable[[RankClient], float]]] = {
     "outrider:steps": ("Engine steps.", lambda rank: rank.stats.steps),
 }
 _REQUEST_COUNTERS: dict[str, tuple[str, Callable[[EngineMetrics], float]]] = {
-    "vllm:prompt_tokens": ("Tokens of prompts.", lambda engine_metrics: engine_metrics.prompt_tokens),
-    "vllm:generation_tokens": ("Tokens of replies.", lambda engine_metrics: engine_metrics.generation_tokens),
+    "vllm:prompt_tokens": ("Tokens of prompts.", lambda metrics: metrics.prompt_tokens),
+    "vllm:generation_tokens": ("Tokens of replies.", lambda metrics: metrics.generation_tokens),
     "vllm:prefix_cache_queries": (
         "Prompt tokens looked up in the cache.",
-        lambda engine_metrics: engine_metrics.prompt_tokens,
+        lambda metrics: metrics.prompt_tokens,
     ),
     "vllm:prefix_cache_hits": (
         "Prompt tokens found in the cache.",
-        lambda engine_metrics: engine_metrics.cached_tokens,
+        lambda metrics: metrics.cached_tokens,
     ),
-    "vllm:spec_decode_num_drafts": ("Draft trees verified.", lambda engine_metrics: engine_metrics.trees),
-    "vllm:spec_decode_num_draft_tokens": ("Draft tokens verified.", lambda engine_metrics: sum(engine_metrics.drafted)),
+    "vllm:spec_decode_num_drafts": ("Draft trees verified.", lambda metrics: metrics.trees),
+    "vllm:spec_decode_num_draft_tokens": ("Draft tokens verified.", lambda metrics: sum(metrics.drafted)),
     "vllm:spec_decode_num_accepted_tokens": (
         "Draft tokens accepted.",
-        lambda engine_metrics: _accepted(engine_metrics).total(),
+        lambda metrics: _accepted(metrics).total(),
     ),
 }
 _SPLIT_COUNTERS: dict[str, tuple[str, tuple[str, ...], Callable[[EngineMetrics], _Series]]] = {
     "vllm:request_success": (
         "Requests that ended.",
         ("finished_reason",),
-        lambda engine_metrics: _named(engine_metrics.endings, "stop", "length", "abort"),
+        lambda metrics: _named(metrics.endings, "stop", "length", "abort"),
     ),
     "vllm:spec_decode_num_accepted_tokens_per_pos": ("Accepted drafts by depth, from 0.", ("position",), _by_position),
     "outrider:draft_tokens": ("Draft tokens verified.", ("proposer",), _by_proposer),
     "outrider:accepted_tokens": (
         "Accepted drafts by depth, from 1.",
         ("proposer", "depth"),
-        lambda engine_metrics: [
-            ((proposer, str(depth + 1)), count) for (proposer, depth), count in _accepted(engine_metrics).items()
+        lambda metrics: [
+            ((proposer, str(depth + 1)), count) for (proposer, depth), count in _accepted(metrics).items()
         ],
     ),
     "outrider:handoffs": (
         "Prompts paired with a prefill replica.",
         ("outcome",),
-        lambda engine_metrics: _named(engine_metrics.handoffs),
+        lambda metrics: _named(metrics.handoffs),
     ),
 }
 _HISTOGRAMS: dict[str, tuple[str, Callable[[EngineMetrics], Histogram]]] = {
     "vllm:request_queue_time_seconds": (
         "Until a request is admitted.",
-        lambda engine_metrics: engine_metrics.queue_time,
+        lambda metrics: metrics.queue_time,
     ),
     "vllm:time_to_first_token_seconds": (
         "Until its first token.",
-        lambda engine_metrics: engine_metrics.time_to_first_token,
+        lambda metrics: metrics.time_to_first_token,
     ),
     "vllm:inter_token_latency_seconds": (
         "Between two of its steps.",
-        lambda engine_metrics: engine_metrics.inter_token_latency,
+        lambda metrics: metrics.inter_token_latency,
     ),
     "vllm:request_time_per_output_token_seconds": (
         "For each later token.",
-        lambda engine_metrics: engine_metrics.time_per_output_token,
+        lambda metrics: metrics.time_per_output_token,
     ),
-    "vllm:e2e_request_latency_seconds": ("Until its last token.", lambda engine_metrics: engine_metrics.whole_time),
+    "vllm:e2e_request_latency_seconds": ("Until its last token.", lambda metrics: metrics.whole_time),
 }
 
 
@@ -125,22 +125,22 @@ class DeploymentMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         ranks: dict[tuple[str, str, str], RankClient] = {
-            (self._model_name, f"{replica.card.id}-{index}", replica.card.role): rank
+            (self._model_name, f"{replica.info.id}-{index}", replica.info.role): rank
             for replica in self._router.replicas
             for index, rank in enumerate(replica.ranks)
         }
-        yield from _of_engines(ranks)
+        yield from _engine_families(ranks)
         # A prefill replica's requests are those of a decode replica, and would count twice.
-        yield from _of_requests(
+        yield from _request_families(
             {labels: rank.engine_metrics for labels, rank in ranks.items() if labels[2] != "prefill"}
         )
         replicas = GaugeMetricFamily("outrider:replicas", "Replicas.", labels=("model_name", "role", "state"))
-        for labels, count in Counter((one["role"], one["state"]) for one in self._router.status()).items():
+        for labels, count in Counter((status["role"], status["state"]) for status in self._router.status()).items():
             replicas.add_metric((self._model_name, *labels), count)
         yield replicas
 
 
-def _of_engines(ranks: dict[tuple[str, str, str], RankClient]) -> Iterator[Metric]:
+def _engine_families(ranks: dict[tuple[str, str, str], RankClient]) -> Iterator[Metric]:
     for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _ENGINE_COUNTERS)):
         for name, (meaning, read) in table.items():
             family = kind(name, meaning, labels=_LABELS)
@@ -154,21 +154,21 @@ def _of_engines(ranks: dict[tuple[str, str, str], RankClient]) -> Iterator[Metri
     yield phases
 
 
-def _of_requests(tallies: dict[tuple[str, str, str], EngineMetrics]) -> Iterator[Metric]:
+def _request_families(by_labels: dict[tuple[str, str, str], EngineMetrics]) -> Iterator[Metric]:
     for name, (meaning, count) in _REQUEST_COUNTERS.items():
         counter = CounterMetricFamily(name, meaning, labels=_LABELS)
-        for labels, engine_metrics in tallies.items():
+        for labels, engine_metrics in by_labels.items():
             counter.add_metric(labels, count(engine_metrics))
         yield counter
     for name, (meaning, more_labels, series) in _SPLIT_COUNTERS.items():
         counter = CounterMetricFamily(name, meaning, labels=(*_LABELS, *more_labels))
-        for labels, engine_metrics in tallies.items():
+        for labels, engine_metrics in by_labels.items():
             for more, value in series(engine_metrics):
                 counter.add_metric((*labels, *more), value)
         yield counter
     for name, (meaning, pick) in _HISTOGRAMS.items():
         family = HistogramMetricFamily(name, meaning, labels=_LABELS)
-        for labels, engine_metrics in tallies.items():
+        for labels, engine_metrics in by_labels.items():
             buckets = zip([*map(str, BOUNDS), "+Inf"], accumulate(pick(engine_metrics).counts), strict=True)
             family.add_metric(labels, list(buckets), pick(engine_metrics).sum)
         yield family

@@ -50,10 +50,12 @@ def operation_routes(router: Router, model_name: str) -> APIRouter:
     @routes.post("/profile", response_class=Response, responses={200: {"content": {"application/gzip": {}}}})
     async def profile(body: ProfileRequest, http: Request) -> Response:
         require_admin(http.user, "/profile")
-        ranks = [rank for one in router.replicas if body.replica in (None, one.card.id) for rank in one.ranks]
+        replicas = [replica for replica in router.replicas if body.replica in (None, replica.info.id)]
+        ranks = [rank for replica in replicas for rank in replica.ranks]
         if not ranks:
             raise ApiError(404, "there is no such replica; /worker_status lists them", "replica")
-        if (rank := max(ranks, key=lambda rank: rank.load)).is_profiling:
+        rank = max(ranks, key=lambda rank: rank.load)
+        if rank.is_profiling:
             raise ApiError(409, "that replica is already being profiled")
         try:
             trace = await asyncio.wait_for(rank.profile(body.steps), _PROFILE_TIMEOUT_S)

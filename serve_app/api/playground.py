@@ -11,8 +11,8 @@ from fastapi.responses import HTMLResponse
 def playground_routes() -> APIRouter:
     routes = APIRouter()
     page = Path(__file__).with_suffix(".html").read_text("utf-8")
-    own = "; ".join(f"{tag}-src '{_hash_of(page, tag)}'" for tag in ("script", "style"))
-    policy = f"default-src 'none'; {own}; connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
+    inline = "; ".join(f"{tag}-src '{_hash_of(page, tag)}'" for tag in ("script", "style"))
+    policy = f"default-src 'none'; {inline}; connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
 
     @routes.get("/", include_in_schema=False)
     async def playground() -> HTMLResponse:

@@ -7,12 +7,12 @@ from ...workers.core.request import Adapter, Request
 from ..text.truncation import truncation_for
 from . import limits
 from .prepare import PreparedCall
-from .request import Prompts
+from .request import PromptList
 from .served_model import ServedModel
 
 
 def prepare_embeddings(
-    given: Prompts,
+    given: PromptList,
     params: SamplingParams,
     model: ServedModel,
     input_processor: InputProcessor,

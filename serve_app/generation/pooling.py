@@ -26,11 +26,11 @@ class Pooling:
             raise InvalidRequest("dimensions", f"must be a whole number from 1 to {self.width}")
 
     def embedding(
-        self, scores: PromptScores, tokens: int, dimensions: int | None, normalize: bool | None
+        self, scores: PromptScores, num_tokens: int, dimensions: int | None, normalize: bool | None
     ) -> np.ndarray:
         vector = np.array(scores.hidden_state)
         if self.mean:
-            vector = (vector + STATE_UNIT * np.array(scores.state_sum or 0, np.float64)) / tokens
+            vector = (vector + STATE_UNIT * np.array(scores.state_sum or 0, np.float64)) / num_tokens
         vector = vector[:dimensions]
         if self.normalize if normalize is None else normalize:
             vector /= max(float(np.linalg.norm(vector)), 1e-12)
@@ -40,11 +40,15 @@ class Pooling:
 def read_pooling(checkpoint: Checkpoint, chosen: str) -> Pooling:
     width = checkpoint.model_config.hidden_size
     try:
-        modules = {
-            one["type"].rpartition(".")[2]: one["path"] for one in checkpoint.optional_json("modules.json") or ()
-        }
+        listed = checkpoint.optional_json("modules.json") or ()
+        modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
         settings = checkpoint.optional_json(f"{modules['Pooling']}/config.json") if "Pooling" in modules else None
-        modes = [chosen] if chosen != "auto" else _modes_in(settings) if "Pooling" in modules else ["last"]
+        if chosen != "auto":
+            modes = [chosen]
+        elif "Pooling" in modules:
+            modes = _modes_in(settings)
+        else:
+            modes = ["last"]
     except (StartupError, TypeError, KeyError, AttributeError):
         return Pooling(width, obstacle="its modules.json or its pooling config is missing a part, or is broken")
     if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:

@@ -13,7 +13,7 @@ from ..text.spelling import spelling_for
 from ..text.truncation import truncation_for
 from . import limits
 from .events import Echo
-from .request import GenerationRequest, Messages, Prompt, Prompts
+from .request import GenerationRequest, Messages, Prompt, PromptList
 from .served_model import ServedModel
 from .tool_use import ToolUse, plan_tool_use
 
@@ -112,7 +112,7 @@ class _CallBuilder:
             self._check_lengths([len(token_ids)], "messages")
         return token_ids, images
 
-    def _encode_prompts(self, given: Prompts) -> list[Sequence[int]]:
+    def _encode_prompts(self, given: PromptList) -> list[Sequence[int]]:
         """The first that is too long ends the call, before the next is tokenized."""
         if self._enforce_limits:
             limits.check_choices(len(given.prompts), self._params)
@@ -150,7 +150,7 @@ class _CallBuilder:
         given = self._request.input
         budget = self._params.thinking_token_budget
         token_ids = self._input_processor.checked_ids("prompt", prompt)
-        if isinstance(given, Prompts):
+        if isinstance(given, PromptList):
             return parser.for_continuation(token_ids, budget)
         if given.continue_final_message:
             return parser.for_prefill(token_ids, last_text(given.messages[-1]), budget)
@@ -158,7 +158,7 @@ class _CallBuilder:
 
     def _make_echoes(self, prompts: list[Sequence[int]]) -> list[Echo]:
         given = self._request.input
-        if not (isinstance(given, Prompts) and given.echo):
+        if not (isinstance(given, PromptList) and given.echo):
             return []
         return [
             self._make_echo(prompt, list(token_ids), given.add_special_tokens)

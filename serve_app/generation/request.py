@@ -14,7 +14,7 @@ Prompt = str | Sequence[int]
 
 
 @dataclass(frozen=True)
-class Prompts:
+class PromptList:
     """Texts or lists of token ids to go on from. Each gets `n` choices."""
 
     prompts: Sequence[Prompt]
@@ -56,7 +56,7 @@ ToolChoice = Literal["none", "auto", "required"] | NamedTool
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
-    input: Prompts | Messages
+    input: PromptList | Messages
     params: SamplingParams  # its `structured_outputs` is the format of the answer
     tools: Sequence[ToolDefinition] = ()
     tool_choice: ToolChoice = "auto"

@@ -15,13 +15,13 @@ def finite_logprob(logprob: float) -> float:
 
 def add_logprobs(total: float, logprobs: Iterable[TokenLogprobs]) -> float:
     """One at a time, unlike `sum`, so that the bits do not depend on how a reply was split into chunks."""
-    for one in logprobs:
-        total += finite_logprob(one.logprob)
+    for scores in logprobs:
+        total += finite_logprob(scores.logprob)
     return total
 
 
 def loss_of(logprobs: Iterable[TokenLogprobs]) -> dict[str, Any]:
     """The cross-entropy of a prompt in nats, from its second token on."""
-    losses = [-finite_logprob(one.logprob) for one in logprobs]
+    losses = [-finite_logprob(scores.logprob) for scores in logprobs]
     total = sum(losses, 0.0)
     return {"total": total, "mean": total / len(losses) if losses else None, "per_token": losses}

@@ -19,9 +19,8 @@ class ImagePlacer:
         self._context = checkpoint.max_model_len
         self._processor = None
         if checkpoint.vision:
-            from ...workers.multimodal.vision_adapters import (
-                ImageProcessor,  # it needs Pillow, and takes seconds to import
-            )
+            # It needs Pillow, and takes seconds to import.
+            from ...workers.multimodal.vision_adapters import ImageProcessor
 
             self._processor = ImageProcessor(checkpoint)
             self._token = checkpoint.vision.image_token
@@ -30,8 +29,8 @@ class ImagePlacer:
     def has_vision(self) -> bool:
         return self._processor is not None
 
-    def require_vision(self, images: int) -> None:
-        if images and not self.has_vision:
+    def require_vision(self, num_images: int) -> None:
+        if num_images and not self.has_vision:
             raise InvalidRequest("messages", "have an image, and this model reads only text")
 
     def place(self, tokens: list[int], files: Sequence[bytes]) -> tuple[list[int], tuple[Image, ...]]:

@@ -22,7 +22,7 @@ def image_urls(messages: Sequence[Any]) -> list[str]:
     contents = (message.get("content") for message in messages if isinstance(message, Mapping))
     parts = [part for content in contents if isinstance(content, list | tuple) for part in content]
     given = [part.get("image_url") for part in parts if isinstance(part, Mapping) and part.get("type") == "image_url"]
-    urls: list[Any] = [one.get("url") if isinstance(one, Mapping) else one for one in given]
+    urls: list[Any] = [image.get("url") if isinstance(image, Mapping) else image for image in given]
     if len(urls) > MAX_IMAGES or not all(isinstance(url, str) for url in urls):
         raise InvalidRequest("messages", f"may have up to {MAX_IMAGES} images, each with a url")
     return urls

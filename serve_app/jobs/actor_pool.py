@@ -51,7 +51,7 @@ class ActorPool:
         say: Callable[[str], None],
         require_weights: Callable[[dict[str, Any]], None] | None = None,
     ) -> None:
-        """`require_weights` hears which weights each replica has before it loads them, and raises to end the job."""
+        """`require_weights` is told which weights each replica has before it loads them, and raises to end the job."""
         self._require_weights = require_weights
         self._resources = ResourceRequest.of(config.engine)
         self._backlog = backlog
@@ -60,7 +60,7 @@ class ActorPool:
         self._share = math.ceil(len(backlog.lines) / config.num_replicas)
         self._unchecked = list(backlog.lines)
         self._checking = asyncio.Lock()
-        self._placed = 0
+        self._num_placed = 0
 
     async def work_off(self) -> None:
         count = min(self._config.num_replicas, len(self._backlog.lines))
@@ -75,9 +75,8 @@ class ActorPool:
     async def _keep_replica(self, number: int) -> None:
         ranks = self._resources.ranks
         losses = 0
-        actor_class: Any = ray.remote(num_cpus=ranks * self._resources.cpus, num_gpus=ranks * self._resources.gpus)(
-            _Replica
-        )
+        as_actor = ray.remote(num_cpus=ranks * self._resources.cpus, num_gpus=ranks * self._resources.gpus)
+        actor_class: Any = as_actor(_Replica)
         while not self._backlog.is_done:
             actor = actor_class.remote()
             answered = list[int]()
@@ -87,7 +86,8 @@ class ActorPool:
                 if isinstance(cause := getattr(error, "cause", None), StartupError):
                     raise cause from None
                 reason = " ".join(str(cause or error).split())
-                if (losses := 1 if answered else losses + 1) == _MOST_LOSSES:
+                losses = 1 if answered else losses + 1
+                if losses == _MOST_LOSSES:
                     raise StartupError(f"replica {number} was lost {losses} times in a row: {reason}") from None
                 self._say(f"Replica {number} was lost, and its lines go to the next that is free: {reason}")
             finally:
@@ -96,7 +96,7 @@ class ActorPool:
     async def _run_replica(self, actor: Any, name: str, answered: list[int]) -> None:
         host = await actor.locate.remote()
         held = set[int]()
-        self._placed += 1
+        self._num_placed += 1
         try:
             if self._require_weights:
                 self._require_weights(await actor.identify.remote(self._config))
@@ -104,7 +104,8 @@ class ActorPool:
             self._say(f"{name} is ready on {host}")
             await self._check(actor)
             while not self._backlog.is_done:
-                held.update(new := self._backlog.take(room - len(held)))
+                new = self._backlog.take(room - len(held))
+                held.update(new)
                 if not held:  # another replica may yet give its lines back
                     await asyncio.sleep(_IDLE_S)
                     continue
@@ -113,7 +114,7 @@ class ActorPool:
                 answered += answers
                 self._backlog.finish(answers)
         finally:
-            self._placed -= 1
+            self._num_placed -= 1
             self._backlog.give_back(held)
 
     async def _check(self, actor: Any) -> None:
@@ -132,7 +133,7 @@ class ActorPool:
         waited = 0
         while waited < self._config.placement_timeout:
             await asyncio.sleep(1)
-            waited = 0 if self._placed else waited + 1
+            waited = 0 if self._num_placed else waited + 1
             if waited == _NOTICE_AFTER_S:
                 self._say(f"notice: {problem}; waiting up to {self._config.placement_timeout:g} s for more nodes")
         raise StartupError(f"{problem}; gave up after the placement_timeout of {self._config.placement_timeout:g} s")

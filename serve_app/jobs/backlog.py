@@ -35,21 +35,21 @@ class Backlog:
     def __init__(
         self, lines: Sequence[Line], write: Callable[[Line, Answer], None], advance: Callable[[int], None]
     ) -> None:
-        """`advance` hears how many lines have just been answered."""
+        """`advance` is told how many lines have just been answered."""
         self.lines = lines
         self._write = write
         self._advance = advance
         self._waiting = list(range(len(lines)))  # a heap
         self._unwritten: dict[int, Answer] = {}
-        self._written = 0
+        self._num_written = 0
 
     @property
     def is_done(self) -> bool:
-        return self._written == len(self.lines)
+        return self._num_written == len(self.lines)
 
     def take(self, most: int) -> dict[int, Line]:
         taken: dict[int, Line] = {}
-        while self._waiting and len(taken) < most and self._waiting[0] < self._written + _MOST_UNWRITTEN:
+        while self._waiting and len(taken) < most and self._waiting[0] < self._num_written + _MOST_UNWRITTEN:
             number = heapq.heappop(self._waiting)
             taken[number] = self.lines[number]
         return taken
@@ -60,7 +60,7 @@ class Backlog:
 
     def finish(self, answers: Mapping[int, Answer]) -> None:
         self._unwritten |= answers
-        while self._written in self._unwritten:
-            self._write(self.lines[self._written], self._unwritten.pop(self._written))
-            self._written += 1
+        while self._num_written in self._unwritten:
+            self._write(self.lines[self._num_written], self._unwritten.pop(self._num_written))
+            self._num_written += 1
         self._advance(len(answers))

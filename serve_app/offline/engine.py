@@ -21,7 +21,7 @@ from ..generation.adapters import given_adapters
 from ..generation.choice_output import ChoiceOutput
 from ..generation.output_processor import OutputProcessor
 from ..generation.prepare import PreparedCall, prepare
-from ..generation.request import GenerationRequest, Messages, Prompt, Prompts
+from ..generation.request import GenerationRequest, Messages, Prompt, PromptList
 from ..generation.scores import add_logprobs
 from ..generation.served_model import ServedModel
 from ..images.sources import image_urls, read_data_url
@@ -84,7 +84,7 @@ class OfflineEngine:
             raise
 
     def prepare(self, prompt: Prompt, params: SamplingParams, add_special_tokens: bool = True) -> PreparedCall:
-        return self._prepare(Prompts([prompt], add_special_tokens), params)
+        return self._prepare(PromptList([prompt], add_special_tokens), params)
 
     def prepare_messages(
         self, messages: Sequence[Any], params: SamplingParams, chat_template_kwargs: Mapping[str, Any] | None = None
@@ -127,7 +127,7 @@ class OfflineEngine:
         updates = self._run_to_end([request for call in calls for request in call.requests])
         return [request_output(call, [updates[request.id] for request in call.requests]) for call in calls]
 
-    def _prepare(self, given: Prompts | Messages, params: SamplingParams) -> PreparedCall:
+    def _prepare(self, given: PromptList | Messages, params: SamplingParams) -> PreparedCall:
         request = GenerationRequest(input=given, params=params, adapter=self._find_adapter(params.adapter))
         return prepare(request, self._model, self._input_processor, enforce_limits=False)
 

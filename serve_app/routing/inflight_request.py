@@ -20,13 +20,15 @@ class InflightRequest:
         self.output_queue = output_queue
         self.num_seqs = num_seqs_of(request)
         self.rank: RankClient | None = None
-        self.losses = self.failed_trials = 0
+        self.losses = 0
+        self.failed_trials = 0
         self._delayed = False  # it has been without a rank
-        self._reply: list[int] = []
+        self._output_token_ids: list[int] = []
         self._steps_on_rank = 0
         self._fingerprint = ""
         self._cached_tokens = 0
-        self._arrived_at = self._first_token_at = time.monotonic()
+        self._arrived_at = time.monotonic()
+        self._first_token_at = self._arrived_at
 
     @property
     def on_trial(self) -> bool:
@@ -39,35 +41,40 @@ class InflightRequest:
 
     def fits(self, rank: RankClient) -> bool:
         """A reply goes on only under the weights that began it."""
-        same_weights = not self._reply or rank.endpoint.fingerprint == self._fingerprint
-        return same_weights and len(self.request.prompt) + len(self._reply) < rank.endpoint.rules.max_length
+        same_weights = not self._output_token_ids or rank.endpoint.fingerprint == self._fingerprint
+        return same_weights and len(self.request.prompt) + len(self._output_token_ids) < rank.endpoint.rules.max_length
 
-    def board(self, rank: RankClient) -> Request:
+    def assign(self, rank: RankClient) -> Request:
         """Returns the request as that rank is to run it."""
-        self.rank, self._fingerprint, request = rank, rank.endpoint.fingerprint, self.request
-        most = min(request.stopping.max_tokens, rank.endpoint.rules.max_length - len(request.prompt))
-        request = replace(request, reply=tuple(self._reply), stopping=replace(request.stopping, max_tokens=most))
+        self.rank = rank
+        self._fingerprint = rank.endpoint.fingerprint
+        request = self.request
+        max_tokens = min(request.stopping.max_tokens, rank.endpoint.rules.max_length - len(request.prompt))
+        request = replace(
+            request, reply=tuple(self._output_token_ids), stopping=replace(request.stopping, max_tokens=max_tokens)
+        )
         if self._delayed:  # a suspect jumps the queue, since the others wait for its trial
             priority = min(request.priority, -1) if self.on_trial else request.priority
             request = replace(request, timeout=self.seconds_left, priority=priority)
         return request
 
-    def strand(self) -> None:
+    def unassign(self) -> None:
         self.rank = None
         self._steps_on_rank = 0
         self._delayed = True
 
-    def blame(self) -> bool:
+    def record_loss(self) -> bool:
         """Its replica has failed. Returns whether it may try again."""
-        self.failed_trials += self.on_trial
+        if self.on_trial:
+            self.failed_trials += 1
         self.losses += 1
         return self.failed_trials < _FAILED_TRIALS and self.losses < _MOST_LOSSES
 
     def deliver(self, update: RequestUpdate) -> None:
-        if not self._reply:
+        if not self._output_token_ids:
             self._first_token_at = time.monotonic()
             self._cached_tokens = update.cached_tokens
-        self._reply += update.tokens
+        self._output_token_ids += update.tokens
         self._steps_on_rank += 1
         update.cached_tokens = self._cached_tokens
         if self._delayed and update.finish:  # the last replica saw only its own part of the time

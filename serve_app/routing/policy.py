@@ -31,13 +31,13 @@ def choose(places: list[tuple[RankClient, ReplicaClient]], length: int, blocks: 
     """Of equals, the one whose cache has gone longest without a new prompt, so that all the caches fill."""
     usual_ms = fmean([rank.step_ms for rank, _ in places if rank.load and rank.step_ms] or [0.0])
 
-    def choice_of(rank: RankClient) -> RoutingDecision:
+    def decision_for(rank: RankClient) -> RoutingDecision:
         cached = rank.cached_blocks(blocks)
         return RoutingDecision(rank, length - cached * rank.endpoint.block_hasher.block_size, blocks[cached:])
 
-    def cost(choice: RoutingDecision, replica: ReplicaClient) -> tuple[bool, float, int, float]:
-        rank = choice.rank
-        missing = choice.missing_tokens
+    def cost(decision: RoutingDecision, replica: ReplicaClient) -> tuple[bool, float, int, float]:
+        rank = decision.rank
+        missing = decision.missing_tokens
         free = (rank.stats.kv_blocks_total - rank.stats.kv_blocks_used) * rank.endpoint.block_hasher.block_size
         must_queue = rank.load >= rank.endpoint.rules.max_num_seqs or (rank.load > 0 and missing > free)
         slowness = min(2.0, max(0.5, rank.step_ms / usual_ms)) if usual_ms and rank.step_ms else 1.0
@@ -45,4 +45,4 @@ def choose(places: list[tuple[RankClient, ReplicaClient]], length: int, blocks: 
         waiting = rank.backlog_tokens + rank.load * _TOKENS_PER_REQUEST * slowness
         return must_queue, _MISS_WEIGHT * work + waiting, replica.load, rank.last_miss_at
 
-    return min(((choice_of(rank), replica) for rank, replica in places), key=lambda pair: cost(*pair))[0]
+    return min(((decision_for(rank), replica) for rank, replica in places), key=lambda pair: cost(*pair))[0]

@@ -13,28 +13,28 @@ from .replica_pool import ReplicaDiscovery, ReplicaPool
 
 
 @dataclass(frozen=True)
-class Terms:
+class HandoffTerms:
     entrance: Entrance
     min_tokens: int
     timeout: float
 
 
 class Prefills:
-    def __init__(self, fleet: ReplicaDiscovery, vocabulary: str, terms: Terms) -> None:
-        self.pool = ReplicaPool(fleet, vocabulary, self)
+    def __init__(self, discovery: ReplicaDiscovery, vocabulary: str, terms: HandoffTerms) -> None:
+        self.pool = ReplicaPool(discovery, vocabulary, self)
         self._terms = terms
         self._pairs: dict[str, tuple[RankClient, RankClient]] = {}  # the prefill and the decode side, to the end
 
     def arrange(self, samples: list[Request], decode: RoutingDecision, blocks: list[int]) -> dict[str, Route]:
         """The decode side's routes for samples of one prompt. The later ones need theirs only if the first ends."""
         first = samples[0]
-        own = decode.rank.endpoint.partner
+        decode_peer = decode.rank.endpoint.partner
         terms = self._terms
-        if own is None or first.beams or first.reply or decode.missing_tokens < terms.min_tokens:
+        if decode_peer is None or first.beams or first.reply or decode.missing_tokens < terms.min_tokens:
             return {}
         self.pool.wake()
-        cards = {place: place[0].endpoint.partner for place in self.pool.places}
-        able = [place for place, card in cards.items() if card and card.can_share(own, len(first.prompt))]
+        peers = {place: place[0].endpoint.partner for place in self.pool.places}
+        able = [place for place, peer in peers.items() if peer and peer.can_share(decode_peer, len(first.prompt))]
         if not able:
             return {}
         rank, tokens, missing_blocks = choose(able, len(first.prompt), blocks)
@@ -43,17 +43,22 @@ class Prefills:
         rank.expect(first.id, tokens, missing_blocks)
         self._pairs |= dict.fromkeys((request.id for request in samples), (rank, decode.rank))
         if terms.entrance == "prefill":
-            rank.send(Prefill(first, Route(own, "prefill", terms.min_tokens, terms.timeout)))
-        return {
-            one.id: Route(
-                rank.endpoint.partner, terms.entrance if one is first else "decode", terms.min_tokens, terms.timeout
-            )
-            for one in samples
-        }
+            rank.send(Prefill(first, Route(decode_peer, "prefill", terms.min_tokens, terms.timeout)))
+        routes = {}
+        for sample in samples:
+            entrance = terms.entrance if sample is first else "decode"
+            routes[sample.id] = Route(rank.endpoint.partner, entrance, terms.min_tokens, terms.timeout)
+        return routes
 
-    def note(self, update: RequestUpdate) -> None:
-        if pair := self._pairs.pop(update.id, None) if update.finish else self._pairs.get(update.id):
-            pair[0].forget(update.id)
+    def release(self, update: RequestUpdate) -> None:
+        """Once the decode side answers, the request no longer counts as load on the prefill side."""
+        pair = self._pairs.get(update.id)
+        if pair is None:
+            return
+        prefill, _ = pair
+        prefill.forget(update.id)
+        if update.finish:
+            del self._pairs[update.id]
 
     def abort(self, request_id: str) -> None:
         if pair := self._pairs.pop(request_id, None):

@@ -31,10 +31,12 @@ _STEP_RATE = 0.1
 
 def num_seqs_of(request: Request) -> int:
     """The requests of one beam search come and go together, so the first stands for all its beams."""
-    return 1 if request.beams is None else 0 if request.beams.place else request.beams.width
+    if request.beams is None:
+        return 1
+    return 0 if request.beams.place else request.beams.width
 
 
-class _Promise(NamedTuple):
+class _PendingPrefill(NamedTuple):
     tokens: int
     blocks: list[int]
 
@@ -46,14 +48,14 @@ class RankClient:
         self.endpoint = endpoint
         self.engine_metrics = EngineMetrics()
         self.draining = False
-        self.unfinished: dict[str, int] = {}  # the seats of each request
+        self.unfinished: dict[str, int] = {}  # the sequences of each request
         self.last_step_at = time.monotonic()
         self.step_ms = 0.0
         self.last_miss_at = 0.0
-        self._others = 0  # requests from other ingresses
+        self._num_other_requests = 0  # requests from other ingresses
         self._cached: set[int] = set()
-        self._promises: dict[str, _Promise] = {}  # the prompts that it has been sent and has not yet computed
-        self._coming: Counter[int] = Counter()  # their blocks
+        self._pending_prefills: dict[str, _PendingPrefill] = {}  # prompts that it was sent and has yet to compute
+        self._pending_blocks: Counter[int] = Counter()  # their blocks
         self._trace: asyncio.Future[bytes] | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._repeats = Repeats()
@@ -61,11 +63,11 @@ class RankClient:
 
     @property
     def load(self) -> int:
-        return sum(self.unfinished.values()) + self._others
+        return sum(self.unfinished.values()) + self._num_other_requests
 
     @property
     def backlog_tokens(self) -> int:
-        return max(self.stats.backlog_tokens, sum(promise.tokens for promise in self._promises.values()))
+        return max(self.stats.backlog_tokens, sum(pending.tokens for pending in self._pending_prefills.values()))
 
     @property
     def is_profiling(self) -> bool:
@@ -73,26 +75,30 @@ class RankClient:
 
     def cached_blocks(self, blocks: list[int]) -> int:
         """How many of a prompt's first blocks it has, or soon will."""
-        missing = (at for at, block in enumerate(blocks) if block not in self._cached and block not in self._coming)
+        missing = (
+            at for at, block in enumerate(blocks) if block not in self._cached and block not in self._pending_blocks
+        )
         return next(missing, len(blocks))
 
     def expect(self, request_id: str, tokens: int, blocks: list[int]) -> None:
         """It is about to compute so many tokens, which fill these blocks."""
-        self._promises[request_id] = _Promise(tokens, blocks)
-        self._coming.update(blocks)
-        self.last_miss_at = time.monotonic() if blocks else self.last_miss_at
+        self._pending_prefills[request_id] = _PendingPrefill(tokens, blocks)
+        self._pending_blocks.update(blocks)
+        if blocks:
+            self.last_miss_at = time.monotonic()
 
     def forget(self, request_id: str) -> None:
         self.unfinished.pop(request_id, None)
-        self._settle(request_id)
+        self._end_prefill(request_id)
 
     async def open(self) -> None:
         self._reader, self._writer = await asyncio.open_connection(self.endpoint.host, self.endpoint.port)
         self._repeats = Repeats()  # the rank's end of a new connection remembers nothing
         _keep_alive(self._writer.get_extra_info("socket"))
         self._writer.write(self.endpoint.secret)
-        self.stats = (report := await self._read()).stats
-        self._note(report)
+        outputs = await self._read()
+        self.stats = outputs.stats
+        self._apply_outputs(outputs)
 
     def close(self) -> None:
         """The rank, if it lives, aborts the requests that came this way."""
@@ -128,11 +134,16 @@ class RankClient:
 
     async def relay(self, deliver: Callable[[RequestUpdate], None]) -> None:
         while True:
-            self._note(report := await self._read())
-            for update in report.updates:
-                if update.id in self.unfinished:
-                    (self.forget if update.finish else self._settle)(update.id)
-                    deliver(update)
+            outputs = await self._read()
+            self._apply_outputs(outputs)
+            for update in outputs.updates:
+                if update.id not in self.unfinished:
+                    continue
+                if update.finish:
+                    self.forget(update.id)
+                else:
+                    self._end_prefill(update.id)
+                deliver(update)
 
     def status(self) -> dict[str, Any]:
         stats = self.stats
@@ -142,33 +153,36 @@ class RankClient:
             "steps_per_minute": sum(steps for at, steps in self._recent_steps if at > since),
         }
 
-    def _settle(self, request_id: str) -> None:
-        if promise := self._promises.pop(request_id, None):
-            for block in promise.blocks:
-                self._coming[block] -= 1
-                if not self._coming[block]:
-                    del self._coming[block]
+    def _end_prefill(self, request_id: str) -> None:
+        if pending := self._pending_prefills.pop(request_id, None):
+            for block in pending.blocks:
+                self._pending_blocks[block] -= 1
+                if not self._pending_blocks[block]:
+                    del self._pending_blocks[block]
 
     async def _read(self) -> EngineOutputs:
         (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
         return decode_outputs(await self._reader.readexactly(size))
 
-    def _note(self, report: EngineOutputs) -> None:
-        if steps := report.stats.steps - self.stats.steps:
+    def _apply_outputs(self, outputs: EngineOutputs) -> None:
+        if steps := outputs.stats.steps - self.stats.steps:
             self.last_step_at = time.monotonic()
-            latest = report.stats.last_step.total
+            latest = outputs.stats.last_step.total
             self.step_ms += (latest - self.step_ms) * (_STEP_RATE if self.step_ms else 1)
             self._recent_steps.append((self.last_step_at, steps))
             while self._recent_steps[0][0] < self.last_step_at - 60:
                 self._recent_steps.popleft()
-        self.stats = report.stats
-        self._others = report.others
-        self.draining = report.draining
-        self.engine_metrics = report.engine_metrics or self.engine_metrics
-        for block, cached in report.cached.items():
-            (self._cached.add if cached else self._cached.discard)(block)
-        if report.traces and self._trace and not self._trace.done():
-            self._trace.set_result(report.traces[-1])
+        self.stats = outputs.stats
+        self._num_other_requests = outputs.others
+        self.draining = outputs.draining
+        self.engine_metrics = outputs.engine_metrics or self.engine_metrics
+        for block, cached in outputs.cached.items():
+            if cached:
+                self._cached.add(block)
+            else:
+                self._cached.discard(block)
+        if outputs.traces and self._trace and not self._trace.done():
+            self._trace.set_result(outputs.traces[-1])
 
 
 def _keep_alive(sock: socket.socket) -> None:

@@ -12,9 +12,9 @@ from .rank_client import RankClient
 
 
 class ReplicaClient:
-    def __init__(self, card: ReplicaInfo) -> None:
-        self.card = card
-        self.ranks = [RankClient(endpoint) for endpoint in card.endpoints]
+    def __init__(self, info: ReplicaInfo) -> None:
+        self.info = info
+        self.ranks = [RankClient(endpoint) for endpoint in info.endpoints]
 
     @property
     def load(self) -> int:
@@ -39,20 +39,20 @@ class ReplicaClient:
 
     def status(self, state: str) -> dict[str, Any]:
         """From the last reports, so it answers while a rank hangs."""
-        each = [rank.status() for rank in self.ranks]
+        dp_ranks = [rank.status() for rank in self.ranks]
         latest = max(self.ranks, key=lambda rank: rank.last_step_at)
-        tp = len(self.card.sites) // len(self.ranks)
+        tp = len(self.info.sites) // len(self.ranks)
         return {
-            "id": self.card.id,
-            "role": self.card.role,
+            "id": self.info.id,
+            "role": self.info.role,
             "state": state,
             "last_step_age_s": round(time.monotonic() - latest.last_step_at, 3),
-            **{name: sum(one[name] for one in each) for name in each[0]},
+            **{name: sum(status[name] for status in dp_ranks) for name in dp_ranks[0]},
             "step_latency_ms": round(latest.stats.last_step.total, 3),
             "step_phases_ms": {phase: round(ms, 3) for phase, ms in asdict(latest.stats.last_step).items()},
-            "dp_ranks": each,
+            "dp_ranks": dp_ranks,
             "ranks": [
                 {"tp_rank": rank % tp, "dp_rank": rank // tp, "node_id": site.node_id, "pid": site.pid, "gpu": site.gpu}
-                for rank, site in enumerate(self.card.sites)
+                for rank, site in enumerate(self.info.sites)
             ],
         }

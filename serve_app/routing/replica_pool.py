@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 _SEARCH_PERIOD_S = 0.25
 _CHECK_PERIOD_S = 3  # a lost node closes no connection, so only the list shows that its replica has gone
 _MISSES = 3  # lists in a row, since one may leave out a replica that is merely slow
-_MOURNING_S = 600  # a pool that scales may never replace a lost replica
+_SHOW_LOST_S = 600  # a pool that scales may never replace a lost replica
 
 
 class ReplicaDiscovery(Protocol):
@@ -41,16 +41,16 @@ class Listener(Protocol):
 
 
 class ReplicaPool:
-    def __init__(self, fleet: ReplicaDiscovery, vocabulary: str, listener: Listener) -> None:
+    def __init__(self, discovery: ReplicaDiscovery, vocabulary: str, listener: Listener) -> None:
         self.connected: list[ReplicaClient] = []
-        self.least = fleet.least
-        self._fleet = fleet
+        self.least = discovery.least
+        self._discovery = discovery
         self._vocabulary = vocabulary
         self._listener = listener
         self._connections: dict[str, asyncio.Task[None]] = {}
         self._misses: dict[str, int] = {}
         self._lost: dict[ReplicaClient, float] = {}  # shown until they are replaced
-        self._strangers: set[str] = set()
+        self._incompatible: set[str] = set()
         self._waking: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
 
@@ -72,8 +72,8 @@ class ReplicaPool:
         return self.least > 0 and bool(self._lost) and not self.ready
 
     def status(self) -> list[dict[str, Any]]:
-        living = [one.status("draining" if one.draining else "ready") for one in self.connected]
-        return living + [one.status("restarting") for one in self._lost]
+        living = [replica.status("draining" if replica.draining else "ready") for replica in self.connected]
+        return living + [replica.status("restarting") for replica in self._lost]
 
     def wake(self) -> None:
         if self.least == 0 and not self.ready and (self._waking is None or self._waking.done()):
@@ -83,10 +83,10 @@ class ReplicaPool:
         while True:
             self._changed.clear()
             try:
-                self._match({card.id: card for card in await self._fleet.cards() if self._can_use(card)})
+                self._sync_connections({info.id: info for info in await self._discovery.cards() if self._can_use(info)})
             except Exception as error:  # the replicas may be serving well while Ray is in trouble
                 logger.debug("cannot list the replicas: %r", error)
-            self._lost = {one: at for one, at in self._lost.items() if self.broken or _is_recent(at)}
+            self._lost = {replica: at for replica, at in self._lost.items() if self.broken or _is_recent(at)}
             with contextlib.suppress(TimeoutError):
                 period = _CHECK_PERIOD_S if len(self.ready) >= self.least else _SEARCH_PERIOD_S
                 await asyncio.wait_for(self._changed.wait(), period)
@@ -94,7 +94,7 @@ class ReplicaPool:
     async def _wake(self) -> None:
         while not self.ready:
             try:
-                await self._fleet.wake()
+                await self._discovery.wake()
             except Exception as error:
                 logger.warning("cannot start a replica: %s", type(error).__name__)
                 await asyncio.sleep(_CHECK_PERIOD_S)
@@ -102,22 +102,22 @@ class ReplicaPool:
             self._changed.set()
             await asyncio.sleep(_SEARCH_PERIOD_S)
 
-    def _can_use(self, card: ReplicaInfo) -> bool:
+    def _can_use(self, info: ReplicaInfo) -> bool:
         """In a rolling update to another model, an ingress must keep to the replicas of its own."""
-        if card.endpoints[0].vocabulary != self._vocabulary and card.id not in self._strangers:
-            self._strangers.add(card.id)
-            logger.warning("replica %s has another tokenizer than this ingress, which will not use it", card.id)
-        return card.id not in self._strangers
+        if info.endpoints[0].vocabulary != self._vocabulary and info.id not in self._incompatible:
+            self._incompatible.add(info.id)
+            logger.warning("replica %s has another tokenizer than this ingress, which will not use it", info.id)
+        return info.id not in self._incompatible
 
-    def _match(self, cards: dict[str, ReplicaInfo]) -> None:
-        leaving = {replica.card.id for replica in self.connected if replica.draining}  # Serve lists those no more
-        missing = self._connections.keys() - cards.keys() - leaving
-        self._misses = {one: self._misses.get(one, 0) + 1 for one in missing}
+    def _sync_connections(self, listed: dict[str, ReplicaInfo]) -> None:
+        leaving = {replica.info.id for replica in self.connected if replica.draining}  # Serve lists those no more
+        missing = self._connections.keys() - listed.keys() - leaving
+        self._misses = {replica_id: self._misses.get(replica_id, 0) + 1 for replica_id in missing}
         for replica_id, misses in self._misses.items():
             if misses >= _MISSES:
                 self._connections[replica_id].cancel()
-        for replica_id in cards.keys() - self._connections.keys():
-            replica = ReplicaClient(cards[replica_id])
+        for replica_id in listed.keys() - self._connections.keys():
+            replica = ReplicaClient(listed[replica_id])
             connection = asyncio.create_task(replica.serve(partial(self._add, replica), self._listener.deliver))
             connection.add_done_callback(partial(self._remove, replica))
             self._connections[replica_id] = connection
@@ -129,13 +129,13 @@ class ReplicaPool:
         self._listener.replica_ready(replica)
 
     def _remove(self, replica: ReplicaClient, connection: asyncio.Task[None]) -> None:
-        del self._connections[replica.card.id]
+        del self._connections[replica.info.id]
         cause = None if connection.cancelled() else connection.exception()
-        logger.debug("the connection to replica %s ended", replica.card.id, exc_info=cause)
+        logger.debug("the connection to replica %s ended", replica.info.id, exc_info=cause)
         if replica in self.connected:
             self.connected.remove(replica)
             if not replica.draining:
-                logger.error("lost replica %s with %d requests in flight", replica.card.id, replica.load)
+                logger.error("lost replica %s with %d requests in flight", replica.info.id, replica.load)
                 self._lost[replica] = time.monotonic()
             self._listener.replica_lost(replica)
             for rank in replica.ranks:
@@ -144,4 +144,4 @@ class ReplicaPool:
 
 
 def _is_recent(moment: float) -> bool:
-    return time.monotonic() - moment < _MOURNING_S
+    return time.monotonic() - moment < _SHOW_LOST_S

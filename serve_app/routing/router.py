@@ -15,7 +15,7 @@ from ..settings.options import ServerConfig
 from .inflight_request import InflightRequest
 from .output_queue import OutputQueue
 from .policy import blocks_of, choose
-from .prefills import Prefills, Terms
+from .prefills import HandoffTerms, Prefills
 from .rank_client import RankClient, num_seqs_of
 from .replica_client import ReplicaClient
 from .replica_pool import ReplicaDiscovery, ReplicaPool
@@ -41,14 +41,14 @@ class Router:
     def __init__(
         self, engines: ReplicaDiscovery, prefills: ReplicaDiscovery | None, config: ServerConfig, vocabulary: str
     ) -> None:
-        terms = Terms(config.pd_entrance, config.pd_min_prompt_tokens, config.pd_timeout)
+        terms = HandoffTerms(config.pd_entrance, config.pd_min_prompt_tokens, config.pd_timeout)
         self._pool = ReplicaPool(engines, vocabulary, self)
         self._prefills = Prefills(prefills, vocabulary, terms) if prefills else None
         self._pools = [self._pool, *([self._prefills.pool] if self._prefills else [])]
         self._max_queued = config.max_num_queued_reqs
         self._resume_timeout = config.resume_timeout
         self._ranks_per_replica = config.engine.data_parallel_size
-        self._inflights: dict[str, InflightRequest] = {}
+        self._requests: dict[str, InflightRequest] = {}
         self._stranded: dict[InflightRequest, asyncio.TimerHandle] = {}  # those with no rank, and when each gives up
         self._on_trial: InflightRequest | None = None
         self._connected = asyncio.Event()
@@ -67,7 +67,7 @@ class Router:
         self._closed = True
         busy = True
         while busy:
-            busy = bool(self._inflights)
+            busy = bool(self._requests)
             await asyncio.sleep(_DRAIN_PERIOD_S)
 
     def fail_all(self, reason: str) -> None:
@@ -88,9 +88,10 @@ class Router:
 
     def runs_adapter(self, name: str) -> bool:
         """For this ingress or for another."""
-        own = (inflight.request.adapter for inflight in self._inflights.values())
-        reported = (rank.stats.adapters for replica in self.replicas for rank in replica.ranks)
-        return any(adapter and adapter.name == name for adapter in own) or any(name in names for names in reported)
+        adapters = (inflight.request.adapter for inflight in self._requests.values())
+        if any(adapter and adapter.name == name for adapter in adapters):
+            return True
+        return any(name in rank.stats.adapters for replica in self.replicas for rank in replica.ranks)
 
     @contextmanager
     def submit(self, requests: list[Request]) -> Iterator[OutputQueue]:
@@ -98,17 +99,17 @@ class Router:
         self.require_service()
         ranks = max(1, self._pool.least, len(self._pool.connected)) * self._ranks_per_replica
         capacity = ranks * self.rules.max_num_seqs + self._max_queued
-        if (num_seqs := sum(map(num_seqs_of, requests))) > capacity:
+        num_seqs = sum(map(num_seqs_of, requests))
+        if num_seqs > capacity:
             field, what = ("num_beams", "beams") if requests[0].beams else ("n", "choices")
             raise InvalidRequest(field, f"the call has {num_seqs} {what}, and this server holds {capacity} at once")
-        held = sum(replica.load for replica in self._pool.connected) + sum(
-            inflight.num_seqs for inflight in self._stranded
-        )
-        if held + num_seqs > capacity:
+        num_placed = sum(replica.load for replica in self._pool.connected)
+        num_stranded = sum(inflight.num_seqs for inflight in self._stranded)
+        if num_placed + num_stranded + num_seqs > capacity:
             raise QueueFull("the server's queue is full; try again shortly")
         output_queue = OutputQueue()
         inflights = [InflightRequest(request, output_queue) for request in requests]
-        self._inflights |= {inflight.request.id: inflight for inflight in inflights}
+        self._requests |= {inflight.request.id: inflight for inflight in inflights}
         try:
             for _, samples in groupby(inflights, lambda inflight: inflight.request.prompt):  # they share their prefix
                 if not self._pool.ready:
@@ -118,48 +119,48 @@ class Router:
                     raise InvalidRequest("prompt", f"is too long: {self.rules.length_limit}")
             yield output_queue
         finally:
-            self._abort([inflight for inflight in inflights if inflight.request.id in self._inflights])
+            self._abort([inflight for inflight in inflights if inflight.request.id in self._requests])
 
     def replica_ready(self, replica: ReplicaClient) -> None:
-        self.rules = min(
-            (one.card.endpoints[0].rules for one in self._pool.ready or [replica]), key=lambda rules: rules.max_length
-        )
+        candidates = [ready.info.endpoints[0].rules for ready in self._pool.ready or [replica]]
+        self.rules = min(candidates, key=lambda rules: rules.max_length)
         self._connected.set()
         self._resume()
 
     def replica_lost(self, replica: ReplicaClient) -> None:
-        self._on_trial = None if self._on_trial and self._on_trial.rank in replica.ranks else self._on_trial
-        for inflight in [inflight for inflight in self._inflights.values() if inflight.rank in replica.ranks]:
+        if self._on_trial and self._on_trial.rank in replica.ranks:
+            self._on_trial = None
+        for inflight in [inflight for inflight in self._requests.values() if inflight.rank in replica.ranks]:
             if self._prefills:
                 self._prefills.abort(inflight.request.id)
-            if replica.draining or inflight.blame():
+            if replica.draining or inflight.record_loss():
                 self._strand(inflight)
             else:
                 self._fail(inflight, KillsReplicas(f"{inflight.losses} replicas stopped while running this request"))
         self._resume()
 
     def deliver(self, update: RequestUpdate) -> None:
-        inflight = self._inflights.pop(update.id) if update.finish else self._inflights[update.id]
+        inflight = self._requests.pop(update.id) if update.finish else self._requests[update.id]
         inflight.deliver(update)
         if self._prefills:
-            self._prefills.note(update)
+            self._prefills.release(update)
         if inflight is self._on_trial and (update.finish or not inflight.on_trial):
             self._on_trial = None
             self._resume()
 
     def _place(self, inflights: list[InflightRequest]) -> bool:
         first = inflights[0]
-        places = self._pool.places
-        if not (places := [(rank, replica) for rank, replica in places if first.fits(rank)]):
+        places = [(rank, replica) for rank, replica in self._pool.places if first.fits(rank)]
+        if not places:
             return False
         has_choice = len(places) > 1 or self._prefills is not None
         blocks = blocks_of(first.request, places[0][0].endpoint.block_hasher) if has_choice else []
-        choice = choose(places, len(first.request.prompt), blocks)
-        requests = [inflight.board(choice.rank) for inflight in inflights]
+        decision = choose(places, len(first.request.prompt), blocks)
+        requests = [inflight.assign(decision.rank) for inflight in inflights]
         # A suspect must not take a prefill replica down with it too.
-        routes = self._prefills.arrange(requests, choice, blocks) if self._prefills and not first.losses else {}
-        choice.rank.expect(first.request.id, 0 if routes else choice.missing_tokens, choice.missing_blocks)
-        choice.rank.submit(requests, routes)
+        routes = self._prefills.arrange(requests, decision, blocks) if self._prefills and not first.losses else {}
+        decision.rank.expect(first.request.id, 0 if routes else decision.missing_tokens, decision.missing_blocks)
+        decision.rank.submit(requests, routes)
         return True
 
     def _resume(self) -> None:
@@ -167,10 +168,12 @@ class Router:
         for inflight in sorted(self._stranded, key=lambda inflight: -inflight.failed_trials):
             if inflight not in self._stranded or (inflight.on_trial and self._on_trial):
                 continue
-            if self._place(together := self._stranded_with(inflight)):
-                for one in together:
-                    self._stranded.pop(one).cancel()
-                self._on_trial = inflight if inflight.on_trial else self._on_trial
+            together = self._stranded_with(inflight)
+            if self._place(together):
+                for placed in together:
+                    self._stranded.pop(placed).cancel()
+                if inflight.on_trial:
+                    self._on_trial = inflight
             elif self._pool.complete:
                 why = "the engine stopped, and came back with other weights, other kernels or less memory"
                 self._fail(inflight, ReplicaUnavailable(why))
@@ -179,10 +182,10 @@ class Router:
         """Apart, the requests of a beam search would each run all of it."""
         if inflight.request.beams is None:
             return [inflight]
-        return [one for one in self._stranded if one.request.parent_id == inflight.request.parent_id]
+        return [other for other in self._stranded if other.request.parent_id == inflight.request.parent_id]
 
     def _strand(self, inflight: InflightRequest) -> None:
-        inflight.strand()
+        inflight.unassign()
         self._pool.wake()
         left = inflight.seconds_left
         later = asyncio.get_running_loop().call_later
@@ -222,7 +225,7 @@ class Router:
             self._resume()
 
     def _forget(self, inflight: InflightRequest) -> None:
-        del self._inflights[inflight.request.id]
+        del self._requests[inflight.request.id]
         if self._prefills:
             self._prefills.abort(inflight.request.id)
         if timer := self._stranded.pop(inflight, None):

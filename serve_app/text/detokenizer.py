@@ -30,11 +30,11 @@ class Detokenizer:
             text = self._release(self._held.index(stop.encode(), start))
             if includes_stop:
                 text += stop.encode()
-        elif update.finish:
+        elif update.finish or not self._stops:
             text = self._release(len(self._held))
         else:
             searched = self._held[start:]
-            certain = min((start_of_unfinished(searched, stop) for stop in self._stops), default=len(searched))
+            certain = min(start_of_unfinished(searched, stop) for stop in self._stops)
             text = self._release(start + certain)
         return self._decoder.decode(text, final=update.finish is not None)
 

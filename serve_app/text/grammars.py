@@ -29,7 +29,7 @@ class Grammar:
 
 class GrammarChecker:
     def __init__(self, folder: Path, token_bytes: list[bytes], eos_token_ids: frozenset[int]) -> None:
-        self._trials = GrammarSandbox(folder, token_bytes, eos_token_ids)
+        self._sandbox = GrammarSandbox(folder, token_bytes, eos_token_ids)
         self._has_eos = bool(eos_token_ids)
         self._passed: set[bytes] = set()
 
@@ -45,7 +45,7 @@ class GrammarChecker:
         except UnicodeEncodeError:
             raise InvalidRequest(grammar.field, "holds half of a surrogate pair, which is not text") from None
         if key not in self._passed:
-            if problem := self._trials.problem(grammar.lark):
+            if problem := self._sandbox.problem(grammar.lark):
                 raise InvalidRequest(grammar.field, problem)
             if len(self._passed) >= _REMEMBERED:
                 self._passed.clear()

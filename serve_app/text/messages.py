@@ -59,7 +59,7 @@ def _parts(content: Any) -> list[dict[str, str]]:
     if content is None or isinstance(content, str):
         return [{"type": "text", "text": content or ""}]
     try:
-        return [_part(one) for one in content]
+        return [_part(part) for part in content]
     except (TypeError, KeyError, AttributeError):
         raise InvalidRequest("messages", "a content must be a text or a list of text and image_url parts") from None
 

@@ -28,7 +28,7 @@ def require_parser_for_budget(budget: int | None, field: str = "thinking_token_b
 class ReasoningParser:
     def __init__(self, name: str, tokenizer: Tokenizer, token_bytes: list[bytes]) -> None:
         self._token_bytes = token_bytes
-        (self._start, self._end) = REASONING_PARSERS[name]
+        self._start, self._end = REASONING_PARSERS[name]
         self._tokenizer = tokenizer
         # After a newline, as in a reply: at the start of a text some tokenizers add a space.
         tokens = tokenizer.encode(f"\n{self._end.decode()}", add_special_tokens=False)
@@ -41,7 +41,7 @@ class ReasoningParser:
     def for_new_turn(self, prompt: Sequence[int], budget: int | None) -> Thinking | None:
         """Only the template's last words count: a message may mention the markers. None if it closed the section."""
         ending = self._text(prompt[-_PROMPT_ENDING:]).rstrip()
-        return None if ending.endswith(self._end) else self._thinking(ending.endswith(self._start), budget)
+        return None if ending.endswith(self._end) else self._thinking(budget, opened=ending.endswith(self._start))
 
     def for_continuation(self, prompt: Sequence[int], budget: int | None) -> Thinking | None:
         """A text that goes on is followed only if it is inside a section, or if a budget says that one may come."""
@@ -50,7 +50,7 @@ class ReasoningParser:
         *before_markers, last_words = turn.rpartition(self._end)[2].split(self._start)
         ends_with_marker = bool(before_markers) and not last_words.strip()
         if ends_with_marker or not all(_BEFORE_A_MENTION.search(text[-2:]) for text in before_markers):
-            return self._thinking(True, budget)
+            return self._thinking(budget, opened=True)
         return self._outside_section(turn, budget)
 
     def for_prefill(self, prompt: Sequence[int], prefill: str, budget: int | None) -> Thinking | None:
@@ -59,13 +59,13 @@ class ReasoningParser:
         written = prefill.encode().strip()
         opened_by_template = text.removesuffix(written).rstrip().endswith(self._start)
         if (opened_by_template or written.startswith(self._start)) and self._end not in written:
-            return self._thinking(True, budget)
+            return self._thinking(budget, opened=True)
         return self._outside_section(text, budget)
 
     def _outside_section(self, text: bytes, budget: int | None) -> Thinking | None:
-        return None if budget is None or text.rstrip().endswith(self._end) else self._thinking(False, budget)
+        return None if budget is None or text.rstrip().endswith(self._end) else self._thinking(budget, opened=False)
 
-    def _thinking(self, opened: bool, budget: int | None) -> Thinking:
+    def _thinking(self, budget: int | None, *, opened: bool) -> Thinking:
         return Thinking(self._start, self._end, self._end_tokens, opened, None if budget is None else int(budget))
 
     def _text(self, tokens: Sequence[int]) -> bytes:
@@ -77,15 +77,15 @@ class ReasoningSplitter:
 
     def __init__(self, thinking: Thinking) -> None:
         self._thinking = thinking
-        self._section = ReasoningState.first(thinking)
+        self._state = ReasoningState.first(thinking)
 
     def add(self, text: str, final: bool) -> tuple[str, str]:
         """The new reasoning and the new answer."""
-        self._section, reasoning, answer = self._section.read(self._thinking, text.encode())
-        if final and self._section.phase is Phase.REASONING:
-            reasoning += self._section.held
-        elif final and self._section.phase is Phase.UNDECIDED:
-            answer = self._section.held
+        self._state, reasoning, answer = self._state.read(self._thinking, text.encode())
+        if final and self._state.phase is Phase.REASONING:
+            reasoning += self._state.held
+        elif final and self._state.phase is Phase.UNDECIDED:
+            answer = self._state.held
         return reasoning.decode(), answer.decode()
 
 
@@ -95,17 +95,17 @@ class ReasoningCounter:
     def __init__(self, thinking: Thinking, token_bytes: list[bytes]) -> None:
         self._thinking = thinking
         self._token_bytes = token_bytes
-        self._section = ReasoningState.first(thinking)
+        self._state = ReasoningState.first(thinking)
         self._starts: list[int] = []  # of each token, in bytes of reasoning
         self._length = 0
 
     def add(self, tokens: Sequence[int]) -> None:
         for token in tokens:
-            if self._section.phase is Phase.ANSWER:
+            if self._state.phase is Phase.ANSWER:
                 return
-            if self._section.phase is Phase.REASONING:
-                self._starts.append(self._length + len(self._section.held))
-            self._section, reasoning, _ = self._section.read(self._thinking, self._token_bytes[token])
+            if self._state.phase is Phase.REASONING:
+                self._starts.append(self._length + len(self._state.held))
+            self._state, reasoning, _ = self._state.read(self._thinking, self._token_bytes[token])
             self._length += len(reasoning)
 
     @property

@@ -81,9 +81,11 @@ class Tokenizer:
 
     @cached_property
     def drops_system_messages(self) -> bool:
-        one, other = ([{"role": "system", "content": text}, {"role": "user", "content": "a"}] for text in "ab")
+        def encode_with(system_prompt: str) -> list[int]:
+            return self.encode_chat([{"role": "system", "content": system_prompt}, {"role": "user", "content": "a"}])
+
         try:
-            return self.encode_chat(one) == self.encode_chat(other)
+            return encode_with("a") == encode_with("b")
         except InvalidRequest:  # a refusal is not silent
             return False
 
@@ -135,12 +137,12 @@ class Tokenizer:
         try:
             text = render(tools or None)
             # Under other names, and not without tools: that may pick another of the model's templates.
-            blind = tools and text == render([_renamed(tool) for tool in tools])
+            hides_tools = tools and text == render([_renamed(tool) for tool in tools])
         except InvalidRequest:
             raise
         except _TEMPLATE_ERRORS as error:
             raise InvalidRequest("messages", f"the chat template refused them: {error}") from None
-        if blind:
+        if hides_tools:
             raise InvalidRequest("tools", "this model's chat template does not show them; set one with --chat-template")
         # The template writes its own BOS.
         return self.encode(text, "messages", add_special_tokens=False, truncation=truncation)

@@ -18,11 +18,11 @@ class Truncation:
         surplus = len(tokens) - self.max_tokens
         if surplus <= 0:
             return list(tokens)
-        own = [place for place, added in enumerate(is_added or [False] * len(tokens)) if not added]
-        if surplus >= len(own):
+        removable = [index for index, added in enumerate(is_added or [False] * len(tokens)) if not added]
+        if surplus >= len(removable):
             raise InvalidRequest("truncate_prompt_tokens", "leaves no room beside the tokenizer's special tokens")
-        dropped = set(own[:surplus] if self.side == "left" else own[-surplus:])
-        return [token for place, token in enumerate(tokens) if place not in dropped]
+        dropped = set(removable[:surplus] if self.side == "left" else removable[-surplus:])
+        return [token for index, token in enumerate(tokens) if index not in dropped]
 
     def require_no_cut(self, tokens: Sequence[int]) -> None:
         """For a prompt with images, none of which can lose a part."""
@@ -33,14 +33,16 @@ class Truncation:
         return text[-max_characters:] if self.side == "left" else text[:max_characters]
 
 
-def truncation_for(params: SamplingParams, rules: InputProcessor, default_side: Side) -> Truncation | None:
+def truncation_for(params: SamplingParams, input_processor: InputProcessor, default_side: Side) -> Truncation | None:
     """As in vLLM, generation cuts off the left by default, and embedding the right."""
     wanted = params.truncate_prompt_tokens
     if wanted is None:
         return None
-    if wanted > rules.max_model_len:
-        raise InvalidRequest("truncate_prompt_tokens", f"must not be above the context, {rules.max_model_len} tokens")
+    if wanted > input_processor.max_model_len:
+        raise InvalidRequest(
+            "truncate_prompt_tokens", f"must not be above the context, {input_processor.max_model_len} tokens"
+        )
     if wanted == -1:
-        room = rules.max_length - (params.max_tokens or 1)
-        wanted = room if room > 0 else rules.max_length
-    return Truncation(min(wanted, rules.max_length - 1), params.truncation_side or default_side)
+        room = input_processor.max_length - (params.max_tokens or 1)
+        wanted = room if room > 0 else input_processor.max_length
+    return Truncation(min(wanted, input_processor.max_length - 1), params.truncation_side or default_side)

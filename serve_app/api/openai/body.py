@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from ....workers.core.errors import InvalidRequest
-from ....workers.core.params import whole
+from ....workers.core.params import SamplingParams, whole
 from .unsupported import NeutralValues
 
 _Item = TypeVar("_Item")
@@ -25,6 +25,11 @@ TokenIds = Annotated[Many[StrictInt], BeforeValidator(_each_whole)]
 class Body(BaseModel):
     model_config = ConfigDict(protected_namespaces=())
     unsupported: ClassVar[NeutralValues] = {}
+
+    def sampling_fields(self, schema: type["Body"]) -> dict[str, Any]:
+        """The values of the fields that `schema` shares with `SamplingParams`."""
+        names = schema.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
+        return {name: getattr(self, name) for name in names}
 
     @model_validator(mode="before")
     @classmethod

@@ -11,7 +11,7 @@ from ....workers.core.outputs import RequestUpdate
 from ....workers.core.params import SamplingParams, Side
 from ...generation.embedding import prepare_embeddings
 from ...generation.prepare import PreparedCall
-from ...generation.request import Prompts
+from ...generation.request import PromptList
 from ..auth import require_priority
 from ..errors import refusal_of
 from ..rendering import Json
@@ -37,25 +37,16 @@ class EmbeddingRequest(Body):
     truncation_side: Side | None = None
     add_special_tokens: bool = True
     cache_salt: str | None = None
-    priority: int = 0
+    priority: int = SamplingParams.priority
     timeout: float | None = None
-
-    def sampling_params(self) -> SamplingParams:
-        return SamplingParams(
-            cache_salt=self.cache_salt,
-            priority=self.priority,
-            timeout=self.timeout,
-            truncate_prompt_tokens=self.truncate_prompt_tokens,
-            truncation_side=self.truncation_side,
-        )
 
 
 async def answer_embeddings(body: EmbeddingRequest, http: Request, service: GenerationService) -> Response:
     adapter = await service.find_adapter(body.model)
-    params = body.sampling_params()
+    params = SamplingParams(**body.sampling_fields(EmbeddingRequest))
     require_priority(http.user, params.priority)
     service.model.pooling.check(body.dimensions)
-    prompts = Prompts(each_prompt(body.input), body.add_special_tokens)
+    prompts = PromptList(each_prompt(body.input), body.add_special_tokens)
     prepare = partial(
         prepare_embeddings,
         prompts,

@@ -9,7 +9,7 @@ from ....workers.core.errors import InvalidRequest
 from ....workers.core.params import MAX_LOGPROBS, SamplingParams, Side, whole
 from ....workers.core.request import Adapter
 from ...generation.logit_bias import biases_by_id
-from ...generation.request import GenerationRequest, NamedTool, Prompts, ToolChoice
+from ...generation.request import GenerationRequest, NamedTool, PromptList, ToolChoice
 from .body import Body, Many, TokenIds, Whole
 from .conversation import MAX_PARTS, Conversation, Message, NamedToolChoice, TextPart
 from .sampler_order import check_sampler_order
@@ -79,42 +79,43 @@ class ResponseFormat(Body):
 
 
 class BaseCompletionRequest(Body):
+    # A field with a name of `SamplingParams` reaches it unasked. Of several mistakes, the first in this order is told.
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     return_token_sources: bool = False
     prediction: Prediction | None = None
-    n: int = 1
+    n: int = SamplingParams.n
     best_of: int | None = None
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
-    min_tokens: int = 0
+    min_tokens: int = SamplingParams.min_tokens
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
     seed: int | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float = SamplingParams.presence_penalty
+    frequency_penalty: float = SamplingParams.frequency_penalty
     no_repeat_ngram_size: int | None = None
     logit_bias: dict[str, Any] = Field(default_factory=dict)
     num_beams: int | None = None
     use_beam_search: bool = False
-    length_penalty: float = 1.0
+    length_penalty: float = SamplingParams.length_penalty
     echo: bool = False
     prompt_logprobs: _Top | None = None
     return_loss: bool = False
-    return_hidden_states: bool = False
+    return_hidden_states: bool = SamplingParams.return_hidden_states
     return_logits: StrictBool | TokenIds = False
     task_id: TaskId | None = None
     stop: str | Many[str] | None = None
     stop_token_ids: TokenIds | None = None
-    ignore_eos: bool = False
-    speculation: StrictBool | Whole = True
+    ignore_eos: bool = SamplingParams.ignore_eos
+    speculation: StrictBool | Whole = SamplingParams.speculation
     cache_salt: str | None = None
-    priority: int = 0
+    priority: int = SamplingParams.priority
     timeout: float | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
@@ -124,8 +125,8 @@ class BaseCompletionRequest(Body):
     guided_grammar: Any = None
     thinking_token_budget: _Budget | None = None
     max_thinking_tokens: _Budget | None = None
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = SamplingParams.include_stop_str_in_output
+    skip_special_tokens: bool = SamplingParams.skip_special_tokens
     truncate_prompt_tokens: int | None = None
     truncation_side: Side | None = None
     # llama.cpp's names
@@ -216,7 +217,6 @@ class BaseCompletionRequest(Body):
         return self.prompt_logprobs, "prompt_logprobs"
 
     def sampling_params(self, **overrides: Any) -> SamplingParams:
-        shared = BaseCompletionRequest.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
         translated: dict[str, Any] = {
             "max_tokens": self._max_tokens(),
             "prediction": self.prediction.text if self.prediction else None,
@@ -225,9 +225,8 @@ class BaseCompletionRequest(Body):
             "structured_outputs": self.structure()[0],
             "thinking_token_budget": self.thinking_budget,
         }
-        return SamplingParams(
-            **{name: getattr(self, name) for name in shared} | translated | self._search() | overrides
-        )
+        same_named = self.sampling_fields(BaseCompletionRequest)
+        return SamplingParams(**same_named | translated | self._beam_search_fields() | overrides)
 
     def field_names(self) -> dict[str, str]:
         """The name under which this body gave each setting that has several, for errors."""
@@ -256,7 +255,7 @@ class BaseCompletionRequest(Body):
             raise InvalidRequest("min_tokens", "must not be above max_tokens")
         return 1
 
-    def _search(self) -> dict[str, Any]:
+    def _beam_search_fields(self) -> dict[str, Any]:
         if self.best_of not in (None, self.n):
             raise InvalidRequest("best_of", "must equal n; to choose among more, use num_beams")
         if not self.use_beam_search:
@@ -307,7 +306,7 @@ class CompletionRequest(BaseCompletionRequest):
 
     def to_request(self, adapter: Adapter | None) -> GenerationRequest:
         return GenerationRequest(
-            input=Prompts(self.prompts, self.add_special_tokens, self.echo),
+            input=PromptList(self.prompts, self.add_special_tokens, self.echo),
             adapter=adapter,
             split_reasoning=False,
             **self._shared_request_fields(),

@@ -13,14 +13,15 @@ from .hermes import HERMES
 _ANY_TEXT = "TEXT: /(?s:.*)/"
 
 
-def forced_calls(tools: Tools, own_format: ToolParser | None, several: bool) -> tuple[str, ToolParser]:
+def forced_calls(tools: Tools, model_parser: ToolParser | None, parallel: bool) -> tuple[str, ToolParser]:
     """A Lark grammar for at least one call and nothing else, and the format to read the reply in."""
-    if own_format is HERMES:
-        return _hermes("calls", tools, several), HERMES
-    if len(tools) == 1 and not several:
+    if model_parser is HERMES:
+        return _hermes("calls", tools, parallel), HERMES
+    if len(tools) == 1 and not parallel:
         [name] = tools
         return f"start: {_arguments(tools, name)}", ToolParser(partial(_parse_arguments, name), first_characters="{")
-    start = 'start: "[" WS? call' + ' ("," WS? call)*' * several + ' WS? "]"'
+    more_calls = ' ("," WS? call)*' if parallel else ""
+    start = f'start: "[" WS? call{more_calls} WS? "]"'
     return f"{start}\n{_call_rules(tools)}", ToolParser(_parse_list, first_characters="[")
 
 
@@ -30,15 +31,15 @@ def text_and_hermes_calls(tools: Tools) -> str:
     return f"{start}\n{_ANY_TEXT}\n{_call_rules(tools)}"
 
 
-def answer_or_calls(answer_rule: str, tools: Tools, own_format: ToolParser, several: bool) -> str:
+def answer_or_calls(answer_rule: str, tools: Tools, model_parser: ToolParser, parallel: bool) -> str:
     """A reply that either follows the rule or calls tools, in a format that has an opener."""
-    if own_format is HERMES:
-        return f"{_hermes('answer | calls', tools, several)}\nanswer: {answer_rule}"
-    return f"start: answer | {json.dumps(own_format.opener)} TEXT\nanswer: {answer_rule}\n{_ANY_TEXT}"
+    if model_parser is HERMES:
+        return f"{_hermes('answer | calls', tools, parallel)}\nanswer: {answer_rule}"
+    return f"start: answer | {json.dumps(model_parser.opener)} TEXT\nanswer: {answer_rule}\n{_ANY_TEXT}"
 
 
-def _hermes(start: str, tools: Tools, several: bool) -> str:
-    calls = "calls: tagged" + ' ("\\n" tagged)*' * several
+def _hermes(start: str, tools: Tools, parallel: bool) -> str:
+    calls = 'calls: tagged ("\\n" tagged)*' if parallel else "calls: tagged"
     return f'start: {start}\n{calls}\ntagged: "<tool_call>" "\\n" call "\\n</tool_call>"\n{_call_rules(tools)}'
 
 

@@ -32,21 +32,23 @@ def _types(schema: Any, root: Schema) -> set[str]:
     """Empty if the schema does not say."""
     types = set[str]()
     schemas = [schema]
-    for visited, one in enumerate(schemas):
+    for visited, node in enumerate(schemas):
         if visited == _MAX_SCHEMAS:
             break
-        if isinstance(one, dict):
-            types.update(name for name in _listed(one.get("type")) if isinstance(name, str))
-            values = _listed(one.get("enum")) + ([one["const"]] if "const" in one else [])
+        if isinstance(node, dict):
+            types.update(name for name in _listed(node.get("type")) if isinstance(name, str))
+            values = _listed(node.get("enum")) + ([node["const"]] if "const" in node else [])
             types.update(_TYPE_NAMES.get(type(value), "null") for value in values)
-            schemas += [option for key in ("anyOf", "oneOf", "allOf") for option in _listed(one.get(key))]
-            if isinstance(reference := one.get("$ref"), str):
+            schemas += [option for key in ("anyOf", "oneOf", "allOf") for option in _listed(node.get(key))]
+            if isinstance(reference := node.get("$ref"), str):
                 schemas.append(_at(root, reference))
     return types
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _at(root: Any, pointer: str) -> Schema:

@@ -112,7 +112,7 @@ def test_a_sentence_transformers_checkpoint_with_no_head_across_a_handoff(saved,
         for _ in range(2):  # a cached prefix must not drop out of the mean
             vectors = [one["embedding"] for one in server.call(ROUTE, {"input": PROMPTS})[1]["data"]]
             assert np.array(vectors) == pooled(saved[1], PROMPTS, mean=True, normalize=False)
-        assert server.post.carried
+        assert server.transport.carried
         assert "gives only embeddings" in server.call("/v1/completions", {"prompt": "a"})[1]["error"]["message"]
 
 

@@ -42,7 +42,7 @@ def test_two_caches_that_each_hold_half_of_the_prefixes_hold_them_all(tiny_model
         assert [cached(task, turn) for turn, task in enumerate(random.Random(0).choices(range(8), k=20))] == [96] * 20
 
         def views(router):
-            return {one.card.id: one.ranks[0]._cached for one in router.replicas}
+            return {replica.info.id: replica.ranks[0]._cached for replica in router.replicas}
 
         other = second_ingress(server)
         cached(9, 0)  # which pushes a prefix out
@@ -83,7 +83,7 @@ def test_a_draining_replica_ends_its_streams_or_passes_them_on_and_zero_is_healt
             wait_until(lambda: running(server) == [1])
             replica.loop.drain()
             wait_until(lambda: server.status()["state"] == "draining")
-            assert not any(request.losses for request in server.router._inflights.values())
+            assert not any(request.losses for request in server.router._requests.values())
             replica.kill()
             wait_until(lambda: server.statuses() == [])
         server.step_delay = 0
