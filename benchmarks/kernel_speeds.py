@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..kernels.checks.findings import one_line
 from ..kernels.checks.specimens import TREE, Specimens, Stretch
-from ..kernels.interface import KVCache, Quantized, Weight
+from ..kernels.interface import KVCache, Weight
 from ..workers.core.config import Quantization
 from .back_ends import back_end, kernel_shape
 from .measures import PREFILL_ATTENTION, Measure
@@ -67,7 +67,7 @@ def _rows(count: int) -> str:
 
 
 def _nbytes(weight: Weight) -> int:
-    return weight.values.nbytes + weight.scales.nbytes if isinstance(weight, Quantized) else weight.nbytes
+    return weight.nbytes
 
 
 class _KernelBench:

@@ -36,7 +36,15 @@ class StubOps(ReferenceOps):
     ) -> Tensor:
         return qkv
 
-    def attend(self, queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        layout: AttentionMetadata,
+        cache: KVCache,
+        layer: int,
+        window: int,
+        scale: float | None = None,
+    ) -> Tensor:
         return queries
 
     def sample(self, logits: Tensor, table: SamplingTable, req_indices: Tensor, positions: Tensor) -> Tensor:

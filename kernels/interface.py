@@ -1,5 +1,6 @@
 """What every kernel back end offers, and the arguments that its operations share."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Protocol
@@ -14,13 +15,17 @@ SCORE_SUM_EPS = 1e-20
 """Added to the sum that routing divides by, since sigmoid scores can all be 0."""
 
 DRAFT_SHARPNESS = 1.5
-"""Scales the scores behind a draft's chance: a drafter's favourite is right more often than its probability says."""
+"""Scales the scores behind a draft's probability: a drafter's favourite is right more often than it says."""
 
 DRAFT_TAIL = 1e-4
-"""Beside the best draft's chance, a share this small need not be counted."""
+"""Beside the best draft's probability, a share this small need not be counted."""
 
 HIGHEST_PROB = 0.99
 """No drafter is believed beyond this."""
+
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+"""GELU's tanh approximation is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3)."""
 
 LOW_RANK_MULTIPLE = 16
 """Of the room that a slot has for an adapter's rank."""
@@ -38,6 +43,10 @@ class Quantized:
     @property
     def shape(self) -> torch.Size:
         return self.values.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes
 
 
 Weight = Tensor | Quantized
@@ -155,7 +164,7 @@ class AttentionMetadata:
     kv_starts: Tensor  # [segments] KV index of the first row
     tree_starts: Tensor  # [segments] KV index of draft node 0, which is the number of known tokens
     req_indices: Tensor  # [segments] the sequence's row in `block_tables`
-    block_tables: Tensor  # [seats, blocks]; entries outside a segment's window or length are stale
+    block_tables: Tensor  # [requests, blocks]; entries outside a segment's window or length are stale
     max_segment_rows: int
     max_kv_length: int
     first_keys: Tensor | None = None  # [segments] at most `tree_starts`; slots and table entries before it may be stale
@@ -163,7 +172,7 @@ class AttentionMetadata:
 
 @dataclass(frozen=True, slots=True)
 class SamplingTable:
-    """Each seat's sampling settings."""
+    """Each request's sampling settings."""
 
     temperature: Tensor  # float32; 0 is greedy
     top_k: Tensor  # int32; 0 is off
@@ -186,8 +195,8 @@ class Trees:
 class Candidates:
     """Nodes that a tree may get, [trees, columns] each and contiguous, columns <= 1024.
 
-    A parent's column comes before its children's. An unused column is token 0, parent -1, chance 0. A node's survival
-    is the float32 product of the chances from the root down to it, in that order, so it never exceeds its parent's.
+    A parent's column comes before its children's. An unused column is token 0, parent -1, prob 0. A node's path
+    probability is the float32 product of `probs` from the root down, in that order, so it never exceeds its parent's.
     """
 
     tokens: Tensor  # int32
@@ -202,7 +211,7 @@ class Frontier:
     columns: Tensor  # int32: in the candidates, and distinct within a tree; -1 is the root
     tokens: Tensor  # int32
     sources: Tensor  # int32: the parent's row in the previous frontier flattened, i.e. tree * previous width + place
-    ancestors: Tensor  # int64: as in RowLayout, over the nodes that the drafter has read
+    ancestors: Tensor  # int64: as in AttentionMetadata, over the nodes that the drafter has read
 
 
 class Ops(Protocol):
@@ -213,6 +222,7 @@ class Ops(Protocol):
 
     device: torch.device
     name: str  # back ends with different names may round differently
+    reads_fp8: bool  # whether weights should stay in FP8; if not, the loader dequantizes them
 
     def prepare_matrix(self, weight: Weight) -> Matrix:
         """Take a weight of shape [outputs, inputs] onto the device, keeping its dtype."""
@@ -242,6 +252,9 @@ class Ops(Protocol):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """silu(left half) * right half."""
 
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        """gelu(left half) * right half, in GELU's tanh approximation."""
+
     def route(self, x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each row's experts, best first: int32 ids and float32 weights, both [rows, top_k].
 
@@ -264,8 +277,16 @@ class Ops(Protocol):
         i + rotary_dim / 2, and those from rotary_dim on are not rotated. `qkv` may be overwritten.
         """
 
-    def attend(self, queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int) -> Tensor:
-        """Grouped-query attention, scaled by head_dim ** -0.5, over the last `window` positions (0: over all)."""
+    def attend(
+        self,
+        queries: Tensor,
+        layout: AttentionMetadata,
+        cache: KVCache,
+        layer: int,
+        window: int,
+        scale: float | None = None,
+    ) -> Tensor:
+        """Grouped-query attention over the last `window` positions (0: all). The default scale is head_dim ** -0.5."""
 
     def sample(self, logits: Tensor, table: SamplingTable, req_indices: Tensor, positions: Tensor) -> Tensor:
         """For each row, the argmax of filtered logits / temperature plus Gumbel noise, or NO_TOKEN, as int32.
@@ -285,12 +306,12 @@ class Ops(Protocol):
         token_ids: Tensor | None,
         count: int,
     ) -> tuple[Tensor, Tensor]:
-        """Each row's `count` <= 16 best tokens, best first: int32 tokens and float32 chances, both [rows, count].
+        """Each row's `count` <= 16 best tokens, best first: int32 tokens and float32 probs, both [rows, count].
 
         Column j stands for the token `token_ids[j]` (int32), or for j. Its score is logit + temperature * noise, with
-        the filters and the noise of `sample`, and the lower column wins a tie. Its chance is the softmax of
+        the filters and the noise of `sample`, and the lower column wins a tie. Its prob is the softmax of
         DRAFT_SHARPNESS * score over the columns that pass the filters, which -inf never does. Where too few pass,
-        or the row has no distribution, the rest are token 0 with chance 0. The softmax's denominator may leave out
+        or the row has no distribution, the rest are token 0 with prob 0. The softmax's denominator may leave out
         terms below DRAFT_TAIL times the largest.
         """
 
@@ -307,21 +328,23 @@ class Ops(Protocol):
     ) -> Frontier:
         """Add the frontier's children, which `top_drafts` gave, to the candidates in place. Return the next frontier.
 
-        Child c of place f goes to column first_column + f * count + c, with the chance b = min(trust * chance,
-        HIGHEST_CHANCE). If a column before `first_column` has the same parent and token and a chance a > 0, that
-        chance becomes 1 - (1 - a) * (1 - b), and the new column's is 0. `candidates` and the float32 `trust` have
+        Child c of place f goes to column first_column + f * count + c, with the prob b = min(trust * prob,
+        HIGHEST_PROB). If a column before `first_column` has the same parent and token and a prob a > 0, that
+        prob becomes 1 - (1 - a) * (1 - b), and the new column's is 0. `candidates` and the float32 `trust` have
         a row for each of the frontier's trees, and any further rows are left alone.
 
-        The next frontier is the `width` <= 16 nodes of highest survival, best first, among the columns up to the last
-        one written whose parent is in this frontier. The lower column wins a tie. Place i is node first_node + i < 63.
+        The next frontier is the `width` <= 16 nodes of highest path probability, best first, among the columns up to
+        the last one written whose parent is in this frontier. The lower column wins a tie. Place i is node
+        first_node + i < 63.
         """
 
     def fill_trees(self, candidates: Candidates, counts: Tensor, starts: Tensor, size: int) -> Tensor:
-        """Make tree t of its `counts[t]` <= 63 columns of highest survival, best first. The lower column wins a tie.
+        """Make tree t of its `counts[t]` <= 63 columns of highest path probability, best first.
 
+        The lower column wins a tie.
         `starts` is the exclusive prefix sum of `counts`, both int32, and `size` their sum. The result is int64
         [5, size], with node n of tree t at `starts[t] + n`. Its rows are the token, the parent's node (-1 for the
-        root), the depth (1 for a child of the root), the ancestors as in RowLayout, and the column.
+        root), the depth (1 for a child of the root), the ancestors as in AttentionMetadata, and the column.
         """
 
     def accept(self, trees: Trees, sampled: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ class ReferenceOps:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.reads_fp8 = device.type == "cuda"
 
     def prepare_matrix(self, weight: Weight) -> Matrix:
         return plain_matrix(weight, self.device)
@@ -75,6 +76,10 @@ class ReferenceOps:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
 
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.gelu(gate, approximate="tanh") * up
+
     def route(self, x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         logits = self.linear(x, router)
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
@@ -111,7 +116,15 @@ class ReferenceOps:
         cache.data[layer, 1, layout.slots] = values.to(cache.shape.dtype)
         return _rotate(queries, angles).flatten(1)
 
-    def attend(self, queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        layout: AttentionMetadata,
+        cache: KVCache,
+        layer: int,
+        window: int,
+        scale: float | None = None,
+    ) -> Tensor:
         shape = cache.shape
         grouped = queries.view(len(queries), shape.heads, -1, shape.head_dim)
         out = torch.empty_like(grouped)
@@ -127,7 +140,7 @@ class ReferenceOps:
                 seen = torch.tensor([*known, *drafted][-window:], device=self.device)
                 slots = table[seen // shape.block_size] * shape.block_size + seen % shape.block_size
                 keys, values = cache.data[layer, :, slots].float()
-                scores = torch.einsum("hgd,khd->hgk", grouped[row], keys) * shape.head_dim**-0.5
+                scores = torch.einsum("hgd,khd->hgk", grouped[row], keys) * (scale or shape.head_dim**-0.5)
                 out[row] = torch.einsum("hgk,khd->hgd", scores.softmax(-1), values)
         return out.flatten(1)
 

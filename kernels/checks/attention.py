@@ -8,7 +8,7 @@ from .comparing import require_close
 from .specimens import TREE, Specimens, Stretch
 
 _LONG_CONTEXT = 600  # a GPU splits so many keys among several programs
-_SEATS = 3
+_NUM_REQS = 3
 _LAYERS = 2
 _SHARPNESS = 1.5  # of queries and keys, so that a few keys get most of the weight and a lost one shows
 
@@ -19,7 +19,7 @@ class _Caches:
     def __init__(self, given: Specimens, reference: Ops, longest: int) -> None:
         self._given = given
         self._reference = reference
-        self._tables = given.block_tables(_SEATS, longest)
+        self._tables = given.block_tables(_NUM_REQS, longest)
         self._rotations = given.rotations(longest)
         self._norms = given.head_norms()
         shape = given.shape.kv_shape(_LAYERS)
@@ -40,8 +40,8 @@ class _Caches:
         layout, _, queries = self.store(layer, *stretches)
         queries = queries.to(self._given.activation_dtype)
         shape = self._given.shape
-        expected = self._reference.attend(queries.float(), layout, self.expected, layer, shape.window)
-        actual = self._given.ops.attend(queries, layout, self.actual, layer, shape.window)
+        expected = self._reference.attend(queries.float(), layout, self.expected, layer, shape.window, shape.scale)
+        actual = self._given.ops.attend(queries, layout, self.actual, layer, shape.window, shape.scale)
         require_close(case, actual, expected, shape.dtype)
 
 

@@ -12,15 +12,17 @@ from .shape import KernelShape
 from .specimens import Specimens
 
 _Check = Callable[[Specimens, Ops], None]
-_CHECKS: dict[str, _Check] = {
-    "embed": layers.embed,
+_LAYER_CHECKS: dict[str, _Check] = {
     "linear": layers.linear,
     "add_low_rank": layers.add_low_rank,
     "add_rms_norm": layers.add_rms_norm,
-    "silu_mul": layers.silu_mul,
     "rotate_and_store": attention.rotate_and_store,
     "attend": attention.attend,
     "compact_kv": attention.compact_kv,
+}
+_ACTIVATION_CHECKS: dict[str, _Check] = {"silu": layers.silu_mul, "gelu": layers.gelu_mul}
+_MODEL_CHECKS: dict[str, _Check] = {
+    "embed": layers.embed,
     "sample": sampling.sample,
     "log_normalizers": sampling.log_normalizers,
     "top_drafts": sampling.top_drafts,
@@ -39,11 +41,23 @@ class CheckResult:
     detail: str
 
 
-def check_kernels(ops: Ops, shape: KernelShape) -> list[CheckResult]:
-    """A finding for each operation that the model uses. For a moment it holds two copies of the largest weight."""
+def check_kernels(ops: Ops, *shapes: KernelShape) -> list[CheckResult]:
+    """A result for each operation that the model uses, given a shape for each kind of layer that it has.
+
+    For a moment it holds two copies of the largest weight.
+    """
     reference = ReferenceOps(ops.device)
-    checks = _CHECKS | (_EXPERT_CHECKS if shape.experts else {})
-    return [_finding(name, partial(check, Specimens(ops, shape), reference)) for name, check in checks.items()]
+    results: dict[str, CheckResult] = {}
+    for shape in shapes:
+        checks = _LAYER_CHECKS | {f"{shape.activation}_mul": _ACTIVATION_CHECKS[shape.activation]}
+        if shape.experts:
+            checks |= _EXPERT_CHECKS
+        if shape is shapes[0]:
+            checks |= _MODEL_CHECKS
+        for name, check in checks.items():
+            if name not in results or results[name].ok:
+                results[name] = _finding(name, partial(check, Specimens(ops, shape), reference))
+    return list(results.values())
 
 
 def one_line(error: BaseException) -> str:

@@ -73,6 +73,13 @@ def silu_mul(given: Specimens, reference: Ops) -> None:
         require_close(f"{rows} rows", given.ops.silu_mul(gate_up), expected, given.shape.dtype)
 
 
+def gelu_mul(given: Specimens, reference: Ops) -> None:
+    for rows in _ROW_COUNTS:
+        gate_up = given.activations(rows, 2 * given.shape.intermediate_size, scale=2)
+        expected = reference.gelu_mul(gate_up.float())
+        require_close(f"{rows} rows", given.ops.gelu_mul(gate_up), expected, given.shape.dtype)
+
+
 def route(given: Specimens, reference: Ops) -> None:
     assert given.shape.experts
     hidden = given.shape.hidden_size

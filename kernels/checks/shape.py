@@ -32,6 +32,8 @@ class KernelShape:
     rotary_dim: int | None = None  # all of a head, if not given
     head_norms: bool = False
     window: int = 0
+    scale: float | None = None  # of attention scores
+    activation: Literal["silu", "gelu"] = "silu"
     quantization: Literal["none", "int8", "fp8"] = "none"
     scale_group: int = 0  # inputs of a quantized weight that share a scale; 0 is all
     experts: ExpertShape | None = None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .compiling import FLOATS, INT, INTS, LONGS, STORED, Pointer, called, inlined, kernel
+from .compiling import FLOATS, INT, INTS, LONGS, REAL, STORED, Pointer, called, inlined, kernel
 from .elementwise import sum_of
 from .pages import native_page_layout
 from .scalars import advance, exp, largest, start_of
@@ -36,7 +36,7 @@ def tokens_per_task(row_heads: int, group: int, threads: int) -> int:
     return tiles * TILE_ROWS // group or 1
 
 
-@kernel(FLOATS, FLOATS, STORED, INTS, LONGS, *[INTS] * 6, *[INT] * 11)
+@kernel(FLOATS, FLOATS, STORED, INTS, LONGS, *[INTS] * 6, *[INT] * 11, REAL)
 def attend(task: int, arguments: Pointer) -> None:
     """There is a task for each KV head and row. One row in `task_tokens` does the work of those after it."""
     (
@@ -62,6 +62,7 @@ def attend(task: int, arguments: Pointer) -> None:
         block_size,
         item_size,
         window,
+        scale,
     ) = arguments[0]
     head, row = divmod(task, rows)
     segment = _segment_of(row, row_starts, segments)
@@ -93,7 +94,7 @@ def attend(task: int, arguments: Pointer) -> None:
     for token in range(tokens):
         query = advance(queries, ((row + token) * kv_heads + head) * token_width)
         for index in range(token_width):
-            lanes.queries[token * token_width + index] = query[index] * np.float32(head_dim**-0.5)
+            lanes.queries[token * token_width + index] = query[index] * np.float32(scale)
     for index in range(count * width):
         sums[index] = 0
 

@@ -30,6 +30,8 @@ from .tile import FEATURES
 
 
 class NumbaOps:
+    reads_fp8 = False
+
     def __init__(self, threads: int) -> None:
         self.device = torch.device("cpu")
         self.name = f"Numba for {_instruction_set()}"
@@ -119,6 +121,12 @@ class NumbaOps:
         rows, width = gate_up.shape
         out = torch.empty(rows, width // 2, dtype=float32)
         self._run(elementwise.silu_mul, float32, rows, out.data_ptr(), gate_up.data_ptr(), width // 2)
+        return out
+
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        rows, width = gate_up.shape
+        out = torch.empty(rows, width // 2, dtype=float32)
+        self._run(elementwise.gelu_mul, float32, rows, out.data_ptr(), gate_up.data_ptr(), width // 2)
         return out
 
     def route(self, x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -214,7 +222,15 @@ class NumbaOps:
         )
         return out
 
-    def attend(self, queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        layout: AttentionMetadata,
+        cache: KVCache,
+        layer: int,
+        window: int,
+        scale: float | None = None,
+    ) -> Tensor:
         (rows, width) = queries.shape
         shape = cache.shape
         out = torch.empty_like(queries)
@@ -244,6 +260,7 @@ class NumbaOps:
             shape.block_size,
             shape.dtype.itemsize,
             window,
+            scale or shape.head_dim**-0.5,
         )
         return out
 

@@ -1,7 +1,8 @@
-"""Norms and the activation, a row to a task."""
+"""Norms and activations, a row to a task."""
 
 import numpy as np
 
+from ..interface import GELU_CUBIC, GELU_LINEAR
 from .compiling import FLOATS, INT, REAL, Pointer, inlined, kernel, summing
 from .scalars import advance, exp
 
@@ -23,6 +24,17 @@ def silu_mul(row: int, arguments: Pointer) -> None:
     up = advance(gate_up, (2 * row + 1) * width)
     for index in range(width):
         out[row * width + index] = silu(gate[index]) * up[index]
+
+
+@kernel(FLOATS, FLOATS, INT)
+def gelu_mul(row: int, arguments: Pointer) -> None:
+    out, gate_up, width = arguments[0]
+    gate = advance(gate_up, 2 * row * width)
+    up = advance(gate_up, (2 * row + 1) * width)
+    for index in range(width):
+        x = gate[index]
+        logit = x * (np.float32(GELU_LINEAR) + np.float32(GELU_CUBIC) * x * x)
+        out[row * width + index] = x / (np.float32(1) + exp(-logit)) * up[index]
 
 
 @inlined

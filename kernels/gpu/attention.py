@@ -30,11 +30,11 @@ _INFINITY = tl.constexpr(float("inf"))
 
 
 def attend(
-    queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int, tuning: Tuning
+    queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int, scale: float, tuning: Tuning
 ) -> Tensor:
     shape = cache.shape
     group = queries.shape[1] // (shape.heads * shape.head_dim)
-    inputs = input_arguments(queries, layout, cache, layer, window)
+    inputs = input_arguments(queries, layout, cache, layer, window, scale)
     out = torch.empty_like(queries)
     for launch in plan_launches(layout, shape, queries.dtype, group, window or NO_WINDOW, tuning):
         tile = launch.tile

@@ -26,7 +26,7 @@ CHANGING_INPUTS = [
 
 
 def input_arguments(
-    queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int
+    queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int, scale: float
 ) -> dict[str, Any]:
     keys, values = cache.data[layer]
     return {
@@ -41,7 +41,7 @@ def input_arguments(
         "block_tables": layout.block_tables,
         "table_stride": layout.block_tables.stride(0),
         "window": window or NO_WINDOW,
-        "SCALE": cache.shape.head_dim**-0.5 * math.log2(math.e),
+        "SCALE": scale * math.log2(math.e),
         "BLOCK_SIZE": cache.shape.block_size,
     }
 

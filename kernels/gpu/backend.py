@@ -43,6 +43,7 @@ class TritonOps:
     def __init__(self, device: torch.device, deterministic: bool = False) -> None:
         self.device = device
         self.deterministic = deterministic
+        self.reads_fp8 = device.type == "cuda"
         major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else _INTERPRETED_AS
         self.tuning = tuning_for((major, minor))
         self.name = f"Triton for sm_{major}{minor}, {'deterministic' if deterministic else 'not deterministic'}"
@@ -70,9 +71,17 @@ class TritonOps:
     def mix_experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, first: int) -> Tensor:
         return mixture.mix_experts(x, ids, weights, experts, first, self.tuning, self.deterministic)
 
-    def attend(self, queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        layout: AttentionMetadata,
+        cache: KVCache,
+        layer: int,
+        window: int,
+        scale: float | None = None,
+    ) -> Tensor:
         attend = invariant_attention.attend if self.deterministic else attention.attend
-        return attend(queries, layout, cache, layer, window, self.tuning)
+        return attend(queries, layout, cache, layer, window, scale or cache.shape.head_dim**-0.5, self.tuning)
 
     def sample(self, logits: Tensor, table: SamplingTable, req_indices: Tensor, positions: Tensor) -> Tensor:
         return sampling.sample(self._steady(logits), table, req_indices, positions)
@@ -101,6 +110,7 @@ class TritonOps:
     add_low_rank = staticmethod(low_rank.add_low_rank)
     add_rms_norm = staticmethod(elementwise.add_rms_norm)
     silu_mul = staticmethod(elementwise.silu_mul)
+    gelu_mul = staticmethod(elementwise.gelu_mul)
     route = staticmethod(choosing.route)
     rotate_and_store = staticmethod(kv.rotate_and_store)
     grow_trees = staticmethod(growing.grow_trees)

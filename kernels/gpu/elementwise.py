@@ -1,11 +1,15 @@
-"""The residual norm and the gated activation."""
+"""The residual norm and the gated activations."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_SILU_TILE = 1024
+from ..interface import GELU_CUBIC, GELU_LINEAR
+
+_TILE = 1024
+_GELU_LINEAR = tl.constexpr(GELU_LINEAR)
+_GELU_CUBIC = tl.constexpr(GELU_CUBIC)
 
 
 def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -18,10 +22,18 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: f
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:
+    return _activate(gate_up, gelu=False)
+
+
+def gelu_mul(gate_up: Tensor) -> Tensor:
+    return _activate(gate_up, gelu=True)
+
+
+def _activate(gate_up: Tensor, gelu: bool) -> Tensor:
     rows = gate_up.shape[0]
     width = gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _silu_mul[rows, triton.cdiv(width, _SILU_TILE)](gate_up, out, WIDTH=width, TILE=_SILU_TILE)
+    _act_and_mul[rows, triton.cdiv(width, _TILE)](gate_up, out, WIDTH=width, TILE=_TILE, GELU=gelu)
     return out
 
 
@@ -49,10 +61,13 @@ def _add_rms_norm(
 
 
 @triton.jit
-def _silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+def _act_and_mul(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, GELU: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
     gate = tl.load(gate_up + 2 * row * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    logit = gate * (_GELU_LINEAR + _GELU_CUBIC * gate * gate) if GELU else gate
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(logit) * up, inside)

@@ -39,7 +39,7 @@ _INFINITY = tl.constexpr(float("inf"))
 
 
 def attend(
-    queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int, tuning: Tuning
+    queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int, scale: float, tuning: Tuning
 ) -> Tensor:
     shape = cache.shape
     group = queries.shape[1] // (shape.heads * shape.head_dim)
@@ -49,7 +49,7 @@ def attend(
     tile = launch.tile
     grid = grid_arguments(out, layout, shape, group, launch) | {"enable_fp_fusion": False}
     _attend_by_position[launch.tiles, shape.heads, launch.splits](
-        **input_arguments(queries, layout, cache, layer, window),
+        **input_arguments(queries, layout, cache, layer, window, scale),
         **grid,
         KEY_TILE=tile.keys,
         num_warps=tile.warps,

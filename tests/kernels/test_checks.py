@@ -28,6 +28,8 @@ UNUSUAL = replace(
     rotary_dim=8,
     head_norms=True,
     window=20,
+    scale=0.4,
+    activation="gelu",
     vocab_shards=3,
     experts=ExpertShape(12, 2, 16, Routing(3, sigmoid=True, scale=2.5, groups=4, top_groups=2)),
 )
@@ -68,7 +70,7 @@ class RoundingOps(ReferenceOps):
 def test_every_operation_has_a_finding():
     setting_up = {"prepare_matrix", "prepare_experts", "allocate_kv", "pages"}  # whose results the others read
     operations = {name for name in vars(Ops) if not name.startswith("_")} - setting_up
-    assert {finding.name for finding in check_kernels(ReferenceOps(CPU), SHAPE)} == operations
+    assert {finding.name for finding in check_kernels(ReferenceOps(CPU), SHAPE, UNUSUAL)} == operations
 
 
 @pytest.mark.parametrize("shape", [SHAPE, UNUSUAL], ids=["plain", "unusual"])
@@ -151,6 +153,15 @@ def test_a_wrong_kernel_is_found(name, fault):
     ops = ReferenceOps(CPU)
     setattr(ops, name, lambda *arguments: fault(getattr(ReferenceOps(CPU), name), *arguments))
     assert "Error" not in failures(ops)[name]
+
+
+def test_a_fault_that_shows_in_only_one_kind_of_layer_is_found():
+    ops = ReferenceOps(CPU)
+    ops.attend = lambda *arguments: ReferenceOps(CPU).attend(*arguments[:-1])  # the scale is lost
+    ops.gelu_mul = ops.silu_mul
+    assert failures(ops, SHAPE) == {}
+    for shapes in ((SHAPE, UNUSUAL), (UNUSUAL, SHAPE)):
+        assert {"attend", "gelu_mul"} <= {result.name for result in check_kernels(ops, *shapes) if not result.ok}
 
 
 def test_an_exception_is_one_short_finding():

@@ -65,6 +65,7 @@ def test_norm_and_activation(width):
         assert torch.equal(mine, theirs)
     gate_up = 40 * torch.randn(5, 2 * width)
     assert_close(ours.silu_mul(gate_up), reference.silu_mul(gate_up))
+    assert_close(ours.gelu_mul(gate_up), reference.gelu_mul(gate_up))
 
 
 class Attention:

@@ -173,6 +173,7 @@ def launch_step(ops, pieces, shift=0, layer=0, window=0, model=LLAMA_8B):
         queries = ops.rotate_and_store(qkv, torch.empty(8, KV_SHAPE.head_dim), norms, layout, cache, layer)
     ops.attend(queries, layout, cache, layer, window)
     ops.silu_mul(activations(rows, 2 * model.intermediate))
+    ops.gelu_mul(activations(rows, 2 * model.intermediate))
     logits = activations(sampled_rows, VOCAB)
     ops.log_normalizers(logits)
     table = shifted_fields(sampling_table([(1.0, 0, 1.0, 0.0, 0)]), shift)

@@ -60,9 +60,9 @@ class Scene:
         self.queries = torch.randn(len(self.layout.positions), kv_heads * group * head_dim).to(ops.device, dtype)
         self.window = window
 
-    def check(self, ops, reference, spoiled_rows=()):
-        actual = ops.attend(self.queries, self.layout, self.cache, LAYER, self.window)
-        expected = reference.attend(self.queries.float(), self.layout, self.cache, LAYER, self.window)
+    def check(self, ops, reference, spoiled_rows=(), scale=None):
+        actual = ops.attend(self.queries, self.layout, self.cache, LAYER, self.window, scale)
+        expected = reference.attend(self.queries.float(), self.layout, self.cache, LAYER, self.window, scale)
         assert actual.isnan().any(1).nonzero().flatten().tolist() == list(spoiled_rows)
         assert_close(actual, expected, self.queries.dtype)
 
@@ -70,6 +70,11 @@ class Scene:
 @in_both_modes
 def test_prefill_decode_and_verification_share_a_batch(ops, reference, dtype):
     Scene(ops, MIXED, dtype, kv_heads=2, head_dim=64).check(ops, reference)
+
+
+@in_both_modes
+def test_a_family_may_scale_the_scores_its_way(ops, reference):
+    Scene(ops, MIXED[:1]).check(ops, reference, scale=0.7)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 from tests.kernels.gpu.offline_compile import SHARED_BYTES
 
 KERNELS = {
+    "_act_and_mul",
     "_accept",
     "_add_children",
     "_add_parts",
@@ -37,7 +38,6 @@ KERNELS = {
     "_project_up",
     "_rotate_and_store",
     "_router_product",
-    "_silu_mul",
     "_sort_pairs",
     "_sum_choices",
 }

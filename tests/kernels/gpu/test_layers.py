@@ -47,10 +47,11 @@ def test_add_low_rank_matches_the_reference_and_ignores_the_batch(ops, reference
     assert torch.equal(out[slots < 0], before[slots < 0]) and torch.equal(out[17:18], alone)
 
 
-def test_silu_mul(ops, reference, dtype):
+def test_gated_activations(ops, reference, dtype):
     gate_up = torch.randn(3, 2 * 1100).to(ops.device, dtype)
     gate_up[0, :2] = torch.tensor([-200, 200])
     assert_close(ops.silu_mul(gate_up), reference.silu_mul(gate_up.float()), dtype)
+    assert_close(ops.gelu_mul(gate_up), reference.gelu_mul(gate_up.float()), dtype)
 
 
 @pytest.mark.parametrize("with_norms", [False, True])
