@@ -6,8 +6,8 @@ import peft
 import torch
 import transformers
 
-from outrider.workers.checkpoint.model_config import read_model_config
 from outrider.workers.checkpoint.peft_format import describe_adapter
+from outrider.workers.checkpoint.registry import read_model_config
 
 EVERY_PROJECTION = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 

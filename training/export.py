@@ -94,7 +94,7 @@ def _config(shape: HeadShape, draft_tokens: int, target: Checkpoint) -> dict[str
             "num_key_value_heads": shape.heads,
             "head_dim": shape.head_dim,
             "rms_norm_eps": shape.norm_eps,
-            "max_position_embeddings": model.rope.context_length,
+            "max_position_embeddings": model.context_length,
             "rope_parameters": {"rope_type": "default", "rope_theta": shape.rope_theta},
             "tie_word_embeddings": False,
         },

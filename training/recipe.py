@@ -38,9 +38,11 @@ class Recipe:
 def recipe_for(model: ModelConfig, device: torch.device) -> Recipe:
     """A CPU has time for little text, so it takes small steps, and a small head that also drafts cheaply."""
     hidden = model.hidden_size
-    layers = len(model.windows)
+    layers = model.num_layers
     gpu = device.type == "cuda"
-    head_dim = model.head_dim if hidden % model.head_dim == 0 else math.gcd(hidden, 64)
+    head_dim = model.layers[0].attention.head_dim
+    if hidden % head_dim:
+        head_dim = math.gcd(hidden, 64)
     shape = HeadShape(hidden, (3 if gpu else 2) * hidden, head_dim, _taps(layers), model.norm_eps)
     batch_tokens = 4096 if gpu else 300
     return Recipe(

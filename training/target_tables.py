@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ..kernels.quantizing import dequantize
+from ..kernels.reference import ReferenceOps
 from ..workers.checkpoint.checkpoint import Checkpoint
 from ..workers.checkpoint.weights import open_weights
-
-_EMBEDDING = "model.embed_tokens.weight"
-_OUTPUT = "lm_head.weight"
+from ..workers.layers.quantization.base import Shard
+from ..workers.layers.weight_loader import stored_method
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ def load_tables(checkpoint: Checkpoint, device: torch.device) -> TargetTables:
     model = checkpoint.model_config
     shape = (model.vocab_size, model.hidden_size)
     dtype = getattr(torch, model.dtype)
-    stored = [name for name in (_EMBEDDING, _OUTPUT) if name in weights]  # a tied model has either
-    tables = [dequantize(weights.take_matrix(name, shape, dtype), dtype).to(device, copy=True) for name in stored]
+    ops = ReferenceOps(device)
+    tables = []
+    for name in (model.embedding_name, model.head_name):
+        if weights.has_module(name):  # a tied model has either
+            stored = stored_method(weights, name, ops, dtype).read(weights, Shard(name, shape))
+            tables.append(dequantize(stored, dtype).to(device, copy=True))
     return TargetTables(tables[0], tables[-1])

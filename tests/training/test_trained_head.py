@@ -18,7 +18,7 @@ from outrider.training.batch import batch_of
 from outrider.training.head import Head
 from outrider.training.recipe import recipe_for
 from outrider.training.store import SampleStore
-from outrider.workers.checkpoint.model_config import read_model_config
+from outrider.workers.checkpoint.registry import read_model_config
 from tests.heads.references import Eagle3
 from tests.tiny import engine_for, run, save_model, save_tokenizer
 from tests.training.runs import train_draft, untimed

@@ -9,9 +9,8 @@ from ..core.config import EngineConfig
 from ..core.errors import StartupError
 from ..core.input_processor import GenerationDefaults
 from .files import ModelFiles, read_json
-from .fp8_format import read_fp8_format
 from .generation_config import generation_defaults, generation_notices
-from .model_config import read_model_config
+from .registry import find_family, read_model_config, read_quant_config
 from .vision_families import split_config
 from .vocabulary import Vocabulary, read_vocabulary
 
@@ -31,15 +30,16 @@ class Checkpoint(ModelFiles):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__(config.model, config.revision, config.download_dir)
         try:
-            model_config, self.vision = split_config(_override(self.config, config.hf_overrides or {}))
-            self.model_config = read_model_config(model_config)
-            self.fp8 = read_fp8_format(model_config)
+            hf_config, self.vision = split_config(_override(self.config, config.hf_overrides or {}))
+            self.family = find_family(hf_config)
+            self.model_config = read_model_config(hf_config)
+            self.quant_config = read_quant_config(hf_config)
         except (TypeError, AttributeError, KeyError, ZeroDivisionError) as error:
             raise StartupError(f"{self.folder / 'config.json'} has a value of the wrong kind: {error}") from None
         self.layout = self.model_config.fit(config.layout)
         if config.enable_expert_parallel and not self.layout.expert_parallel:
             self.notices.append("enable_expert_parallel has no effect: the model has no experts")
-        context = self.model_config.rope.context_length
+        context = self.model_config.context_length
         self.max_model_len = config.max_model_len or context
         if self.max_model_len > context:
             raise StartupError(f"max_model_len is {self.max_model_len}, but the model's context is {context} tokens")
@@ -48,7 +48,7 @@ class Checkpoint(ModelFiles):
         generation = read_json(generation_file) if generation_file else {}
         if config.generation_config == "vllm":
             generation = {"eos_token_id": generation.get("eos_token_id")}
-        self._defaults = generation_defaults(generation, model_config, self.model_config.vocab_size)
+        self._defaults = generation_defaults(generation, hf_config, self.model_config.vocab_size)
         self.notices += generation_notices(generation, self.max_model_len)
         for name in _TOKENIZER_FILES + (() if self._file("tokenizer.json") else _OLDER_TOKENIZER_FILES):
             self._file(name)

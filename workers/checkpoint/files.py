@@ -9,7 +9,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
 from ..core.errors import StartupError
-from .fp8_format import Fp8Format, read_fp8_format
+from .registry import read_quant_config
 
 
 class ModelFiles:
@@ -35,8 +35,9 @@ class ModelFiles:
         return str(self.folder.resolve()) if self.is_local else self._name
 
     @cached_property
-    def fp8(self) -> Fp8Format | None:
-        return read_fp8_format(self.config)
+    def quant_config(self) -> Any:
+        """A `QuantConfig`, or None."""
+        return read_quant_config(self.config)
 
     def tensor_name(self, stored: str) -> str:
         """As the loader knows it."""

@@ -21,7 +21,7 @@ _WEIGHTS = "adapter_model.safetensors"
 _MOST_BYTES = {_CONFIG: 1 << 20, _WEIGHTS: 8 << 30}
 _FACTOR = re.compile(
     r"(?:base_model\.model\.)*"  # PEFT adds one each time that it wraps a model, and transformers needs none
-    r"(?P<module>(?:(?:\w+\.)*?(?:text_|language_)?model\.)?(?P<projection>layers\..+))"
+    r"(?P<module>(?:(?:\w+\.)*?(?:text_|language_)?model\.)?(?P<projection>layers\..+)|.+)"
     r"\.lora_(?P<side>[AB])(?:\.default)?\.weight"  # a plain state dict still has the adapter's name
 )
 _APPLIED = "peft_type r lora_alpha alpha_pattern rank_pattern use_rslora bias init_lora_weights"
@@ -88,7 +88,7 @@ def _check_options(config: dict[str, Any]) -> None:
 def _factors_of(
     tensors: dict[str, Tensor], config: dict[str, Any], model: ModelConfig, max_rank: int
 ) -> dict[str, LoRAWeights]:
-    shapes = _projections(model)
+    shapes = model.projections
     matches = {name: _FACTOR.fullmatch(name) for name in sorted(tensors)}
     base = config.get("base_model_name_or_path")
     origin = f"; it was made for {base}" if base else ""
@@ -108,13 +108,13 @@ def _factors_of(
         up = sides.get((name, "B"))
         if down is None or up is None:
             raise AdapterError(f"{name} lacks one of lora_A and lora_B")
-        (outputs, inputs) = shapes[name]
+        outputs, inputs = shapes[name]
         rank = len(down)
         if (down.shape, up.shape) != ((rank, inputs), (outputs, rank)) or not rank:
             raise AdapterError(f"it is for another model: its {name} does not fit {outputs} x {inputs}{origin}")
         if rank > max_rank:
             raise AdapterError(f"its rank is {rank}, and max_lora_rank is {max_rank}")
-        if not all(one.is_floating_point() and one.itemsize > 1 and one.isfinite().all() for one in (down, up)):
+        if not all(map(_is_usable, (down, up))):
             raise AdapterError(f"its {name} does not hold finite numbers of 16 bits or more")
         alpha = _alpha_of((module, name), config)
         factors[name] = LoRAWeights(down, up, alpha / rank ** (0.5 if config.get("use_rslora") else 1))
@@ -123,8 +123,13 @@ def _factors_of(
     return factors
 
 
+def _is_usable(factor: Tensor) -> bool:
+    return factor.is_floating_point() and factor.itemsize > 1 and bool(factor.isfinite().all())
+
+
 def _projection_of(factor: re.Match[str]) -> str:
-    return f"model.{factor['projection']}"
+    """Adapters spell the way to `model.layers` in many ways. Any other name must be the family's exactly."""
+    return f"model.{factor['projection']}" if factor["projection"] else factor["module"]
 
 
 def _alpha_of(spellings: tuple[str, ...], config: dict[str, Any]) -> float:
@@ -132,24 +137,6 @@ def _alpha_of(spellings: tuple[str, ...], config: dict[str, Any]) -> float:
         if any(re.fullmatch(rf"(.*\.)?({pattern})", spelling) for spelling in spellings):
             return float(alpha)
     return float(config.get("lora_alpha", 8))
-
-
-def _projections(model: ModelConfig) -> dict[str, tuple[int, int]]:
-    hidden = model.hidden_size
-    queries = model.query_heads * model.head_dim
-    keys = model.kv_heads * model.head_dim
-    attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
-    shapes: dict[str, tuple[int, int]] = {}
-    for layer in range(len(model.windows)):
-        mlp = "mlp"
-        inner = model.intermediate_size
-        if (mixture := model.mixture) and layer in mixture.layers:
-            mlp = f"{mixture.module}.shared_experts"
-            inner = mixture.shared_size
-        dense = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)} if inner else {}
-        for module, own in (("self_attn", attention), (mlp, dense)):
-            shapes |= {f"model.layers.{layer}.{module}.{name}_proj": shape for name, shape in own.items()}
-    return shapes
 
 
 def _some(names: Iterable[str]) -> str:

@@ -41,7 +41,7 @@ def read_rope(config: dict[str, Any], head_dim: int, partial: bool) -> Rope:
     trained = config.get(original) or settings.get(original) or context
     frequencies = float(theta) ** -(np.arange(0, width, 2) / width)
     sections = (settings.get("mrope_section") or config["mrope_section"]) if "mrope_section" in config else ()
-    axes = tuple(at % 3 for at, size in enumerate(sections) for _ in range(size))
+    axes = tuple(index % 3 for index, size in enumerate(sections) for _ in range(size))
     if axes and len(axes) != len(frequencies):
         raise StartupError(f"config.json's mrope_section must add up to {len(frequencies)}")
     if kind == "default":
@@ -86,7 +86,7 @@ def _yarn_ramp(settings: dict[str, Any], width: int, theta: float, trained: int)
 def _yarn_magnitude(settings: dict[str, Any], factor: float) -> float:
     if settings.get("attention_factor") is not None:
         return settings["attention_factor"]
-    builder = 0.1 * math.log(max(factor, 1))
+    log_factor = 0.1 * math.log(max(factor, 1))
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        return (1 + builder * settings["mscale"]) / (1 + builder * settings["mscale_all_dim"])
-    return 1 + builder
+        return (1 + log_factor * settings["mscale"]) / (1 + log_factor * settings["mscale_all_dim"])
+    return 1 + log_factor

@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .families import Config
+from .model_config import HFConfig
 
 
 @dataclass(frozen=True)
 class VisionFamily:
     model_type: str
-    text_config: Callable[[Config], Config]
+    text_config: Callable[[HFConfig], HFConfig]
     image_token: int  # if config.json has no image_token_id
 
 
-def _qwen_text(config: Config) -> Config:
+def _qwen_text(config: HFConfig) -> HFConfig:
     text = config.get("text_config") or config
     tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
-    own = {"model_type": "qwen2", "tie_word_embeddings": tied}
-    return {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "mrope_section": [16, 24, 24]} | text | own
+    forced = {"model_type": "qwen2", "tie_word_embeddings": tied}
+    return {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "mrope_section": [16, 24, 24]} | text | forced
 
 
 VISION_FAMILIES = {
@@ -39,7 +39,7 @@ class Vision:
     image_token: int
 
 
-def split_config(config: Config) -> tuple[Config, Vision | None]:
+def split_config(config: HFConfig) -> tuple[HFConfig, Vision | None]:
     """The decoder's part, as a text model's config.json would have it."""
     for family in VISION_FAMILIES.values():
         if config.get("model_type") == family.model_type:

@@ -1,59 +1,64 @@
-"""Where the decoder's parameters come from. It takes each by name, and nothing may be missing or left over."""
+"""Where a model's parameters come from. It takes each by name, and nothing may be missing or left over."""
 
-import math
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ...kernels.interface import Quantized, Weight
 from ..core.errors import StartupError
 from .files import ModelFiles
-from .fp8_format import SCALE_SUFFIXES, UNUSED_SUFFIXES, Fp8Format
 
-_FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_SCALE_TYPES = (*_FLOAT_TYPES, torch.float8_e8m0fnu)
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a matrix are alike
 
 
 class Weights(Protocol):
     checksums: list[int]  # of all that was taken: outside the routed experts, and in them
+    quant_config: Any  # the `QuantConfig` that they are stored in, or None
 
     def __contains__(self, name: str) -> bool: ...
 
-    def take(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
-        """A tensor that has `shape`, or only the `part` of it along `dim`."""
+    def has_module(self, name: str) -> bool:
+        """Whether any tensor's name starts with `name` and a dot."""
 
-    def take_matrix(
-        self, name: str, shape: tuple[int, int], dtype: torch.dtype, part: range | None = None, dim: int = 0
-    ) -> Weight:
-        """As `take`, but FP8 comes with its scales, for a model of `dtype`. Their group may be of any size."""
+    def are_copies(self, first: str, second: str) -> bool:
+        """Whether both modules are stored, with equal tensors. It takes neither."""
+
+    def take(
+        self,
+        name: str,
+        shape: tuple[int, ...] | None,
+        part: range | None = None,
+        dim: int = 0,
+        dtypes: tuple[torch.dtype, ...] = FLOAT_TYPES,
+    ) -> Tensor:
+        """A tensor that has `shape` (None: any) and one of `dtypes`, or only the `part` of it along `dim`."""
 
     def take_ids(self, name: str, size: int) -> Tensor: ...
 
-    def leave(self, *block_hasher: str) -> None:
+    def leave(self, *prefixes: str) -> None:
         """Tensors whose names start so are not this rank's to take."""
 
     def check_all_taken(self, prefix: str = "") -> None: ...
 
 
 def open_weights(files: ModelFiles, load_format: str, allow_pickle: bool = False) -> Weights:
-    fp8 = files.fp8  # first, so that nothing is fetched for a format that is refused
+    quant_config = files.quant_config  # first, so that nothing is fetched for a format that is refused
     if load_format == "dummy":
         return DummyWeights()
-    return StoredWeights(files.weight_files(allow_pickle), fp8, files.tensor_name)
+    return StoredWeights(files.weight_files(allow_pickle), quant_config, files.tensor_name)
 
 
 class StoredWeights:
-    def __init__(self, files: list[Path], fp8: Fp8Format | None, rename: Callable[[str], str] = str) -> None:
+    def __init__(self, files: list[Path], quant_config: Any, rename: Callable[[str], str] = str) -> None:
         self.checksums = [0, 0]
-        self._fp8 = fp8
+        self.quant_config = quant_config
         # Older checkpoints store the frequencies, which the config implies.
-        unused = ("rotary_emb.inv_freq", *(UNUSED_SUFFIXES if fp8 else ()))
+        unused = ("rotary_emb.inv_freq", *(quant_config.unused_suffixes if quant_config else ()))
         self._files: dict[str, tuple[Path, str]] = {}  # and the name that a tensor has there
         self._unpickled: dict[str, Tensor] = {}
         for file in files:
@@ -66,60 +71,66 @@ class StoredWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def take(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
-        return self._counted(name, self._read(name, shape, _index_of(part, dim)), _FLOAT_TYPES)
+    def has_module(self, name: str) -> bool:
+        return bool(self._suffixes_of(name))
 
-    def take_matrix(
-        self, name: str, shape: tuple[int, int], dtype: torch.dtype, part: range | None = None, dim: int = 0
-    ) -> Weight:
-        values = self._read(name, shape, _index_of(part, dim))
-        if self._fp8 is None or values.dtype != torch.float8_e4m3fn:
-            return self._counted(name, values, _FLOAT_TYPES)
-        self._counted(name, values, (values.dtype,))
-        scale_name = next((name + suffix for suffix in SCALE_SUFFIXES if name + suffix in self), None)
-        if scale_name is None:
-            raise StartupError(f"{name} is stored in FP8, but the checkpoint has no {name}_scale or _scale_inv")
-        stored = self._counted(scale_name, self._read(scale_name, None, ()), _SCALE_TYPES).float()
-        height, width = self._fp8.block_of(scale_name, list(stored.shape), *shape)
-        rows, columns = (part if part is not None and at == dim else range(size) for at, size in enumerate(shape))
-        # Groups start at the slice's first column, and none may straddle two blocks.
-        in_one_block = columns.start // width == (columns.stop - 1) // width
-        group = len(columns) if in_one_block else math.gcd(columns.start, width)
-        grid = stored.view(-(-shape[0] // height), -1)[torch.arange(rows.start, rows.stop) // height]
-        return Quantized(values, grid[:, torch.arange(columns.start, columns.stop, group) // width], group, dtype)
+    def are_copies(self, first: str, second: str) -> bool:
+        suffixes = self._suffixes_of(first)
+        if not suffixes or suffixes != self._suffixes_of(second):
+            return False
+        return all(_are_equal(self._read(first + suffix), self._read(second + suffix)) for suffix in suffixes)
+
+    def take(
+        self,
+        name: str,
+        shape: tuple[int, ...] | None,
+        part: range | None = None,
+        dim: int = 0,
+        dtypes: tuple[torch.dtype, ...] = FLOAT_TYPES,
+    ) -> Tensor:
+        tensor = self._read(name, shape, part, dim)
+        self._forget(name)
+        if tensor.dtype not in dtypes:
+            why = "which is not supported" if self.quant_config else "but config.json declares no quantization"
+            raise StartupError(f"{name} is stored as {tensor.dtype}, {why}")
+        kind = ".experts." in name
+        self.checksums[kind] = zlib.crc32(_bytes_of(tensor).numpy().data, self.checksums[kind])
+        return tensor
 
     def take_ids(self, name: str, size: int) -> Tensor:
-        return self._read(name, (size,), _index_of(None, 0)).long()
+        ids = self._read(name, (size,)).long()
+        self._forget(name)
+        return ids
 
-    def leave(self, *block_hasher: str) -> None:
-        for name in [name for name in self._files if name.startswith(block_hasher)]:
-            del self._files[name]
+    def leave(self, *prefixes: str) -> None:
+        for name in [name for name in self._files if name.startswith(prefixes)]:
+            self._forget(name)
 
     def check_all_taken(self, prefix: str = "") -> None:
         if left := sorted(name for name in self._files if name.startswith(prefix)):
             more = f" and {len(left) - 3} more" if len(left) > 3 else ""
             raise StartupError(f"config.json has no place for the checkpoint's {', '.join(left[:3])}{more}")
 
-    def _counted(self, name: str, tensor: Tensor, types: tuple[torch.dtype, ...]) -> Tensor:
-        if tensor.dtype not in types:
-            why = "which is not supported" if self._fp8 else "but config.json declares no quantization"
-            raise StartupError(f"{name} is stored as {tensor.dtype}, {why}")
-        kind = ".experts." in name
-        self.checksums[kind] = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, self.checksums[kind])
-        return tensor
+    def _suffixes_of(self, module: str) -> set[str]:
+        return {name.removeprefix(module) for name in self._files if name.startswith(f"{module}.")}
 
-    def _read(self, name: str, shape: tuple[int, ...] | None, index: tuple[slice, ...]) -> Tensor:
+    def _read(self, name: str, shape: tuple[int, ...] | None = None, part: range | None = None, dim: int = 0) -> Tensor:
         if name not in self._files:
             raise StartupError(f"the checkpoint has no tensor {name}")
-        file, name = self._files.pop(name)
-        if (tensor := self._unpickled.pop(name, None)) is not None:
-            _check_shape(name, list(tensor.shape), shape)
+        file, stored_name = self._files[name]
+        index = () if shape is None else _index_of(part, dim)  # a scale may have no dimension to index
+        if (tensor := self._unpickled.get(stored_name)) is not None:
+            _check_shape(stored_name, list(tensor.shape), shape)
             return tensor[index].detach().contiguous()
         # A file is mapped anew for each tensor, so that the pages already read do not stay resident.
         with safe_open(file, "pt") as tensors:
-            stored = tensors.get_slice(name)
-            _check_shape(name, stored.get_shape(), shape)
-            return stored[index].contiguous() if index else tensors.get_tensor(name)
+            stored = tensors.get_slice(stored_name)
+            _check_shape(stored_name, stored.get_shape(), shape)
+            return stored[index].contiguous() if index else tensors.get_tensor(stored_name)
+
+    def _forget(self, name: str) -> None:
+        _, stored_name = self._files.pop(name)
+        self._unpickled.pop(stored_name, None)
 
     def _unpickle(self, file: Path) -> list[str]:
         try:
@@ -128,6 +139,16 @@ class StoredWeights:
         except Exception as error:  # torch raises many kinds
             raise StartupError(f"cannot read {file} as plain tensors ({type(error).__name__})") from None
         return list(self._unpickled)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.flatten().view(torch.uint8)
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    if first.dtype in FLOAT_TYPES and second.dtype in FLOAT_TYPES:
+        return torch.equal(first, second)
+    return first.dtype == second.dtype and torch.equal(_bytes_of(first), _bytes_of(second))
 
 
 def _names_in(file: Path) -> list[str]:
@@ -148,12 +169,27 @@ class DummyWeights:
 
     def __init__(self) -> None:
         self.checksums = [0, 0]
+        self.quant_config = None
         self._draw = (0.02 * torch.randn(_DUMMY_PERIOD, generator=torch.Generator().manual_seed(0))).bfloat16()
 
     def __contains__(self, name: str) -> bool:
         return False
 
-    def take(self, name: str, shape: tuple[int, ...], part: range | None = None, dim: int = 0) -> Tensor:
+    def has_module(self, name: str) -> bool:
+        return False
+
+    def are_copies(self, first: str, second: str) -> bool:
+        return False
+
+    def take(
+        self,
+        name: str,
+        shape: tuple[int, ...] | None,
+        part: range | None = None,
+        dim: int = 0,
+        dtypes: tuple[torch.dtype, ...] = FLOAT_TYPES,
+    ) -> Tensor:
+        assert shape is not None, "only a quantized checkpoint has tensors of unknown shape"
         if "norm" in name:
             return torch.ones(shape)
         size = torch.Size(shape).numel()
@@ -161,15 +197,10 @@ class DummyWeights:
         whole = self._draw.repeat((start + size) // _DUMMY_PERIOD + 1)[start : start + size].view(shape)
         return whole[_index_of(part, dim)]
 
-    def take_matrix(
-        self, name: str, shape: tuple[int, int], dtype: torch.dtype, part: range | None = None, dim: int = 0
-    ) -> Weight:
-        return self.take(name, shape, part, dim)
-
     def take_ids(self, name: str, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.int64)
 
-    def leave(self, *block_hasher: str) -> None:
+    def leave(self, *prefixes: str) -> None:
         pass
 
     def check_all_taken(self, prefix: str = "") -> None:

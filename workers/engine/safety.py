@@ -1,6 +1,7 @@
 """What a rank checks before it trusts a GPU's fast path. What one rank finds holds for all."""
 
 import logging
+from dataclasses import replace
 
 import torch
 
@@ -10,16 +11,18 @@ from ...kernels.interface import Ops, Routing
 from ...parallel.layout import shard, shard_heads
 from ...parallel.mesh import Mesh
 from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.model_config import LayerConfig, MLPConfig, ModelConfig, MoEConfig
 from ..core.config import EngineConfig
 from ..core.errors import StartupError
 from ..core.scheduler_output import SampledTokens
+from ..layers.moe import local_experts
 
 logger = logging.getLogger(__name__)
 _LOGPROB_TOLERANCE = 0.1  # cuBLAS may pick another algorithm inside a graph
 
 
-def require_sound_kernels(ops: Ops, shape: KernelShape, mesh: Mesh) -> list[CheckResult]:
-    findings = check_kernels(ops, shape)
+def require_sound_kernels(ops: Ops, shapes: list[KernelShape], mesh: Mesh) -> list[CheckResult]:
+    findings = check_kernels(ops, *shapes)
     if faults := _faults_of_all_ranks(findings, mesh):
         raise StartupError(f"the kernels ({ops.name}) failed their start-up check, so replies would be wrong: {faults}")
     return findings
@@ -35,40 +38,49 @@ def graphs_are_sound(finding: CheckResult, mesh: Mesh) -> bool:
 def _faults_of_all_ranks(findings: list[CheckResult], mesh: Mesh) -> str:
     """All ranks call this together."""
     faults = [f"{finding.name}: {finding.detail}" for finding in findings if not finding.ok]
-    everyone = [fault for own in mesh.world.share(faults, "the start-up checks") for fault in own]
+    everyone = [fault for rank_faults in mesh.world.share(faults, "the start-up checks") for fault in rank_faults]
     return "; ".join(dict.fromkeys(everyone))
 
 
-def kernel_shape(config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtype, mesh: Mesh) -> KernelShape:
+def kernel_shape(config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtype, mesh: Mesh) -> list[KernelShape]:
+    """One for each kind of layer that the model has."""
     model = checkpoint.model_config
-    fp8 = checkpoint.fp8
+    quantization = config.quantization
+    scale_group = 0
+    stored = checkpoint.quant_config
+    if stored and quantization in ("none", stored.kept_as):
+        quantization = stored.kept_as
+        scale_group = stored.scale_group
+    shapes = dict.fromkeys(layer_shape(model, layer, dtype, config.block_size, mesh) for layer in model.layers)
+    return [replace(shape, quantization=quantization, scale_group=scale_group) for shape in shapes]
+
+
+def layer_shape(model: ModelConfig, layer: LayerConfig, dtype: torch.dtype, block_size: int, mesh: Mesh) -> KernelShape:
+    """This rank's share of an unquantized layer."""
     tp = mesh.tp
+    attention = layer.attention
+    heads, kv_heads = shard_heads(attention.num_heads, attention.num_kv_heads, tp.rank, tp.size)
+    mlp = layer.mlp
     experts = None
-    keeps_fp8 = fp8 is not None and config.quantization != "int8"
-    query_heads, kv_heads = shard_heads(model.query_heads, model.kv_heads, tp.rank, tp.size)
-    if mixture := model.mixture:
-        routing = Routing.of(mixture)
-        held = range(mixture.experts)
-        inner = shard(mixture.expert_size, tp.rank, tp.size)
-        if mesh.layout.expert_parallel:
-            held = shard(mixture.experts, mesh.world.rank, mesh.world.size)
-            inner = range(mixture.expert_size)
-        experts = ExpertShape(mixture.experts, len(held), len(inner), routing)
+    if isinstance(mlp, MoEConfig):
+        local_ids, inner = local_experts(mlp, mesh)
+        experts = ExpertShape(mlp.num_experts, len(local_ids), len(inner), Routing.of(mlp))
+        mlp = mlp.shared_expert or MLPConfig(intermediate_size=mlp.intermediate_size)
     return KernelShape(
         dtype=dtype,
-        query_heads=len(query_heads),
+        query_heads=len(heads),
         kv_heads=len(kv_heads),
-        head_dim=model.head_dim,
-        block_size=config.block_size,
+        head_dim=attention.head_dim,
+        block_size=block_size,
         hidden_size=model.hidden_size,
-        intermediate_size=len(shard(model.intermediate_size, tp.rank, tp.size)),
+        intermediate_size=len(shard(mlp.intermediate_size, tp.rank, tp.size)),
         vocab_size=model.vocab_size,
         vocab_shards=tp.size,
-        rotary_dim=model.rope.table(1).shape[1],
-        head_norms=model.head_norms,
-        window=max(model.windows),
-        quantization="fp8" if keeps_fp8 else config.quantization,
-        scale_group=fp8.block[1] if keeps_fp8 and fp8 and fp8.block and fp8.block[1] % 16 == 0 else 0,
+        rotary_dim=2 * len(attention.rope.frequencies),
+        head_norms=attention.qk_norm,
+        window=attention.window,
+        scale=attention.scale,
+        activation=mlp.activation,
         experts=experts,
     )
 

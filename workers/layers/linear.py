@@ -1,53 +1,61 @@
-"""One product for the projections that share an input, and what each row's LoRA adapter adds to it."""
+"""Linear layers, whole or split over a TP group. Each multiplies by its quant method, and then adds LoRA's update."""
 
-from collections.abc import Mapping
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from ...kernels.interface import LOW_RANK_MULTIPLE, LoRAStack, Matrix, Ops
-from ..checkpoint.peft_format import LoRAWeights
+from ...kernels.interface import LoRAStack
+from .quantization.base import Shard
+from .weight_loader import Partition, WeightLoader
 
 
 class Linear:
-    def __init__(self, ops: Ops, matrix: Matrix, bias: Tensor | None, outputs: dict[str, range], inputs: range) -> None:
-        """`outputs` has this rank's rows of each named weight, and `inputs` its columns of them all."""
-        self._ops = ops
-        self._matrix = matrix
-        self._bias = bias
-        self._outputs = outputs
-        self._inputs = inputs
-        self._bounds = [0, *accumulate(map(len, outputs.values()))]
+    """One product for shards that share an input."""
 
-    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        out = self._ops.linear(x, self._matrix, self._bias)
+    lora: LoRAStack  # set once the engine has slots for adapters
+
+    def __init__(self, shards: Sequence[Shard], bias: Tensor | None, loader: WeightLoader) -> None:
+        self.shards = shards
+        method = loader.method_for(*(shard.name for shard in shards))
+        self._matrix = method.load(loader.weights, shards)
+        self._apply = method.apply
+        self._bias = bias
+        self._ops = loader.ops
+
+    def __call__(self, x: Tensor, adapters: Tensor | None = None) -> Tensor:
+        """`adapters` has each token's LoRA slot, or -1."""
+        out = self._apply(x, self._matrix, self._bias)
         if adapters is not None:
-            self._ops.add_low_rank(out, x, self._stack, adapters)
+            self._ops.add_low_rank(out, x, self.lora, adapters)
         return out
 
-    def make_slots(self, count: int, max_rank: int, dtype: torch.dtype) -> None:
-        parts = len(self._outputs)
-        width = max_rank + -max_rank % LOW_RANK_MULTIPLE
-        device = self._ops.device
-        self._stack = LoRAStack(
-            down=torch.zeros(count, parts, width, len(self._inputs), dtype=dtype, device=device),
-            up=torch.zeros(count, width, self._bounds[-1], dtype=dtype, device=device),
-            ranks=torch.zeros(count, parts, dtype=torch.int32, device=device),
-            scales=torch.zeros(count, parts, dtype=torch.float32, device=device),
-            bounds=torch.tensor(self._bounds, dtype=torch.int32, device=device),
-        )
 
-    def fill_slot(self, slot: int, adapter: Mapping[str, LoRAWeights]) -> None:
-        """In place, so recorded graphs see it. With split inputs, the ranks' updates add up as their products do."""
-        stack = self._stack
-        inputs = self._inputs
-        for tensor in (stack.down, stack.up, stack.ranks):
-            tensor[slot].zero_()
-        for part, (name, own) in enumerate(self._outputs.items()):
-            if name in adapter:
-                down, up, scale = adapter[name]
-                stack.down[slot, part, : len(down)] = down[:, inputs.start : inputs.stop]
-                stack.up[slot, : len(down), self._bounds[part] : self._bounds[part + 1]] = up[own.start : own.stop].T
-                stack.ranks[slot, part] = len(down)
-                stack.scales[slot, part] = scale
+class ReplicatedLinear(Linear):
+    """The same on every rank."""
+
+    def __init__(self, name: str, input_size: int, output_size: int, loader: WeightLoader, bias: bool = False) -> None:
+        bias_vector = loader.vector(f"{name}.bias", output_size) if bias else None
+        super().__init__([Shard(name, (output_size, input_size))], bias_vector, loader)
+
+
+class MergedColumnParallelLinear(Linear):
+    """This rank's outputs of several layers, side by side in the order of `outputs`."""
+
+    def __init__(self, input_size: int, outputs: Mapping[str, Partition], loader: WeightLoader, bias: bool) -> None:
+        shards = [Shard(name, (rows.size, input_size), rows.part) for name, rows in outputs.items()]
+        bias_vector = None
+        if bias:
+            parts = [loader.vector(f"{name}.bias", rows.size, rows.part) for name, rows in outputs.items()]
+            bias_vector = torch.cat(parts)
+        super().__init__(shards, bias_vector, loader)
+
+
+class RowParallelLinear(Linear):
+    """The product with this rank's inputs. The caller sums it over the TP group."""
+
+    def __init__(self, name: str, inputs: Partition, output_size: int, loader: WeightLoader, bias: bool) -> None:
+        bias_vector = loader.vector(f"{name}.bias", output_size) if bias else None
+        if loader.mesh.tp.rank:  # the sum must hold the bias once
+            bias_vector = None
+        super().__init__([Shard(name, (output_size, inputs.size), inputs.part, dim=1)], bias_vector, loader)

@@ -6,33 +6,36 @@ from pathlib import Path
 from ..checkpoint.peft_format import read_adapter
 from ..core.errors import AdapterError
 from ..core.scheduler_output import LoRASlot
-from ..models.decoder import Decoder
+from ..models.interfaces import CausalLM
+from .layers import LoRALinear
 
 logger = logging.getLogger(__name__)
 
 
 class LoRAManager:
-    def __init__(self, decoder: Decoder, count: int, max_rank: int) -> None:
-        self._decoder = decoder
+    def __init__(self, model: CausalLM, num_slots: int, max_rank: int) -> None:
+        self._model = model
         self._max_rank = max_rank
-        self._held = [b""] * count
-        for linear in decoder.linears:
-            linear.make_slots(count, max_rank, decoder.loader.dtype)
+        self._held = [b""] * num_slots
+        loader = model.loader
+        self._layers = [
+            LoRALinear(linear, num_slots, max_rank, loader.dtype, loader.ops.device) for linear in model.linears
+        ]
 
-    def fill(self, req_index: LoRASlot) -> str:
+    def fill(self, wanted: LoRASlot) -> str:
         """All TP ranks call this together. If any cannot read the adapter, all return why."""
-        if self._held[req_index.slot] == req_index.digest:
+        if self._held[wanted.slot] == wanted.digest:
             return ""
         problem = ""
         try:
-            factors, digest = read_adapter(Path(req_index.path), self._decoder.model_config, self._max_rank)
-            if digest != req_index.digest:
+            factors, digest = read_adapter(Path(wanted.path), self._model.model_config, self._max_rank)
+            if digest != wanted.digest:
                 raise AdapterError("its files have changed since it was loaded; load it again")
-            for linear in self._decoder.linears:
-                linear.fill_slot(req_index.slot, factors)
+            for layer in self._layers:
+                layer.fill_slot(wanted.slot, factors)
         except AdapterError as error:
-            logger.error("cannot use the adapter in %r: %s", req_index.path, error)
+            logger.error("cannot use the adapter in %r: %s", wanted.path, error)
             problem = f"the adapter cannot be used: {error}"
-        problem = max(self._decoder.loader.mesh.tp.share(problem, "an adapter's loading"))
-        self._held[req_index.slot] = b"" if problem else req_index.digest
+        problem = max(self._model.loader.mesh.tp.share(problem, "an adapter's loading"))
+        self._held[wanted.slot] = b"" if problem else wanted.digest
         return problem

@@ -1,1 +1,1 @@
-"""The forward pass of each family."""
+"""One file for each model family, over the shared layers."""

@@ -1,52 +1,62 @@
-"""The forward pass of every supported family."""
+"""The frame that the families share: an embedding, a stack of layers, a final norm and a head."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from ..checkpoint.model_config import ModelConfig
-from ..checkpoint.vision_families import TOWER_PREFIXES
-from ..layers.decoder_layer import ForwardBatch, RMSNorm, allocate_cache, plain_layer
-from ..layers.embedding import embedding_and_head
+from ..checkpoint.model_config import HFConfig, ModelConfig
+from ..layers.decoder_layer import DecoderLayer, cache_specs_of
+from ..layers.embedding import LMHead, VocabParallelEmbedding
+from ..layers.forward_batch import ForwardBatch
 from ..layers.kv_cache import ModelCache
+from ..layers.norm import RMSNorm
+from ..layers.rotary import column_axes
 from ..layers.weight_loader import WeightLoader
+from .interfaces import ModelOutput
 
 
-@dataclass(frozen=True, slots=True)
-class ModelOutput:
-    final: Tensor  # after the last norm
-    tapped: dict[int, Tensor]  # the residual as it enters some layers; one past the last is what leaves it
+class Decoder(ABC):
+    """A `CausalLM` made of the parts that a family loads."""
 
-
-class Decoder:
-    def __init__(self, model: ModelConfig, loader: WeightLoader, max_length: int) -> None:
-        self.model_config = model
+    def __init__(
+        self,
+        model_config: ModelConfig,
+        loader: WeightLoader,
+        *,
+        embedding: VocabParallelEmbedding,
+        layers: Sequence[DecoderLayer],
+        norm: RMSNorm,
+        head: LMHead,
+    ) -> None:
+        self.model_config = model_config
         self.loader = loader
-        self.max_length = max_length
-        self.embedding, self.head = embedding_and_head(model, loader)
-        self.cos_sin = loader.rotations(model.rope, max_length)
-        self._layers = [
-            plain_layer(model, index, f"model.layers.{index}", self.cos_sin, loader)
-            for index in range(len(model.windows))
-        ]
-        self._norm = RMSNorm("model.norm", model.hidden_size, model.norm_eps, loader)
-        self.linears = list(loader.linears)
-        axes = model.rope.axes
-        self.rope_axes = torch.tensor(axes * 2, device=loader.ops.device) if axes else None  # by column of cos_sin
-        loader.weights.leave(*(f"{prefix}." for prefix in model.mtp_prefixes), *TOWER_PREFIXES)
-        loader.weights.check_all_taken()
+        self.max_length = loader.max_length
+        self.embedding = embedding
+        self.head = head
+        self._layers = layers
+        self._norm = norm
+        self.cache_specs = cache_specs_of(layer.attention for layer in layers)
+        self.linears = [linear for layer in layers for linear in layer.attention.linears + layer.mlp.linears]
+        self.cos_sin = layers[0].attention.cos_sin
+        self.rope_axes = column_axes(model_config.layers[0].attention.rope, loader.ops.device)
+
+    @staticmethod
+    @abstractmethod
+    def describe(hf_config: HFConfig) -> ModelConfig: ...
 
     def allocate_cache(self, num_blocks: int, block_size: int) -> ModelCache:
-        return allocate_cache(self.model_config, self.loader, num_blocks, block_size)
+        return ModelCache(self.cache_specs, self.loader, num_blocks, block_size)
 
-    def forward(self, residual: Tensor, inputs: ForwardBatch, taps: tuple[int, ...] = ()) -> ModelOutput:
-        """`residual` starts as the embedded tokens."""
+    def forward(self, hidden: Tensor, batch: ForwardBatch, tap_layers: tuple[int, ...] = ()) -> ModelOutput:
+        residual = hidden
         update = None
         tapped = {}
-        for index, (norm, layer) in enumerate(self._layers):
-            x = norm(residual, update)
-            if index in taps:
+        for index, layer in enumerate(self._layers):
+            x = layer.input_norm(residual, update)
+            if index in tap_layers:
                 tapped[index] = residual.clone()
-            update = layer.forward(x, residual, inputs)
-        return ModelOutput(self._norm(residual, update), tapped | {len(self._layers): residual})
+            update = layer.forward(x, residual, batch)
+        final = self._norm(residual, update)
+        tapped[len(self._layers)] = residual
+        return ModelOutput(final, tapped)

@@ -1,5 +1,6 @@
 """Loads a checkpoint's model onto one rank."""
 
+import logging
 from typing import cast
 
 import torch
@@ -7,20 +8,35 @@ import torch
 from ...kernels.interface import Ops
 from ...parallel.mesh import Mesh
 from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.vision_families import TOWER_PREFIXES
 from ..checkpoint.weights import open_weights
 from ..core.config import EngineConfig
 from ..core.errors import StartupError
-from ..layers.precision import precision_for
 from ..layers.weight_loader import WeightLoader
-from .decoder import Decoder
+from .interfaces import CausalLM
+
+logger = logging.getLogger(__name__)
 
 
-def load_decoder(config: EngineConfig, checkpoint: Checkpoint, ops: Ops, mesh: Mesh) -> Decoder:
-    precision = precision_for(config.quantization, model_dtype(config, checkpoint), ops.device)
-    if checkpoint.fp8 and mesh.world.rank == 0:
-        precision.warn_of_widening()
+def load_decoder(config: EngineConfig, checkpoint: Checkpoint, ops: Ops, mesh: Mesh) -> CausalLM:
+    dtype = model_dtype(config, checkpoint)
+    if config.quantization == "fp8" and not ops.reads_fp8:
+        raise StartupError("quantization fp8 needs a GPU; on a CPU, use int8")
+    runs_as_stored = checkpoint.quant_config and config.quantization == "none"
+    if runs_as_stored and mesh.world.rank == 0 and (warning := checkpoint.quant_config.warning(ops, dtype)):
+        logger.warning(warning)
     weights = open_weights(checkpoint, config.load_format)
-    return Decoder(checkpoint.model_config, WeightLoader(weights, ops, precision, mesh), checkpoint.max_model_len)
+    loader = WeightLoader(weights, ops, mesh, dtype, checkpoint.max_model_len, config.quantization)
+    return build_model(checkpoint, loader)
+
+
+def build_model(checkpoint: Checkpoint, loader: WeightLoader) -> CausalLM:
+    """Every tensor of the checkpoint must find its place."""
+    model_config = checkpoint.model_config
+    model = checkpoint.family.model_class()(model_config, loader)
+    loader.weights.leave(*(f"{layer.prefix}." for layer in model_config.mtp_layers), *TOWER_PREFIXES)
+    loader.weights.check_all_taken()
+    return model
 
 
 def model_dtype(config: EngineConfig, checkpoint: Checkpoint) -> torch.dtype:

@@ -1,45 +1,49 @@
-"""EAGLE 1 and 2: a block over the next token and the target's final state, read by the target's own head."""
-
-from functools import partial
+"""EAGLE 1 and 2: a block over the next token and the target's final state, read by the target's head."""
 
 import torch
 from torch import Tensor
 
 from ..batch.hidden_states import HiddenStateTap
-from ..checkpoint.families import Config
-from ..checkpoint.model_config import ModelConfig
-from ..layers.decoder_layer import DecoderLayer, ForwardBatch, allocate_cache, plain_layer
+from ..checkpoint.model_config import HFConfig, ModelConfig
+from ..layers.forward_batch import ForwardBatch
+from ..layers.linear import ReplicatedLinear
 from ..layers.weight_loader import WeightLoader
-from ..models.decoder import Decoder
-from .drafter import Drafter
-from .head_config import embedding_of, read_block, refuse_unless
+from ..models.interfaces import CausalLM
+from ..models.llama import LlamaBlock, LlamaDecoderLayer
+from .drafter import Drafter, cache_allocator
+from .head_config import embedding_of, head_layers, read_block, refuse_unless
 
 
 class Eagle:
-    def __init__(self, block: ModelConfig, target: Decoder, loader: WeightLoader, nested: bool) -> None:
-        self._ops = loader.ops
-        hidden = block.hidden_size
+    def __init__(self, block: ModelConfig, target: CausalLM, loader: WeightLoader, nested: bool) -> None:
         self.logits = target.head.logits
-        fusion, first = ("fusion_fc", "transformer") if nested else ("fc", "layers.0")
-        cos_sin = loader.rotations(block.rope, target.max_length)
-        self._fusion = loader.whole(fusion, hidden, 2 * hidden, bias=f"{fusion}.bias" in loader.weights)
-        self._first = DecoderLayer(block, 0, first, cos_sin, loader)
-        self._rest = [plain_layer(block, at, f"layers.{at}", cos_sin, loader) for at in range(1, len(block.windows))]
+        hidden = block.hidden_size
+        fusion = "fusion_fc" if nested else "fc"
+        first, *rest = head_layers(block, first_prefix="transformer" if nested else "layers.0")
+        self._fusion = ReplicatedLinear(fusion, 2 * hidden, hidden, loader, bias=f"{fusion}.bias" in loader.weights)
+        self._first = LlamaBlock(block, first, loader)
+        self._rest = [LlamaDecoderLayer(block, layer, loader) for layer in rest]
+        self.attentions = [self._first.attention, *(layer.attention for layer in self._rest)]
 
-    def forward(self, embedded: Tensor, before: Tensor, inputs: ForwardBatch) -> Tensor:
-        residual = self._ops.linear(torch.cat([embedded, before], 1), *self._fusion)
-        update = self._first.forward(residual, residual, inputs)
-        for norm, layer in self._rest:
-            update = layer.forward(norm(residual, update), residual, inputs)
+    def forward(self, embedded: Tensor, before: Tensor, batch: ForwardBatch) -> Tensor:
+        residual = self._fusion(torch.cat([embedded, before], 1))
+        update = self._first.forward(residual, residual, batch)
+        for layer in self._rest:
+            update = layer.forward(layer.input_norm(residual, update), residual, batch)
         return residual.add_(update)
 
 
-def load_eagle(config: Config, target: Decoder, loader: WeightLoader) -> Drafter:
+def load_eagle(config: HFConfig, target: CausalLM, loader: WeightLoader) -> Drafter:
     refuse_unless(config, "layernorms", False)
     block = read_block(config, target)
     module = Eagle(block, target, loader, nested="transformer_layer_config" in config)
     embedding = embedding_of(block, target, loader)
     loader.weights.leave("lm_head.")  # a copy of the target's
     loader.weights.check_all_taken()
-    allocate = partial(allocate_cache, block, loader)
-    return Drafter([module], embedding, allocate, target.max_length, HiddenStateTap(block.hidden_size))
+    return Drafter(
+        modules=[module],
+        embedding=embedding,
+        allocate_cache=cache_allocator(module.attentions, loader),
+        max_length=target.max_length,
+        tap=HiddenStateTap(block.hidden_size),
+    )

@@ -1,75 +1,80 @@
-"""EAGLE-3: a block over the next token and the states of several target layers, with a small head of its own."""
-
-from functools import partial
+"""EAGLE-3: a block over the next token and the states of several target layers, with a small output head."""
 
 import torch
 from torch import Tensor
 
 from ..batch.hidden_states import HiddenStateTap
-from ..checkpoint.families import Config
-from ..checkpoint.model_config import ModelConfig
+from ..checkpoint.model_config import HFConfig, ModelConfig
 from ..core.errors import StartupError
-from ..layers.decoder_layer import DecoderLayer, ForwardBatch, RMSNorm, allocate_cache, plain_layer
-from ..layers.embedding import load_token_table
+from ..layers.embedding import LMHead
+from ..layers.forward_batch import ForwardBatch
+from ..layers.linear import ReplicatedLinear
+from ..layers.norm import RMSNorm
 from ..layers.weight_loader import WeightLoader
-from ..models.decoder import Decoder, ModelOutput
-from .drafter import Drafter
-from .head_config import embedding_of, read_block, refuse_unless
+from ..models.interfaces import CausalLM, ModelOutput
+from ..models.llama import LlamaDecoderLayer
+from .drafter import Drafter, cache_allocator
+from .head_config import embedding_of, head_layers, read_block, refuse_unless
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
 class Eagle3:
-    def __init__(self, config: Config, block: ModelConfig, target: Decoder, loader: WeightLoader) -> None:
+    def __init__(self, config: HFConfig, block: ModelConfig, loader: WeightLoader) -> None:
         hidden = block.hidden_size
-        cos_sin = loader.rotations(block.rope, target.max_length)
-        first = "layers.0" if "layers.0.hidden_norm.weight" in loader.weights else "midlayer"
-        self._embedding_norm, self._state_norm, self._norm = (
-            RMSNorm(name, hidden, block.norm_eps, loader)
-            for name in (f"{first}.input_layernorm", f"{first}.hidden_norm", "norm")
-        )
-        self._first = DecoderLayer(block, 0, first, cos_sin, loader, inputs=2 * hidden)
-        self._rest = [plain_layer(block, at, f"layers.{at}", cos_sin, loader) for at in range(1, len(block.windows))]
+        first_prefix = "layers.0" if "layers.0.hidden_norm.weight" in loader.weights else "midlayer"
+        first, *rest = head_layers(block, first_prefix)
+        self._state_norm = RMSNorm(f"{first_prefix}.hidden_norm", hidden, block.norm_eps, loader)
+        self._first = LlamaDecoderLayer(block, first, loader, input_size=2 * hidden)
+        self._rest = [LlamaDecoderLayer(block, layer, loader) for layer in rest]
+        self._norm = RMSNorm("norm", hidden, block.norm_eps, loader)
+        self.attentions = [layer.attention for layer in (self._first, *self._rest)]
         self.vocab_size = config.get("draft_vocab_size") or block.vocab_size
-        self._head = load_token_table("lm_head.weight", self.vocab_size, hidden, loader, is_head=True)
+        self._head = LMHead("lm_head", self.vocab_size, hidden, loader)
         self._normed_residual = config.get("norm_before_residual")
         self._normed_output = config.get("norm_output")
 
-    def forward(self, embedded: Tensor, before: Tensor, inputs: ForwardBatch) -> Tensor:
+    def forward(self, embedded: Tensor, before: Tensor, batch: ForwardBatch) -> Tensor:
         normed = self._state_norm(before)
         residual = normed if self._normed_residual else before
-        update = self._first.forward(torch.cat([self._embedding_norm(embedded), normed], 1), residual, inputs)
-        for norm, layer in self._rest:
-            update = layer.forward(norm(residual, update), residual, inputs)
+        x = torch.cat([self._first.input_norm(embedded), normed], 1)
+        update = self._first.forward(x, residual, batch)
+        for layer in self._rest:
+            update = layer.forward(layer.input_norm(residual, update), residual, batch)
         return self._norm(residual, update) if self._normed_output else residual.add_(update)
 
     def logits(self, states: Tensor) -> Tensor:
         return self._head.logits(states if self._normed_output else self._norm(states))
 
 
-class Fusion:
+class TapFusion:
     """Reduces the tapped states to one. It runs with the target, so that only its narrow result is kept."""
 
-    def __init__(self, config: Config, taps: tuple[int, ...], block: ModelConfig, loader: WeightLoader) -> None:
-        self._ops = loader.ops
+    def __init__(self, config: HFConfig, taps: tuple[int, ...], block: ModelConfig, loader: WeightLoader) -> None:
         self._taps = taps
         hidden = block.hidden_size
-        eps = block.norm_eps
-        self._whole_norm = (
-            RMSNorm("input_norm", len(taps) * hidden, eps, loader) if config.get("norm_before_fc") else None
-        )
-        self._norms = [
-            RMSNorm(f"fc_norm.{at}", hidden, eps, loader) for at in range(len(taps)) if config.get("fc_norm")
-        ]
-        self._fc = loader.whole("fc", hidden, len(taps) * hidden, bias="fc.bias" in loader.weights)
+        joined_size = len(taps) * hidden
+        self._joined_norm = None
+        if config.get("norm_before_fc"):
+            self._joined_norm = RMSNorm("input_norm", joined_size, block.norm_eps, loader)
+        self._tap_norms = []
+        if config.get("fc_norm"):
+            self._tap_norms = [
+                RMSNorm(f"fc_norm.{index}", hidden, block.norm_eps, loader) for index in range(len(taps))
+            ]
+        self._fc = ReplicatedLinear("fc", joined_size, hidden, loader, bias="fc.bias" in loader.weights)
 
-    def __call__(self, states: ModelOutput) -> Tensor:
-        parts = [states.tapped[layer] for layer in self._taps]
-        joined = torch.cat([norm(part) for norm, part in zip(self._norms, parts, strict=False)] or parts, 1)
-        return self._ops.linear(self._whole_norm(joined) if self._whole_norm else joined, *self._fc)
+    def __call__(self, output: ModelOutput) -> Tensor:
+        parts = [output.tapped[layer] for layer in self._taps]
+        if self._tap_norms:
+            parts = [norm(part) for norm, part in zip(self._tap_norms, parts, strict=True)]
+        joined = torch.cat(parts, 1)
+        if self._joined_norm:
+            joined = self._joined_norm(joined)
+        return self._fc(joined)
 
 
-def load_eagle3(stored: Config, target: Decoder, loader: WeightLoader) -> Drafter:
+def load_eagle3(stored: HFConfig, target: CausalLM, loader: WeightLoader) -> Drafter:
     config = stored | (stored.get("eagle_config") or {})
     block = read_block(stored, target)
     refuse_unless(config, "use_aux_hidden_state", True)
@@ -78,24 +83,29 @@ def load_eagle3(stored: Config, target: Decoder, loader: WeightLoader) -> Drafte
     refuse_unless(config, "logit_scale", 1)
     if config.get("norm_before_fc"):
         refuse_unless(config, "fc_norm", False)
-    taps = _taps(stored, len(target.model_config.windows))
-    module = Eagle3(config, block, target, loader)
-    fusion = Fusion(config, taps, block, loader)
+    taps = _taps(stored, target.model_config.num_layers)
+    module = Eagle3(config, block, loader)
+    fusion = TapFusion(config, taps, block, loader)
     embedding = embedding_of(block, target, loader)
     token_ids = _token_ids(module.vocab_size, block, loader)
     loader.weights.leave("t2d")
     loader.weights.check_all_taken()
-    allocate = partial(allocate_cache, block, loader)
-    features = HiddenStateTap(block.hidden_size, taps, fusion)
-    return Drafter([module], embedding, allocate, target.max_length, features, token_ids)
+    return Drafter(
+        modules=[module],
+        embedding=embedding,
+        allocate_cache=cache_allocator(module.attentions, loader),
+        max_length=target.max_length,
+        tap=HiddenStateTap(block.hidden_size, taps, fusion),
+        token_ids=token_ids,
+    )
 
 
-def _taps(config: Config, layers: int) -> tuple[int, ...]:
+def _taps(config: HFConfig, num_layers: int) -> tuple[int, ...]:
     """The original layout names the layers whose outputs it reads, and speculators those whose inputs it reads."""
     outputs = (config.get("eagle_config") or {}).get(_TAPS)
-    taps = [layer + 1 for layer in outputs] if outputs else config.get(_TAPS) or [2, layers // 2, layers - 3]
-    if not all(isinstance(layer, int) and 0 <= layer <= layers for layer in taps):
-        raise StartupError(f"it reads the inputs of layers {taps}, and the model has {layers} layers")
+    taps = [layer + 1 for layer in outputs] if outputs else config.get(_TAPS) or [2, num_layers // 2, num_layers - 3]
+    if not all(isinstance(layer, int) and 0 <= layer <= num_layers for layer in taps):
+        raise StartupError(f"it reads the inputs of layers {taps}, and the model has {num_layers} layers")
     return tuple(taps)
 
 

@@ -6,35 +6,36 @@ from dataclasses import replace
 from functools import partial
 
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.families import Config
 from ..checkpoint.files import ModelFiles
+from ..checkpoint.model_config import HFConfig
 from ..checkpoint.weights import Weights, open_weights
 from ..core.config import EngineConfig, SpeculativeConfig
 from ..core.errors import StartupError
 from ..layers.weight_loader import WeightLoader
-from ..models.decoder import Decoder
+from ..models.interfaces import CausalLM
 from .draft_model import check_tokenizer, load_draft_model
 from .drafter import Drafter
 from .eagle import load_eagle
 from .eagle3 import load_eagle3
 from .mtp import load_mtp
 
-Loader = Callable[[Decoder, WeightLoader], Drafter]
+Loader = Callable[[CausalLM, WeightLoader], Drafter]
 
 
-def find_drafter(config: EngineConfig, checkpoint: Checkpoint) -> Callable[[Decoder], Drafter] | None:
+def find_drafter(config: EngineConfig, checkpoint: Checkpoint) -> Callable[[CausalLM], Drafter] | None:
     """Returns what loads it once the target is loaded. A drafter that the user names goes before the model's MTP."""
     speculation = config.speculative_config
-    name = f"the drafter {speculation.model}" if checkpoint.drafter else "the model's MTP modules"
+    files = checkpoint.drafter
+    name = f"the drafter {speculation.model}" if files else "the model's MTP modules"
     with _blaming(name):
-        found = _named(config, checkpoint, checkpoint.drafter) if checkpoint.drafter else _own(config, checkpoint)
+        found = _find_named(config, checkpoint, files) if files else _find_mtp(config, checkpoint)
     if found is None:
         if speculation.acceptance == "rejection":
             raise StartupError("rejection sampling needs a model drafter: set speculative_config.model")
         return None
     loader, weights = found
 
-    def load(target: Decoder) -> Drafter:
+    def load(target: CausalLM) -> Drafter:
         with _blaming(name):
             drafter = loader(target, target.loader.reading(weights))
         return replace(drafter, name=speculation.model or name)
@@ -42,20 +43,20 @@ def find_drafter(config: EngineConfig, checkpoint: Checkpoint) -> Callable[[Deco
     return load
 
 
-def _own(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Loader, Weights] | None:
-    model = checkpoint.model_config
+def _find_mtp(config: EngineConfig, checkpoint: Checkpoint) -> tuple[Loader, Weights] | None:
+    mtp = checkpoint.model_config.mtp
     method = config.speculative_config.method
-    if method in ("auto", "mtp") and model.mtp and model.mtp_modules:
+    if method in ("auto", "mtp") and mtp:
         weights = open_weights(checkpoint, config.load_format)
         # Fine-tunes drop the modules and keep the setting.
-        if method == "mtp" or f"{model.mtp_prefixes[0]}.{model.mtp.projection}.weight" in weights:
-            return load_mtp, weights
+        if method == "mtp" or weights.has_module(f"{mtp.layers[0].prefix}.{mtp.projection}"):
+            return partial(load_mtp, mtp), weights
     if method == "mtp":
         raise StartupError("it has none; leave the method at auto")
     return None
 
 
-def _named(config: EngineConfig, checkpoint: Checkpoint, files: ModelFiles) -> tuple[Loader, Weights]:
+def _find_named(config: EngineConfig, checkpoint: Checkpoint, files: ModelFiles) -> tuple[Loader, Weights]:
     weights = open_weights(files, config.load_format, allow_pickle=True)
     method = config.speculative_config.method
     kind = _kind(files.config, weights)
@@ -65,13 +66,21 @@ def _named(config: EngineConfig, checkpoint: Checkpoint, files: ModelFiles) -> t
         raise StartupError(f"its kind is {kind}, not {method}; set the method to that or to auto")
     if kind != "draft_model":
         return partial(load_eagle3 if kind == "eagle3" else load_eagle, files.config), weights
-    own = {"model": files.pinned_name, "revision": files.revision, "hf_overrides": None, "max_model_len": None}
-    drafter = Checkpoint(replace(config, **own, generation_config="vllm", speculative_config=SpeculativeConfig()))  # type: ignore[arg-type]
+    drafter_config = replace(
+        config,
+        model=files.pinned_name,
+        revision=files.revision,
+        hf_overrides=None,
+        max_model_len=None,
+        generation_config="vllm",
+        speculative_config=SpeculativeConfig(),
+    )
+    drafter = Checkpoint(drafter_config)
     check_tokenizer(drafter, checkpoint)
     return partial(load_draft_model, drafter), weights
 
 
-def _kind(config: Config, weights: Weights) -> str:
+def _kind(config: HFConfig, weights: Weights) -> str:
     if kind := config.get("speculators_model_type"):
         if kind not in ("eagle", "eagle3"):
             raise StartupError(f"the speculators type {kind!r} is not supported; these are: eagle, eagle3")

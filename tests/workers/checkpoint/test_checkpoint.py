@@ -135,7 +135,8 @@ def test_turning_on_yarn_keeps_the_stored_theta(tmp_path):
         Checkpoint(EngineConfig(model=str(tmp_path), hf_overrides=overrides))
         for overrides in (None, {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}})
     )
-    assert scaled.model_config.rope.frequencies[-1] == pytest.approx(plain.model_config.rope.frequencies[-1] / 4)
+    slowest = [model.model_config.layers[0].attention.rope.frequencies[-1] for model in (plain, scaled)]
+    assert slowest[1] == pytest.approx(slowest[0] / 4)
     assert scaled.max_model_len == 4 * plain.max_model_len
 
 
@@ -177,7 +178,7 @@ def hub(folder, tmp_path):
 
     def open_model(name, **variables):
         code = (
-            "import sys; from outrider.workers.model.checkpoint import *;"
+            "import sys; from outrider.workers.checkpoint.checkpoint import *;"
             "print(Checkpoint(EngineConfig(model=sys.argv[1])).weight_files()[0].name)"
         )
         env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")} | variables

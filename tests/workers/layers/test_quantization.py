@@ -15,11 +15,7 @@ from outrider.kernels.quantizing import dequantize, quantize
 from outrider.kernels.reference import ReferenceOps
 from outrider.parallel.mesh import lone_mesh
 from outrider.workers.checkpoint.checkpoint import Checkpoint
-from outrider.workers.checkpoint.weights import open_weights
 from outrider.workers.core.errors import StartupError
-from outrider.workers.layers.precision import Precision
-from outrider.workers.layers.weight_loader import WeightLoader
-from outrider.workers.models.decoder import Decoder
 from outrider.workers.models.loading import load_decoder
 from outrider.workers.spec_decode.loading import find_drafter
 from tests.heads.formats import save_drafter
@@ -118,14 +114,15 @@ class Recording(ReferenceOps):
         return experts
 
 
-def as_on_a_gpu(folder, tp=1, quantized=None):
+def as_on_a_gpu(folder, tp=1, quantization="none"):
     """The logits, and each rank's types of weights, with kernels that read FP8."""
-    checkpoint = Checkpoint(config_for(folder, tensor_parallel_size=tp))
+    config = config_for(folder, tensor_parallel_size=tp, quantization=quantization)
+    checkpoint = Checkpoint(config)
 
     def rank(mesh):
-        precision = Precision(torch.float32, quantized, keeps_fp8=True, device=CPU)
-        parameters = WeightLoader(open_weights(checkpoint, "auto"), Recording(), precision, mesh)
-        return logits_of(Decoder(checkpoint.model_config, parameters, 256), PROMPT[:20], 20), parameters.ops.stored
+        ops = Recording()
+        ops.reads_fp8 = True
+        return logits_of(load_decoder(config, checkpoint, ops, mesh), PROMPT[:20], 20), ops.stored
 
     logits, stored = zip(*together(rank, meshes_for(checkpoint.layout)), strict=True)
     return logits[0], stored
@@ -135,7 +132,7 @@ def as_on_a_gpu(folder, tp=1, quantized=None):
 def test_rounding_at_load_matches_transformers_with_rounded_weights(tmp_path, family, tied):
     save_model(tmp_path, family, tie_word_embeddings=tied)
     original, head = load_file(tmp_path / "model.safetensors"), "model.embed_tokens" if tied else "lm_head"
-    ours = {torch.int8: our_logits(tmp_path, quantization="int8"), FP8: as_on_a_gpu(tmp_path, quantized=FP8)[0]}
+    ours = {torch.int8: our_logits(tmp_path, quantization="int8"), FP8: as_on_a_gpu(tmp_path, quantization="fp8")[0]}
     for stored, logits in ours.items():
         rounded = {
             name: dequantize(quantize(weight, stored, torch.float32), torch.float32)
@@ -227,7 +224,7 @@ def test_modules_that_a_checkpoint_leaves_wide(tmp_path):
     save_model(tmp_path, "Glm4Moe")
     published = publish(tmp_path, "block", wide=["0.self_attn.k_proj", "down_proj"])
     assert_close(as_on_a_gpu(published)[0], their_logits(tmp_path)[:20], atol=2e-4, rtol=0)
-    assert as_on_a_gpu(published, quantized=torch.int8)[1][0].count(FP8) == 0
+    assert as_on_a_gpu(published, quantization="int8")[1][0].count(FP8) == 0
     shutil.rmtree(published)
     with pytest.raises(StartupError, match=r"experts\.3 is quantized unlike"):
         as_on_a_gpu(publish(tmp_path, "block", wide=["experts.3."]))

@@ -12,7 +12,7 @@ from outrider.kernels.reference import ReferenceOps
 from outrider.parallel.mesh import lone_mesh
 from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.core.config import EngineConfig
-from outrider.workers.layers.decoder_layer import ForwardBatch
+from outrider.workers.layers.forward_batch import ForwardBatch
 from outrider.workers.models.loading import load_decoder
 from tests.kernels.scenes import Piece, ints, layout_of, shuffled_tables
 from tests.tiny import SMOLLM, edit_json, engine_for, random_prompt, run, save_model

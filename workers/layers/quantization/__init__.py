@@ -1,0 +1,1 @@
+"""How each weight format is read, kept on the device and multiplied."""
