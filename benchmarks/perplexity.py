@@ -79,10 +79,13 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"{options.model}: {len(tokens)} tokens in windows of {options.window}")
     print("weights  perplexity   change  same top token")
     baseline = 0.0
-    for one in measure(options.model, tokens, options.window, options.group):
-        baseline = baseline or one.perplexity
-        change = one.perplexity / baseline - 1
-        print(f"{one.quantization:7}  {one.perplexity:10.3f}  {change:+7.2%}  {one.same_favourite:14.1%}", flush=True)
+    for quality in measure(options.model, tokens, options.window, options.group):
+        baseline = baseline or quality.perplexity
+        change = quality.perplexity / baseline - 1
+        print(
+            f"{quality.quantization:7}  {quality.perplexity:10.3f}  {change:+7.2%}  {quality.same_favourite:14.1%}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

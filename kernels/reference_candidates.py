@@ -16,7 +16,7 @@ def grow_trees(
     first_node: int,
     width: int,
 ) -> Frontier:
-    (trees, places) = frontier.columns.shape
+    trees, places = frontier.columns.shape
     count = tokens.shape[1]
     end = first_column + places * count
     old = (slice(trees), slice(first_column))
@@ -25,11 +25,11 @@ def grow_trees(
     candidates.parents[new] = frontier.columns.repeat_interleave(count, dim=1)
     candidates.probs[new] = (trust[:trees, None] * probs.view(trees, places * count)).clamp(max=HIGHEST_PROB)
 
-    guesses = candidates.probs[old]
-    same = _equal_pairs(candidates.tokens[old], candidates.tokens[new]) & (guesses > 0)[:, :, None]
+    old_probs = candidates.probs[old]
+    same = _equal_pairs(candidates.tokens[old], candidates.tokens[new]) & (old_probs > 0)[:, :, None]
     same &= _equal_pairs(candidates.parents[old], candidates.parents[new])
     misses = (1 - candidates.probs[new][:, None] * same).prod(2)
-    candidates.probs[old] = torch.where(same.any(2), 1 - (1 - guesses) * misses, guesses)
+    candidates.probs[old] = torch.where(same.any(2), 1 - (1 - old_probs) * misses, old_probs)
     candidates.probs[new] *= ~same.any(1)
 
     parents = candidates.parents[:trees, :end]
@@ -38,8 +38,8 @@ def grow_trees(
     columns = columns[:, :width]
     parent_places = is_child.int().argmax(2).gather(1, columns)
     sources = parent_places + places * torch.arange(trees, device=tokens.device)[:, None]
-    own_bits = 1 << torch.arange(first_node, first_node + width, device=tokens.device)
-    ancestors = frontier.ancestors.gather(1, parent_places) | own_bits
+    node_bits = 1 << torch.arange(first_node, first_node + width, device=tokens.device)
+    ancestors = frontier.ancestors.gather(1, parent_places) | node_bits
     return Frontier(columns.int(), candidates.tokens.gather(1, columns), sources.int(), ancestors)
 
 

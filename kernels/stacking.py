@@ -9,7 +9,9 @@ from .interface import Experts, KVCache, Matrix, Quantized, Scales, Weight
 
 
 def plain_matrix(weight: Weight, device: torch.device) -> Matrix:
-    values, *scales = (one.to(device, copy=True, memory_format=torch.contiguous_format) for one in _tensors(weight))
+    values, *scales = (
+        tensor.to(device, copy=True, memory_format=torch.contiguous_format) for tensor in _tensors(weight)
+    )
     outputs, inputs = weight.shape
     return Matrix(values, outputs, inputs, _scales(weight, scales))
 
@@ -19,7 +21,7 @@ def stack_experts(count: int, load: Callable[[int], tuple[Weight, Weight]], devi
         gate_up, down = load(index)
         if index == 0:
             gate_ups, downs = (
-                [one.new_empty(count, *one.shape, device=device) for one in _tensors(weight)]
+                [tensor.new_empty(count, *tensor.shape, device=device) for tensor in _tensors(weight)]
                 for weight in (gate_up, down)
             )
         for stack, tensor in zip(gate_ups + downs, _tensors(gate_up) + _tensors(down), strict=True):

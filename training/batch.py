@@ -28,21 +28,21 @@ class TrainingBatch:
 
 def batch_of(samples: Sequence[TrainingSample], device: torch.device, as_served: bool = False) -> TrainingBatch:
     """`as_served` scores only what a server would draft: a reply from its second token on."""
-    firsts = [one.prompt_length - 1 if as_served else max(0, one.first_own - 2) for one in samples]
-    counts = [len(one.tokens) - 2 for one in samples]
+    firsts = [sample.prompt_length - 1 if as_served else max(0, sample.first_own - 2) for sample in samples]
+    counts = [len(sample.tokens) - 2 for sample in samples]
     positions = torch.cat([torch.arange(count) for count in counts])
     places = positions - torch.tensor(firsts).repeat_interleave(torch.tensor(counts))
     texts = list(zip(samples, firsts, strict=True))
     return TrainingBatch(
-        tapped=torch.cat([one.states[:-1, :-1] for one in samples]).to(device),
-        tokens=torch.cat([one.tokens[1:-1] for one in samples]).to(device),
+        tapped=torch.cat([sample.states[:-1, :-1] for sample in samples]).to(device),
+        tokens=torch.cat([sample.tokens[1:-1] for sample in samples]).to(device),
         positions=positions.to(device),
         row_counts=counts,
         scored=(places >= 0).nonzero()[:, 0].to(device),
         scored_counts=[count - first for count, first in zip(counts, firsts, strict=True)],
         places=places[places >= 0].to(device),
-        labels=torch.cat([one.tokens[first + 2 :] for one, first in texts]).to(device),
-        finals=torch.cat([one.states[first + 1 :, -1] for one, first in texts]).to(device),
+        labels=torch.cat([sample.tokens[first + 2 :] for sample, first in texts]).to(device),
+        finals=torch.cat([sample.states[first + 1 :, -1] for sample, first in texts]).to(device),
     )
 
 

@@ -84,8 +84,8 @@ class Head(nn.Module):
 
 
 def _rotated(x: Tensor, turns: Tensor) -> Tensor:
-    (first, second) = x.chunk(2, -1)
-    (cos, sin) = turns.to(x.dtype).unbind(1)
+    first, second = x.chunk(2, -1)
+    cos, sin = turns.to(x.dtype).unbind(1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
@@ -94,12 +94,12 @@ def _attend(queries: Tensor, known: Tensor, drafted: list[Tensor], batch: Traini
     level = len(drafted)
     results = []
     of_texts = (rows.split(batch.scored_counts) for rows in (queries, *drafted))
-    for own_known, own_queries, *own_drafted in zip(known.split(batch.row_counts), *of_texts, strict=True):
-        positions = torch.arange(len(own_known), device=queries.device)
-        back = positions[-len(own_queries) :, None] - positions
-        on_the_way = [back[:, -len(own_queries) :] == level - earlier for earlier in range(1, level + 1)]
-        keys, values = torch.cat([own_known, *own_drafted]).permute(1, 2, 0, 3)[:, None]
+    for text_known, text_queries, *text_drafted in zip(known.split(batch.row_counts), *of_texts, strict=True):
+        positions = torch.arange(len(text_known), device=queries.device)
+        back = positions[-len(text_queries) :, None] - positions
+        on_the_way = [back[:, -len(text_queries) :] == level - earlier for earlier in range(1, level + 1)]
+        keys, values = torch.cat([text_known, *text_drafted]).permute(1, 2, 0, 3)[:, None]
         visible = torch.cat([back >= level, *on_the_way], 1)
-        mixed = functional.scaled_dot_product_attention(own_queries.transpose(0, 1)[None], keys, values, visible)
+        mixed = functional.scaled_dot_product_attention(text_queries.transpose(0, 1)[None], keys, values, visible)
         results.append(mixed[0].transpose(0, 1).flatten(1))
     return torch.cat(results)

@@ -46,14 +46,14 @@ class Questions:
         turns = range(self._rank % self._held_out_count, self._held_out_count, self._workers)
         return [Question(self._held_out[at]) if self._held_out else self._opened(f"held out {at}") for at in turns]
 
-    def number(self, own_turn: int) -> Question | None:
+    def number(self, local_turn: int) -> Question | None:
         """None if that prompt cannot be used."""
-        turn = own_turn * self._workers + self._rank
+        turn = local_turn * self._workers + self._rank
         if self._prompts is None:
             return self._opened(str(turn))
         tokens = self._encode(self._prompts[turn % len(self._prompts)])
         # Shifted in each lap, so that no worker is left with only the prompts that are skipped.
-        tokens = tokens or self._encode(self._prompts[own_turn % len(self._prompts)])
+        tokens = tokens or self._encode(self._prompts[local_turn % len(self._prompts)])
         return Question(tokens) if tokens else None
 
     def finished(self, start: str, rest: list[int]) -> Question:

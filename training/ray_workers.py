@@ -77,5 +77,7 @@ def _work(config: TrainingConfig, shared_prompts: list) -> None:
 
 def _cause(error: Exception) -> str:
     """One that the user can mend goes before the failures that it caused in other workers."""
-    failures = [getattr(one, "_base_exc", one) for one in getattr(error, "worker_failures", {}).values()]
-    return str(next((one for one in failures if isinstance(one, StartupError)), f"a worker failed: {error}"))
+    failures = [getattr(failure, "_base_exc", failure) for failure in getattr(error, "worker_failures", {}).values()]
+    return str(
+        next((failure for failure in failures if isinstance(failure, StartupError)), f"a worker failed: {error}")
+    )

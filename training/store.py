@@ -16,7 +16,7 @@ from .work_folder import replacing
 _SHARD_BYTES = 256 << 20
 
 
-class Shard:
+class SampleShard:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.bytes = path.stat().st_size
@@ -28,13 +28,15 @@ class Shard:
             raise StartupError(f"{path} is damaged; remove it to go on without it ({error})") from None
 
     @staticmethod
-    def write(path: Path, samples: Sequence[TrainingSample]) -> "Shard":
-        tensors = {f"states.{index}": one.states for index, one in enumerate(samples)}
-        tensors["tokens"] = torch.cat([one.tokens for one in samples])
-        tensors["lengths"] = torch.tensor([[len(one.tokens), one.prompt_length, one.first_own] for one in samples])
+    def write(path: Path, samples: Sequence[TrainingSample]) -> "SampleShard":
+        tensors = {f"states.{index}": sample.states for index, sample in enumerate(samples)}
+        tensors["tokens"] = torch.cat([sample.tokens for sample in samples])
+        tensors["lengths"] = torch.tensor(
+            [[len(sample.tokens), sample.prompt_length, sample.first_own] for sample in samples]
+        )
         with replacing(path) as partial:
             save_file(tensors, partial)
-        return Shard(path)
+        return SampleShard(path)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -54,8 +56,8 @@ class SampleStore:
         self._folder = folder
         self.max_bytes = max_bytes
         self._held_out_file = folder / "held-out.safetensors"
-        self._shards = [Shard(path) for path in sorted(folder.glob("replies-*.safetensors"))]
-        self._held_out = Shard(self._held_out_file) if self._held_out_file.exists() else None
+        self._shards = [SampleShard(path) for path in sorted(folder.glob("replies-*.safetensors"))]
+        self._held_out = SampleShard(self._held_out_file) if self._held_out_file.exists() else None
 
     def __len__(self) -> int:
         return sum(map(len, self._shards))
@@ -65,7 +67,7 @@ class SampleStore:
         return self._held_out is not None
 
     def hold_out(self, samples: Sequence[TrainingSample]) -> None:
-        self._held_out = Shard.write(self._held_out_file, samples)
+        self._held_out = SampleShard.write(self._held_out_file, samples)
 
     def held_out(self) -> Iterator[TrainingSample]:
         assert self._held_out
@@ -73,10 +75,10 @@ class SampleStore:
 
     def add(self, samples: Sequence[TrainingSample]) -> None:
         number = int(self._shards[-1].path.stem.removeprefix("replies-")) + 1 if self._shards else 0
-        room = self.max_bytes - sum(one.states.nbytes for one in samples)
+        room = self.max_bytes - sum(sample.states.nbytes for sample in samples)
         while self._shards and sum(shard.bytes for shard in self._shards) > room:
             self._shards.pop(0).path.unlink()
-        self._shards.append(Shard.write(self._folder / f"replies-{number:08}.safetensors", samples))
+        self._shards.append(SampleShard.write(self._folder / f"replies-{number:08}.safetensors", samples))
 
     def token_counts(self, vocab_size: int) -> Tensor:
         return torch.bincount(torch.cat([shard.own_tokens() for shard in self._shards]), minlength=vocab_size)
@@ -108,7 +110,7 @@ class SampleIntake:
         for sample, is_held_out in samples:
             (self._held_out if is_held_out else self._unsaved).append(sample)
             taken += 0 if is_held_out else sample.states.nbytes
-            if sum(one.states.nbytes for one in self._unsaved) >= min(_SHARD_BYTES, self._store.max_bytes // 8):
+            if sum(sample.states.nbytes for sample in self._unsaved) >= min(_SHARD_BYTES, self._store.max_bytes // 8):
                 self.flush()
         if held_out_is_whole and self._held_out:
             self._store.hold_out(self._held_out)

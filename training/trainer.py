@@ -42,7 +42,7 @@ class Trainer:
         self._autocast = torch.autocast(self._device.type, torch.bfloat16, enabled=recipe.dtype == torch.bfloat16)
         self.head = Head(recipe.shape, tables.embedding).to(self._device)
         groups = [
-            {"params": [one for one in self.head.parameters() if one.dim() == dim], "scale": scale}
+            {"params": [parameter for parameter in self.head.parameters() if parameter.dim() == dim], "scale": scale}
             for dim, scale in ((2, 1), (1, _NORM_RATE))
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0, fused=True)
@@ -73,7 +73,9 @@ class Trainer:
         with self._autocast:
             loss, divergence = self._loss(batch, depths[self.steps % len(depths)])
         (loss / self._team.size).backward()
-        gradients = [self._team.all_reduce(one.grad) for one in self.head.parameters() if one.grad is not None]
+        gradients = [
+            self._team.all_reduce(parameter.grad) for parameter in self.head.parameters() if parameter.grad is not None
+        ]
         self.steps, self.tokens = self.steps + 1, self.tokens + len(batch.labels)
         rate = self._recipe.learning_rate * min(1, self.steps / _WARM_UP_STEPS, (1 - progress) / _DECAY_SHARE)
         for group in self._optimizer.param_groups:

@@ -52,7 +52,7 @@ class WorkFolder:
     def claimed(self, identity: dict[str, Any], details: dict[str, Any]) -> Iterator[None]:
         """Starts a run or resumes it. The files depend on `identity` and on `details`, which older folders lack."""
         self.path.mkdir(parents=True, exist_ok=True)
-        if not self._run.exists() and any(one.name not in ("lock", "partial") for one in self.path.iterdir()):
+        if not self._run.exists() and any(entry.name not in ("lock", "partial") for entry in self.path.iterdir()):
             raise StartupError(f"{self.path} holds other files; pick another --work-dir")
         with (self.path / "lock").open("w") as lock:
             try:

@@ -179,8 +179,8 @@ class Worker:
         period = float(_SAVING_SECONDS)
         trainer.start_round()
         while True:
-            own = (trainer.seconds + watch.lap(), watch.every(period), self._is_interrupted())
-            trainer.seconds, is_due, is_interrupted = self._team.share(own, "the clock")[0]
+            clock = (trainer.seconds + watch.lap(), watch.every(period), self._is_interrupted())
+            trainer.seconds, is_due, is_interrupted = self._team.share(clock, "the clock")[0]
             progress = min(1, trainer.seconds / budget)
             if is_interrupted:
                 self._save_head()
@@ -215,7 +215,7 @@ class Worker:
         del self._trainer, self._tables, trainer
         gc.collect()
         torch.cuda.empty_cache()
-        prompts = [one.tokens[: one.prompt_length].tolist() for one in self._store.held_out()]
+        prompts = [sample.tokens[: sample.prompt_length].tolist() for sample in self._store.held_out()]
         speedup = measure_speedup(config, prompts, self._longest, self._timing_seconds, self._is_interrupted)
         write_json(self._folder.result, asdict(acceptance) | {"speedup": asdict(speedup)})
 

@@ -35,7 +35,7 @@ def linear(given: Specimens, reference: Ops) -> None:
 
 
 def add_low_rank(given: Specimens, reference: Ops) -> None:
-    (outputs, inputs) = given.shape.matrices["qkv"]
+    outputs, inputs = given.shape.matrices["qkv"]
     dtype = given.shape.dtype
     ranks = given.ints([32, 0, 5, 16, 17, 1]).view(2, 3)
     inside = torch.arange(32, device=given.device)[:, None] < ranks[..., None, None]
@@ -95,8 +95,8 @@ def route(given: Specimens, reference: Ops) -> None:
         # A choice is right if the reference makes it too, once the chosen experts get the benefit of a near tie.
         favour = _NEAR_TIE * (ids[:, :, None] == torch.arange(count, device=given.device)).any(1)
         expected_ids, expected = reference.route(x.float(), plain, favour if bias is None else bias + favour, routing)
-        (ids, order) = ids.sort()
-        (expected_ids, expected_order) = expected_ids.sort()
+        ids, order = ids.sort()
+        expected_ids, expected_order = expected_ids.sort()
         require_equal(f"the experts of {rows} rows", ids, expected_ids)
         expected = expected.gather(1, expected_order)
         require_close(f"the weights of {rows} rows", weights.gather(1, order), expected, given.shape.dtype)

@@ -44,7 +44,7 @@ def top_drafts(given: Specimens, reference: Ops) -> None:
         ranked_tokens, ranked_probs = reference.top_drafts(
             logits, table, req_indices, positions, token_ids, 2 * _DRAFTS
         )
-        # Near ties may swap places, so a token need only have the chance that its place should have.
+        # Near ties may swap places, so a token need only have the prob that its place should have.
         probs_of_tokens = (ranked_probs[:, None] * (tokens[:, :, None] == ranked_tokens[:, None])).sum(2)
         expected = ranked_probs[:, :_DRAFTS]
         for name, actual in (("probs", probs), ("tokens", probs_of_tokens * (expected > 0))):
@@ -53,7 +53,7 @@ def top_drafts(given: Specimens, reference: Ops) -> None:
 
 
 def grow_trees(given: Specimens, reference: Ops) -> None:
-    (candidates, frontier) = _grown(given, given.ops)
+    candidates, frontier = _grown(given, given.ops)
     expected = _grown(given, reference)
     for name, ours, theirs in (
         ("the candidates", astuple(candidates), astuple(expected[0])),
@@ -79,7 +79,7 @@ def accept(given: Specimens, reference: Ops) -> None:
 def _sampled_rows(
     given: Specimens, rows_for_each_setting: int = _ROWS_FOR_EACH_SETTING
 ) -> tuple[Tensor, SamplingTable, Tensor, Tensor]:
-    """Logits, settings, seats and positions. A few contenders, on steps that any dtype holds, lie all over each row."""
+    """The arguments of a draw. A few contenders, on steps that any dtype holds, lie all over each row."""
     vocab = given.shape.vocab_size
     rows = len(_SETTINGS) * rows_for_each_setting
     logits = given.activations(rows, vocab) + _HOPELESS
@@ -92,7 +92,7 @@ def _sampled_rows(
 
 
 def _grown(given: Specimens, ops: Ops) -> tuple[Candidates, Frontier]:
-    """Two trees of two guesses and two levels. Chances are sixteenths, so that their products are exact."""
+    """Two trees of two drafts and two levels. Probs are sixteenths, so that their products are exact."""
 
     def table(*rows: list[int]) -> Tensor:
         return given.ints(value for row in rows for value in row).view(len(rows), -1)

@@ -104,32 +104,33 @@ class Specimens:
         positions = list[int]()
         slots = list[int]()
         ancestors = list[int]()
-        for one in stretches:
+        for stretch in stretches:
             masks = [0]
-            end = one.start + one.known
-            for node, parent in enumerate(one.parents):
+            end = stretch.start + stretch.known
+            for node, parent in enumerate(stretch.parents):
                 masks.append(masks[parent] | 1 << node)
-            positions += [*range(one.start, end), *(end - 1 + mask.bit_count() for mask in masks[1:])]
-            ancestors += [0] * one.known + masks[1:]
+            positions += [*range(stretch.start, end), *(end - 1 + mask.bit_count() for mask in masks[1:])]
+            ancestors += [0] * stretch.known + masks[1:]
             slots += [
-                tables[one.req_index][at // size] * size + at % size for at in range(one.start, end + len(masks) - 1)
+                tables[stretch.req_index][index // size] * size + index % size
+                for index in range(stretch.start, end + len(masks) - 1)
             ]
-        rows = [one.known + len(one.parents) for one in stretches]
+        rows = [stretch.known + len(stretch.parents) for stretch in stretches]
         return AttentionMetadata(
             positions=self.ints(positions),
             slots=self.ints(slots),
             ancestors=self.ints(ancestors, torch.int64),
             row_starts=self.ints(accumulate(rows, initial=0)),
-            kv_starts=self.ints(one.start for one in stretches),
-            tree_starts=self.ints(one.start + one.known for one in stretches),
-            req_indices=self.ints(one.req_index for one in stretches),
+            kv_starts=self.ints(stretch.start for stretch in stretches),
+            tree_starts=self.ints(stretch.start + stretch.known for stretch in stretches),
+            req_indices=self.ints(stretch.req_index for stretch in stretches),
             block_tables=block_tables,
             max_segment_rows=max(rows),
-            max_kv_length=max(one.start + count for one, count in zip(stretches, rows, strict=True)),
+            max_kv_length=max(stretch.start + count for stretch, count in zip(stretches, rows, strict=True)),
         )
 
     def sampling_table(self, settings: Sequence[tuple[float, int, float, float]]) -> SamplingTable:
-        """From each seat's temperature, top-k, top-p and min-p."""
+        """From each request's temperature, top-k, top-p and min-p."""
         temperature, top_k, top_p, min_p = torch.tensor(settings, device=self.device).float().T.contiguous()
         keys = torch.randint(-(2**62), 2**62, (len(settings),), generator=self._generator).to(self.device)
         return SamplingTable(temperature.clone(), top_k.int(), top_p.clone(), min_p.clone(), keys)

@@ -152,12 +152,12 @@ class NumbaOps:
         return ids, weights
 
     def mix_experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, first: int) -> Tensor:
-        (rows, top_k) = ids.shape
+        rows, top_k = ids.shape
         hidden = experts.hidden
         inner = experts.inner
         dtype = experts.down.dtype
-        (up_rows, up_panels) = matmul.task_shape(hidden)
-        (down_rows, down_panels) = matmul.task_shape(inner)
+        up_rows, up_panels = matmul.task_shape(hidden)
+        down_rows, down_panels = matmul.task_shape(inner)
         places = torch.empty_like(ids)
         sizes = torch.empty(2, dtype=torch.int32)
         blocks = torch.empty(rows * top_k, mixture.BLOCK_FIELDS, dtype=torch.int32)
@@ -198,7 +198,7 @@ class NumbaOps:
     def rotate_and_store(
         self, qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
     ) -> Tensor:
-        (rows, width) = qkv.shape
+        rows, width = qkv.shape
         shape = cache.shape
         query_heads = width // shape.head_dim - 2 * shape.heads
         out = torch.empty(rows, query_heads * shape.head_dim, dtype=float32)
@@ -231,7 +231,7 @@ class NumbaOps:
         window: int,
         scale: float | None = None,
     ) -> Tensor:
-        (rows, width) = queries.shape
+        rows, width = queries.shape
         shape = cache.shape
         out = torch.empty_like(queries)
         group = width // (shape.heads * shape.head_dim)
@@ -312,7 +312,7 @@ class NumbaOps:
         first_node: int,
         width: int,
     ) -> Frontier:
-        (trees, places) = frontier.columns.shape
+        trees, places = frontier.columns.shape
         count = tokens.shape[1]
         columns = candidates.tokens.shape[1]
         if not width <= places * count <= columns - first_column:  # the kernel checks no bounds

@@ -13,7 +13,7 @@ _WORST = np.float32(-1e30)  # stands for NaN: it can still be chosen, and the su
 
 @kernel(INTS, FLOATS, FLOATS, INT, FLOATS, INT, INT, INT, INT, INT, REAL, INT, INT)
 def choose_experts(row: int, arguments: Pointer) -> None:
-    (ids, weights, logits, stride, bias, has_bias, experts, top_k, sigmoid, normalize, scale, groups, top_groups) = (
+    ids, weights, logits, stride, bias, has_bias, experts, top_k, sigmoid, normalize, scale, groups, top_groups = (
         arguments[0]
     )
     ids = advance(ids, row * top_k)

@@ -1,4 +1,4 @@
-"""A drafter's best tokens and their chances, a row to a task.
+"""A drafter's best tokens and their probs, a row to a task.
 
 Every column gets a cheap upper bound on its score. Only those whose bound comes near the best get their noise in full.
 """

@@ -45,9 +45,9 @@ def grow(tree: int, arguments: Pointer) -> None:
         tokens[column] = child_tokens[drafted]
         parents[column] = parent
         probs[column] = prob
-        for guess in range(first_column):
-            if parents[guess] == parent and tokens[guess] == tokens[column] and probs[guess] > 0:
-                probs[guess] = _ONE - (_ONE - probs[guess]) * (_ONE - prob)
+        for earlier in range(first_column):
+            if parents[earlier] == parent and tokens[earlier] == tokens[column] and probs[earlier] > 0:
+                probs[earlier] = _ONE - (_ONE - probs[earlier]) * (_ONE - prob)
                 probs[column] = 0
 
     path_probs = _path_probs(parents, probs, first_column + children)

@@ -27,7 +27,7 @@ class Packer:
         for index in range(count):
             gate_up, down = load(index)
             if index == 0:
-                (hidden, inner) = down.shape
+                hidden, inner = down.shape
                 forms = (_form(gate_up), _form(down))
                 gate_ups = self._room_for((count, 2), _rows(gate_up, slice(inner)))
                 downs = self._room_for((count,), down)
@@ -41,8 +41,8 @@ class Packer:
         return Experts(gate_ups.data, downs.data, count, hidden, inner, gate_ups.scales, downs.scales)
 
     def _room_for(self, stack: tuple[int, ...], weight: Weight) -> Matrix:
-        (outputs, inputs) = weight.shape
-        (stored, _) = _form(weight)
+        outputs, inputs = weight.shape
+        stored, _ = _form(weight)
         if stored == torch.float16 and not CONVERTS_FLOAT16:  # the compiled code would crash
             raise ValueError("this processor lacks F16C, so it cannot run float16; set dtype to bfloat16")
         if isinstance(weight, Quantized) and stored != torch.int8:
@@ -62,7 +62,7 @@ class Packer:
         self._pack(room.data[place], weight.values if isinstance(weight, Quantized) else weight)
 
     def _pack(self, packed: Tensor, source: Tensor) -> None:
-        (panels, columns, width) = packed.shape
+        panels, columns, width = packed.shape
         source = source.to(packed.dtype).contiguous()
         if source.shape[1] != columns or -(-len(source) // width) != panels:
             raise ValueError(f"{source.shape} does not fit panels of {packed.shape}")

@@ -23,7 +23,7 @@ _EPS = tl.constexpr(SCORE_SUM_EPS)
 def route(x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
     if router.scales is not None:
         raise ValueError("a router cannot be quantized")
-    (rows, hidden) = x.shape
+    rows, hidden = x.shape
     experts = router.outputs
     parts = triton.cdiv(hidden, _PART_DEPTH)
     group_size = experts // routing.groups

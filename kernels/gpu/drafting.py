@@ -1,4 +1,4 @@
-"""A drafter's best tokens and their chances.
+"""A drafter's best tokens and their probs.
 
 After the filters, each chunk of the vocabulary finds its best columns and its share of the softmax, and then each row
 merges its chunks.
@@ -138,7 +138,7 @@ def _merge_drafts(
         drafts = tl.load(token_ids + drafts, found, other=0)
     places = tl.arange(0, _MOST_DRAFTS)
     tl.store(tokens + row * count + places, drafts, places < count)
-    # The total holds the best weight, 1. A GPU's division is not exact, and a chance must not pass 1.
+    # The total holds the best weight, 1. A GPU's division is not exact, and a prob must not pass 1.
     shares = tl.minimum(_weights(best_scores, best) / total, 1.0)
     tl.store(probs + row * count + places, tl.where(found, shares, 0.0), places < count)
 

@@ -14,7 +14,7 @@ from .ranking import find_best
 _MOST_COLUMNS = tl.constexpr(1024)
 _MOST_PLACES = tl.constexpr(16)  # of a frontier, and of one node's drafts
 _MOST_NODES = tl.constexpr(64)
-_GUESS_TILE = tl.constexpr(128)
+_DRAFT_TILE = tl.constexpr(128)
 _HIGHEST_PROB = tl.constexpr(HIGHEST_PROB)
 _BARRED = tl.constexpr(-float("inf"))
 
@@ -31,11 +31,11 @@ def grow_trees(
     first_node: int,
     width: int,
 ) -> Frontier:
-    (trees, places) = frontier.columns.shape
+    trees, places = frontier.columns.shape
     count = tokens.shape[1]
     table = _table(candidates)
     fields = [tokens.new_empty(trees, width, dtype=dtype) for dtype in (*[torch.int32] * 3, torch.int64)]
-    # With no fused multiply-add, a merged chance has the same bits as on the other back ends.
+    # With no fused multiply-add, a merged prob has the same bits as on the other back ends.
     _add_children[trees, places](
         *table, frontier.columns, tokens, probs, trust, count, first_column, enable_fp_fusion=False
     )
@@ -67,7 +67,7 @@ def _add_children(
     count: tl.int32,
     first_column: tl.int32,
 ) -> None:
-    """One place's children. A guess has one parent, so no two programs write to the same one."""
+    """One place's children. A draft has one parent, so no two programs write to the same one."""
     tree = tl.program_id(0)
     place = tl.program_id(1)
     row = tree * tl.num_programs(1) + place
@@ -79,23 +79,23 @@ def _add_children(
     prob = tl.load(child_probs + row * count + children, exists, other=0.0)
     prob = tl.minimum(tl.load(trust + tree) * prob, _HIGHEST_PROB)
 
-    guessed = tl.zeros([_MOST_PLACES], tl.int32)
-    for start in range(0, first_column, _GUESS_TILE):
-        guesses = first + start + tl.arange(0, _GUESS_TILE)
-        inside = guesses < first + first_column
-        is_sibling = inside & (tl.load(parents + guesses, inside) == parent)
-        draft_prob = tl.load(probs + guesses, is_sibling, other=0.0)
-        same = (draft_prob > 0)[:, None] & (tl.load(tokens + guesses, inside)[:, None] == token[None, :])
-        # Only fillers repeat a token, and their chance is 0. So the highest is the only one that counts.
+    is_repeat = tl.zeros([_MOST_PLACES], tl.int32)
+    for start in range(0, first_column, _DRAFT_TILE):
+        earlier = first + start + tl.arange(0, _DRAFT_TILE)
+        inside = earlier < first + first_column
+        is_sibling = inside & (tl.load(parents + earlier, inside) == parent)
+        draft_prob = tl.load(probs + earlier, is_sibling, other=0.0)
+        same = (draft_prob > 0)[:, None] & (tl.load(tokens + earlier, inside)[:, None] == token[None, :])
+        # Only fillers repeat a token, and their prob is 0. So the highest is the only one that counts.
         child_prob = tl.max(tl.where(same, prob[None, :], -1.0), axis=1)
-        guessed |= tl.max(same.to(tl.int32), axis=0)
-        tl.debug_barrier()  # threads may hold copies of a guess, and all must read it before one writes it
-        tl.store(probs + guesses, 1 - (1 - draft_prob) * (1 - child_prob), child_prob >= 0)
+        is_repeat |= tl.max(same.to(tl.int32), axis=0)
+        tl.debug_barrier()  # threads may hold copies of a draft, and all must read it before one writes it
+        tl.store(probs + earlier, 1 - (1 - draft_prob) * (1 - child_prob), child_prob >= 0)
 
     columns = first + first_column + place * count + children
     tl.store(tokens + columns, token, exists)
     tl.store(parents + columns, parent, exists)
-    tl.store(probs + columns, tl.where(guessed != 0, 0.0, prob), exists)
+    tl.store(probs + columns, tl.where(is_repeat != 0, 0.0, prob), exists)
 
 
 @triton.jit(do_not_specialize=[*_TABLE, "frontier", "ancestors", "places", "end", "first_node", "width"])

@@ -38,7 +38,7 @@ _FLOAT32 = Tiling(16, 32, 32, 32)  # with no tensor cores, a larger tile spills 
 def mix_experts(
     x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, first: int, tuning: Tuning, deterministic: bool
 ) -> Tensor:
-    (rows, top_k) = ids.shape
+    rows, top_k = ids.shape
     pairs = ids.numel()
     count = experts.count
     order = ids.new_empty(pairs)

@@ -32,10 +32,10 @@ class Encoder:
             tower = self._processor.eyes.new_tower()
         for prefix, module in tower.items():
             shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
-            own = {
+            tensors = {
                 name: weights.take(prefix + name, size).to(device, dtype, copy=True) for name, size in shapes.items()
             }
-            module.eval().load_state_dict(own, assign=True)
+            module.eval().load_state_dict(tensors, assign=True)
             weights.check_all_taken(prefix)
             loader.mesh.heartbeat.beat()
         self._tower: list[nn.Module] = list(tower.values())
@@ -66,7 +66,7 @@ class Encoder:
             self._kept[key] = np.concatenate(pieces)
         self._kept.move_to_end(key)
         states = self._kept[key]
-        while sum(one.nbytes for one in self._kept.values()) > _KEPT_BYTES:
+        while sum(kept.nbytes for kept in self._kept.values()) > _KEPT_BYTES:
             self._kept.popitem(last=False)
         if len(states) != len(image.places):
             raise ValueError(f"it gave {len(states)} states for {len(image.places)} placeholders")

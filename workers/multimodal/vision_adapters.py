@@ -36,7 +36,7 @@ class ImageProcessor:
         assert checkpoint.vision is not None
         try:
             config = transformers.AutoConfig.from_pretrained(checkpoint.folder, attn_implementation="sdpa")
-            kind = _EYES[checkpoint.vision.model_type]
+            kind = _ADAPTERS[checkpoint.vision.model_type]
             self._processor = _processor_class(kind.processor).from_pretrained(checkpoint.folder)
         except Exception as error:  # transformers raises many kinds
             raise StartupError(f"cannot load the image processor: {' '.join(str(error).split())}") from None
@@ -106,7 +106,7 @@ class _Qwen:
         yield out if isinstance(out, torch.Tensor) else out.pooler_output
 
 
-_EYES: dict[str, Any] = {"idefics3": _Idefics3, "qwen2_5_vl": _Qwen}
+_ADAPTERS: dict[str, Any] = {"idefics3": _Idefics3, "qwen2_5_vl": _Qwen}
 
 
 def _processor_class(name: str) -> Any:

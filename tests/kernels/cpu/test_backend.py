@@ -68,7 +68,7 @@ def test_norm_and_activation(width):
     assert_close(ours.gelu_mul(gate_up), reference.gelu_mul(gate_up))
 
 
-class Attention:
+class AttentionScene:
     """One layer's cache, filled with NaN, and the way from qkv rows to attention outputs."""
 
     def __init__(self, ops, shape, window=0, norms=None, rotary_dim=None):
@@ -102,7 +102,7 @@ groups, windows, seeds = st.sampled_from([1, 3, 7]), st.sampled_from([0, 0, 1, 5
 def test_attention_matches_the_reference(shape, group, window, normed, rotary_dim, seed):
     torch.manual_seed(seed)
     norms = QKNorm(torch.rand(shape.head_dim), torch.rand(shape.head_dim), 1e-6) if normed else None
-    mine, theirs = (Attention(ops, shape, window, norms, rotary_dim) for ops in (ours, reference))
+    mine, theirs = (AttentionScene(ops, shape, window, norms, rotary_dim) for ops in (ours, reference))
     first = [Piece(0, 0, 90), Piece(2, 0, 1 + seed % 40)]
     second = [Piece(2, 1 + seed % 40, 1, random_parents(seed % 64, seed)), Piece(1, 0, 5, (0, 0, 1)), Piece(0, 90, 1)]
     for pieces in (first, second):
@@ -120,7 +120,7 @@ def test_a_token_gets_the_same_bits_in_prefill_in_decode_and_on_any_branch(shape
         path.insert(0, parents[path[0] - 1])
     qkv = torch.randn(known + 31, (group + 2) * shape.heads * shape.head_dim)
     rows = [*range(known - 1), *(known - 1 + node for node in path), -1]
-    attend = Attention(ours, shape, window)
+    attend = AttentionScene(ours, shape, window)
     prefilled = attend([Piece(0, 0, len(rows))], qkv[rows])
     decoded = torch.cat([attend([Piece(1, index, 1)], qkv[[row]]) for index, row in enumerate(rows)])
     assert torch.equal(prefilled, decoded)
@@ -146,7 +146,7 @@ def test_a_tree_read_level_by_level_gets_the_bits_of_the_whole(shape, group, win
     torch.manual_seed(seed)
     parents = random_parents(ends[-1], seed)
     qkv = torch.randn(known + len(parents), (group + 2) * shape.heads * shape.head_dim)
-    mine, theirs = (Attention(ops, shape, window) for ops in (ours, reference))
+    mine, theirs = (AttentionScene(ops, shape, window) for ops in (ours, reference))
     whole = mine([Piece(0, 0, known, parents, first_key=first_key)], qkv)
 
     pieces = [Piece(1, 0, known, first_key=first_key)]
@@ -161,7 +161,7 @@ def test_a_tree_read_level_by_level_gets_the_bits_of_the_whole(shape, group, win
 @pytest.mark.parametrize("window", [0, 5])
 @pytest.mark.parametrize("first_key", [1, 8, 21])
 def test_a_first_key_makes_a_sequence_start_there(ops, window, first_key):
-    attend = Attention(ops, KVShape(2, 1, 8, 4, torch.float32), window)
+    attend = AttentionScene(ops, KVShape(2, 1, 8, 4, torch.float32), window)
     attend.angles = attend.angles[:1].repeat(256, 1)  # no rotation, so that a shift changes nothing
     parents, qkv = random_parents(6, seed=0), torch.randn(16, 4 * 8)
     expected = attend([Piece(0, 0, 10, parents)], qkv)
@@ -177,7 +177,7 @@ def test_a_first_key_makes_a_sequence_start_there(ops, window, first_key):
 @pytest.mark.parametrize("first_key", [None, 0])
 @pytest.mark.parametrize("padding", [1, 7, 300])
 def test_padding_changes_no_bit_of_the_real_rows_and_stays_in_its_block(window, first_key, padding):
-    attend = Attention(ours, KVShape(2, 2, 8, 4, torch.bfloat16), window)
+    attend = AttentionScene(ours, KVShape(2, 2, 8, 4, torch.bfloat16), window)
     pieces = [Piece(0, 0, 9, (0, 0, 1), first_key=first_key), Piece(1, 0, 5, first_key=first_key)]
     qkv, real = torch.randn(17 + padding, 5 * 2 * 8), attend.layout(pieces)
     expected = attend(pieces, qkv[:17])
