@@ -74,7 +74,7 @@ def test_prefill_decode_and_verification_share_a_batch(ops, reference, dtype):
 
 @in_both_modes
 def test_a_family_may_scale_the_scores_its_way(ops, reference):
-    Scene(ops, MIXED[:1]).check(ops, reference, scale=0.7)
+    Scene(ops, MIXED).check(ops, reference, scale=0.7)
 
 
 @pytest.mark.parametrize(
