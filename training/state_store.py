@@ -12,7 +12,7 @@ from torch import Tensor
 from ..workers.batch.hidden_states import HiddenStateTap
 from ..workers.batch.input_batch import Rows
 from ..workers.batch.request_states import RequestStates
-from ..workers.models.decoder import ModelOutput
+from ..workers.models.interfaces import ModelOutput
 
 
 class StateStore:

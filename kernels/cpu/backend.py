@@ -30,6 +30,8 @@ from .tile import FEATURES
 
 
 class NumbaOps:
+    reads_fp8 = False
+
     def __init__(self, threads: int) -> None:
         self.device = torch.device("cpu")
         self.name = f"Numba for {_instruction_set()}"
@@ -121,6 +123,12 @@ class NumbaOps:
         self._run(elementwise.silu_mul, float32, rows, out.data_ptr(), gate_up.data_ptr(), width // 2)
         return out
 
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        rows, width = gate_up.shape
+        out = torch.empty(rows, width // 2, dtype=float32)
+        self._run(elementwise.gelu_mul, float32, rows, out.data_ptr(), gate_up.data_ptr(), width // 2)
+        return out
+
     def route(self, x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         logits = self._padded_product(x, router)
         rows, stride = logits.shape
@@ -144,12 +152,12 @@ class NumbaOps:
         return ids, weights
 
     def mix_experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, first: int) -> Tensor:
-        (rows, top_k) = ids.shape
+        rows, top_k = ids.shape
         hidden = experts.hidden
         inner = experts.inner
         dtype = experts.down.dtype
-        (up_rows, up_panels) = matmul.task_shape(hidden)
-        (down_rows, down_panels) = matmul.task_shape(inner)
+        up_rows, up_panels = matmul.task_shape(hidden)
+        down_rows, down_panels = matmul.task_shape(inner)
         places = torch.empty_like(ids)
         sizes = torch.empty(2, dtype=torch.int32)
         blocks = torch.empty(rows * top_k, mixture.BLOCK_FIELDS, dtype=torch.int32)
@@ -190,7 +198,7 @@ class NumbaOps:
     def rotate_and_store(
         self, qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
     ) -> Tensor:
-        (rows, width) = qkv.shape
+        rows, width = qkv.shape
         shape = cache.shape
         query_heads = width // shape.head_dim - 2 * shape.heads
         out = torch.empty(rows, query_heads * shape.head_dim, dtype=float32)
@@ -214,8 +222,16 @@ class NumbaOps:
         )
         return out
 
-    def attend(self, queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int) -> Tensor:
-        (rows, width) = queries.shape
+    def attend(
+        self,
+        queries: Tensor,
+        layout: AttentionMetadata,
+        cache: KVCache,
+        layer: int,
+        window: int,
+        scale: float | None = None,
+    ) -> Tensor:
+        rows, width = queries.shape
         shape = cache.shape
         out = torch.empty_like(queries)
         group = width // (shape.heads * shape.head_dim)
@@ -244,6 +260,7 @@ class NumbaOps:
             shape.block_size,
             shape.dtype.itemsize,
             window,
+            scale or shape.head_dim**-0.5,
         )
         return out
 
@@ -295,7 +312,7 @@ class NumbaOps:
         first_node: int,
         width: int,
     ) -> Frontier:
-        (trees, places) = frontier.columns.shape
+        trees, places = frontier.columns.shape
         count = tokens.shape[1]
         columns = candidates.tokens.shape[1]
         if not width <= places * count <= columns - first_column:  # the kernel checks no bounds

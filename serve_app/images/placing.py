@@ -49,7 +49,7 @@ class ImagePlacer:
         for number, (data, place, end) in enumerate(zip(files, places, [*places[1:], len(tokens)], strict=True), 1):
             try:
                 with _DECODING:
-                    text, grid = self._processor.eyes.spell(self._processor.inputs_for(data), placeholder)
+                    text, grid = self._processor.adapter.spell(self._processor.inputs_for(data), placeholder)
             except ValueError as error:
                 raise refusal(number, str(error)) from None
             image_tokens = self._tokenizer.encode(text, "messages", add_special_tokens=False)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ..models.decoder import ModelOutput
+from ..models.interfaces import ModelOutput
 from .input_batch import Rows
 from .request_states import RequestStates
 

@@ -16,7 +16,7 @@ from ..core.config import EngineConfig
 from ..core.errors import StartupError
 from ..core.scheduler_output import BatchLimits
 from ..lora.slots import LoRAManager
-from ..models.decoder import Decoder
+from ..models.interfaces import CausalLM
 from ..models.loading import load_decoder, model_dtype
 from ..runner.model_runner import Models
 from ..sample.acceptance import acceptance_for
@@ -25,10 +25,10 @@ from ..spec_decode.device_proposer import ProposerFactory
 from ..spec_decode.loading import find_drafter
 from ..spec_decode.recycling import recycling_factory
 from ..spec_decode.tree.autoregressive import autoregressive_factory
-from .safety import kernel_shape, require_sound_kernels
+from .safety import kernel_shapes, require_sound_kernels
 
 NewGraphBackend = Callable[[], GraphBackend]
-ProposerLoader = Callable[[Decoder, int, int], ProposerFactory]  # for the target, its block size and a pass's tokens
+ProposerLoader = Callable[[CausalLM, int, int], ProposerFactory]  # for the target, its block size and a pass's tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ def load_models(
     fast_gpu = ops.device.type == "cuda" and not isinstance(ops, ReferenceOps)  # the reference reads from the device
     checks = []
     if fast_gpu:
-        shape = kernel_shape(config, checkpoint, model_dtype(config, checkpoint), mesh)
+        shape = kernel_shapes(config, checkpoint, model_dtype(config, checkpoint), mesh)
         checks = require_sound_kernels(ops, shape, mesh)
     target = load_decoder(config, checkpoint, ops, mesh)
 
@@ -81,7 +81,7 @@ def load_models(
 
 
 def load_image_feed(
-    config: EngineConfig, checkpoint: Checkpoint, target: Decoder, mesh: Mesh
+    config: EngineConfig, checkpoint: Checkpoint, target: CausalLM, mesh: Mesh
 ) -> EncoderCacheManager | None:
     """Only TP rank 0 has the vision tower. The others get the states with the plan."""
     if checkpoint.vision is None or mesh.tp.rank:

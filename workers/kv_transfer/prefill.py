@@ -9,7 +9,7 @@ from ..core.request import Request
 from ..core.scheduler_output import NO_DRAFTS, DrafterPlan, DraftPlan, KVExport, ModelRunnerOutput
 from ..scheduler.kv_events import Admit, FreeRequest, HoldBlocks, KVEvent
 from ..scheduler.sequence import ScheduledSequence, Sequence, SequenceStatus
-from ..spec_decode.drafter_context import max_draft_depth, first_key_position, num_unread_tokens, num_catch_up_tokens
+from ..spec_decode.drafter_context import first_key_position, max_draft_depth
 from ..spec_decode.proposer_spec import ProposerSpec
 from .connector import SchedulerView
 from .messages import Cancel, FirstToken, KVRequest, Message, PeerInfo, Reserve, Route, TransferDone

@@ -21,10 +21,10 @@ from ..batch.packed_inputs import upload
 from ..batch.request_states import RequestStates
 from ..batch.sampling_metadata import SamplingMetadata
 from ..core.scheduler_output import BatchLimits, KVTransfers, ModelRunnerOutput, SchedulerOutput
-from ..layers.decoder_layer import ForwardBatch
+from ..layers.forward_batch import ForwardBatch
 from ..layers.kv_cache import Pool
 from ..lora.slots import LoRAManager
-from ..models.decoder import Decoder
+from ..models.interfaces import CausalLM
 from ..sample.acceptance import Acceptance
 from ..sample.prompt_scores import PromptScorer
 from ..sample.sampler import Sampler
@@ -41,7 +41,7 @@ class KVMover(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class Models:
     ops: Ops
-    target: Decoder
+    target: CausalLM
     acceptance: Acceptance
     drafter: ProposerFactory | None = None
     listener: HiddenStateListener | None = None  # never beside a drafter: a pass has one tap

@@ -6,7 +6,7 @@ from outrider.kernels.reference import ReferenceOps
 from outrider.parallel.mesh import lone_mesh
 from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.core.errors import StartupError
-from outrider.workers.engine.safety import kernel_shape, require_sound_kernels
+from outrider.workers.engine.safety import kernel_shapes, require_sound_kernels
 from outrider.workers.engine.startup import pick_device, start_engine
 from tests.ranks import meshes_for, together
 from tests.tiny import config_for, engine_for, save_model
@@ -24,7 +24,7 @@ def test_one_ranks_wrong_kernel_stops_the_start_of_every_rank(tmp_path):
 
     def refusals(*kinds):
         def check(mesh):
-            shape = kernel_shape(config, checkpoint, torch.float32, mesh)
+            shape = kernel_shapes(config, checkpoint, torch.float32, mesh)
             try:
                 require_sound_kernels(kinds[mesh.tp.rank](1), shape, mesh)
             except StartupError as error:

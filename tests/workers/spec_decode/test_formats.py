@@ -88,7 +88,7 @@ def test_the_same_logits_cold_or_behind_two_shared_blocks_and_on_two_ranks(name,
     ops.seen.clear()
     [cold] = replica.run([(prompts[2], replace(PARAMS, cache_salt="cold"))])
     expected = ops.check(drafter, prompts[2] + cold.tokens)
-    # First the blocks are cached by a request that ends before the drafter reads them, and then with the drafter's KV too.
+    # First the blocks are cached before the drafter has read them, and then with its KV too.
     replica.run([(prompts[0], replace(PARAMS, max_tokens=1))])
     for prompt in prompts[1:]:
         [cached] = replica.run([(prompt, PARAMS)])

@@ -16,7 +16,7 @@ from ...core.draft_tree import MAX_NODES, DraftTree
 from ...core.request import Request
 from ...core.scheduler_output import DrafterPlan, DraftFeedback, SchedulerOutput
 from ...scheduler.sequence import Sequence
-from ..drafter_context import max_draft_depth, first_key_position, num_unread_tokens, num_catch_up_tokens
+from ..drafter_context import first_key_position, max_draft_depth, num_catch_up_tokens, num_unread_tokens
 from ..proposer_spec import ProposerSpec
 from .acceptance_stats import AcceptanceStats
 from .costs import DrafterCosts
@@ -106,7 +106,9 @@ class ModelPlanner:
         budget = self._proposer_spec.max_num_tokens
         width = choice.width
         choices = self._fixed_width or max(width, _CHOICES)
-        for index in sorted(choice.joined, key=lambda index: num_unread_tokens(proposer_spec, outlooks[index].sequence)):
+        for index in sorted(
+            choice.joined, key=lambda index: num_unread_tokens(proposer_spec, outlooks[index].sequence)
+        ):
             if not budget or (len(works) + 1) * width > max(proposer_spec.max_num_tokens, width):
                 break
             outlook = outlooks[index]
@@ -214,7 +216,9 @@ class ModelPlanner:
             return DrafterChoice(depth)
         rows_a_level = math.ceil(sum(rows[index] for index in joined) / (len(joined) * depth))
         width = fixed_width or min(self._proposer_spec.max_width, rows_a_level)
-        first_rows = sum(min(num_unread_tokens(self._proposer_spec, step.outlooks[index].sequence), depth + 1) for index in joined)
+        first_rows = sum(
+            min(num_unread_tokens(self._proposer_spec, step.outlooks[index].sequence), depth + 1) for index in joined
+        )
         passes = self._proposer_spec.pass_sizes(first_rows, len(joined), depth, width)
         length = fmean(len(one.tokens) for one in sequences)
         drafting = self._costs.seconds(passes, length) / step.prices.plain_seconds

@@ -13,7 +13,7 @@ from torch import Tensor
 from ....kernels.interface import AttentionMetadata, Frontier, Ops
 from ...batch.request_states import RequestStates
 from ...core.scheduler_output import NewRequestData
-from ...layers.decoder_layer import ForwardBatch
+from ...layers.forward_batch import ForwardBatch
 from ...layers.kv_cache import Pool
 from ..device_proposer import ProposerFactory, VerifyOutput
 from ..drafter import Drafter
