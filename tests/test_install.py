@@ -19,7 +19,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from outrider.serve_app.text.tokenizer import Tokenizer
-from outrider.workers.vocabulary import load_token_bytes
+from outrider.workers.vocabulary import read_vocabulary
 from tests.tiny import VOCAB, edit_json, save_model, save_tokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -60,7 +60,7 @@ def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tmp_pa
     save_model(tmp_path)
     save_tokenizer(tmp_path)
     edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
-    table = load_token_bytes(tmp_path, VOCAB)
+    table = read_vocabulary(tmp_path, VOCAB).token_bytes
     tokens = Tokenizer(tmp_path, 256).encode(SENTENCE)
     assert b"".join(table[token] for token in tokens).decode() == SENTENCE
 
@@ -78,7 +78,7 @@ def test_a_checkpoint_with_only_a_sentencepiece_model_gets_its_tokens(tmp_path):
     save_model(tmp_path)
     (tmp_path / "tokenizer.model").write_bytes(trained.getvalue())
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))
-    table = load_token_bytes(tmp_path, 290)
+    table = read_vocabulary(tmp_path, 290).token_bytes
     tokens = Tokenizer(tmp_path, 256).encode(SENTENCE, add_special_tokens=False)
     assert tokens == sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue()).encode(SENTENCE)
     assert b"".join(table[token] for token in tokens).decode() == f" {SENTENCE}"

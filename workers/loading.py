@@ -69,7 +69,8 @@ def load_decoder(config: EngineConfig, checkpoint: Checkpoint, ops: Ops, mesh: M
 
 
 def _pick_ops(config: EngineConfig, mesh: Mesh) -> Ops:
-    if config.deterministic and (compiler := missing_compiler(mesh.device)):
+    # Numba comes with the package, but Triton only with some builds of torch.
+    if config.deterministic and mesh.device.type == "cuda" and (compiler := missing_compiler(mesh.device)):
         raise StartupError(
             f"the kernels need {compiler}, which is not installed. Install it, or turn deterministic off "
             "to run on plain torch, which is slow and whose tokens depend on the batch"

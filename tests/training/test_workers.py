@@ -30,7 +30,7 @@ def test_over_gloo_they_keep_one_head_and_bring_their_own_prompts(language, coun
     prompts, meshes = read_prompts(read_jsonl(language.data), "data"), meshes_for(Layout(1, 2), nodes="ab")
     trainers, start_round = [], Trainer.start_round
     noted = mock.patch.object(Trainer, "start_round", lambda trainer: (trainers.append(trainer), start_round(trainer)))
-    with work.claimed({}), untimed(), noted:
+    with work.claimed({}, {}), untimed(), noted:
         together(lambda mesh: Worker(config, prompts, mesh).run(), meshes)
 
     one, other = trainers

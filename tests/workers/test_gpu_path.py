@@ -167,7 +167,7 @@ def test_a_faulty_replay_is_found_at_start_up_and_the_engine_runs_eagerly(tiny_m
 
     with caplog.at_level(logging.ERROR):
         engine = engine_for(tiny_model, recorder=Faulty)
-    assert "FALLING BACK to running without CUDA graphs" in caplog.text and not engine.findings[0].ok
+    assert "Running without CUDA graphs" in caplog.text and not engine.findings[0].ok
     assert answers(run(engine, *JOBS)) == answers(plain)
 
 

@@ -3,10 +3,11 @@ import torch
 
 from outrider.kernels.cpu.backend import NumbaOps
 from outrider.kernels.reference import ReferenceOps
+from outrider.parallel.mesh import lone_mesh
 from outrider.workers.errors import StartupError
 from outrider.workers.model.checkpoint import Checkpoint
 from outrider.workers.safety import kernel_shape, require_sound_kernels
-from outrider.workers.startup import pick_device
+from outrider.workers.startup import pick_device, start_engine
 from tests.ranks import meshes_for, together
 from tests.tiny import config_for, engine_for, save_model
 
@@ -36,11 +37,11 @@ def test_one_ranks_wrong_kernel_stops_the_start_of_every_rank(tmp_path):
     assert first == second and "replies would be wrong: silu_mul" in first
 
 
-def test_the_default_is_deterministic_and_needs_the_tuned_kernels(tiny_model, monkeypatch):
+def test_the_default_is_deterministic_and_a_gpu_needs_the_tuned_kernels(tiny_model, monkeypatch):
     monkeypatch.setattr("outrider.kernels.ops.find_spec", lambda name: None)
-    with pytest.raises(StartupError, match="the kernels need numba"):
-        engine_for(tiny_model)
-    assert "kernels: plain torch" in engine_for(tiny_model, deterministic=False).summary
+    config = config_for(tiny_model)
+    with pytest.raises(StartupError, match="the kernels need triton"):
+        start_engine(config, Checkpoint(config), lone_mesh(torch.device("cuda", 0)))
 
 
 def test_the_fingerprint_tells_back_ends_apart(tiny_model):

@@ -46,7 +46,8 @@ def server(tiny_model):
     options |= {"api_key": "user", "admin_key": "boss", "served_model_name": NAME, "max_num_batched_tokens": 64}
     with bare_server(tiny_model, speculative_config={"adaptive": False}, **options) as server:
         server.admin_key = "boss"
-        bodies = [BODY, BODY, BODY | {"prompt": [1, 2] * 5, "return_token_sources": True}]
+        salted = BODY | {"cache_salt": "a"}  # so that the second drafts from the first
+        bodies = [salted, salted, BODY | {"prompt": [1, 2] * 5, "return_token_sources": True}]
         server.replies = [server.call("/v1/completions", body)[1] for body in bodies]
         yield server
 
