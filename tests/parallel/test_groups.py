@@ -90,6 +90,7 @@ mesh = rendezvous.join(address, layout.Layout(), member, pulse.Pulse())
 held = torch.distributed.FileStore(address)  # as NCCL's threads hold theirs, past the end
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
 print(os.path.exists(address))
+import time; time.sleep(0.5)  # a gloo thread that still holds a tensor at exit can abort the process
 """
     root, environment = Path(__file__).parents[2], {**os.environ, "TMPDIR": str(tmp_path)}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=root, env=environment, text=True, timeout=120)
