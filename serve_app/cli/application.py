@@ -68,7 +68,7 @@ def deploy(server: ServerConfig) -> ServerConfig:
 
     if server.ray_address is None:
         _check_gpus(server)
-    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+    logging.getLogger("ray.serve").addFilter(_concerns_user)
     try:
         server = _start_serve(server)
         target = ray_serve.RunTarget(bind(server), name=APPLICATION, logging_config=_QUIET)
@@ -78,6 +78,11 @@ def deploy(server: ServerConfig) -> ServerConfig:
     except RuntimeError as error:
         raise StartupError(f"the server did not start: {error}") from None
     return server
+
+
+def _concerns_user(record: logging.LogRecord) -> bool:
+    """`call_replicas` uses each handle once, so it is no error that a handle gets no updates after that."""
+    return record.levelno >= logging.ERROR and "event loop is not running" not in record.getMessage()
 
 
 def _start_serve(asked: ServerConfig) -> ServerConfig:
