@@ -186,6 +186,7 @@ def test_ctrl_c_leaves_no_process_behind(server):
     log = server.log.read_text()
     assert "notice: --trust-remote-code" in log and f"{server.url}/v1" in log
     assert "Traceback" not in log.partition("Stopping")[2]
+    assert "event loop is not running" not in log
 
 
 def test_a_failure_in_the_rank_at_start_up_is_one_line(tiny_model, tmp_path):
