@@ -12,6 +12,7 @@ from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.core.config import EngineConfig, SpeculativeConfig
 from outrider.workers.core.draft_tree import ROOT, DraftSource, DraftTree
 from outrider.workers.engine.startup import pick_device, start_engine
+from outrider.workers.spec_decode.controller.costs import Costs, DrafterCosts, StepCosts
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOOP = " red, green, blue, black, white, pink," * 8
@@ -84,9 +85,21 @@ def config_for(model, speculation=None, **settings):
     return EngineConfig(model=str(model), **settings)
 
 
-def engine_for(model, proposer=None, ops=None, recorder=None, **settings):
+class FixedCosts(StepCosts):
+    def observe(self, rows, keys, seconds):
+        pass
+
+
+def cheap_drafts():
+    """Costs under which likely drafts pay and unlikely ones do not, however busy the machine is."""
+    target = FixedCosts({1: 10.0, 101: 30.0}, 0.0)
+    return Costs(target, DrafterCosts(FixedCosts({1: 0.1, 101: 0.3}, 0.0), 0.001, target))
+
+
+def engine_for(model, proposer=None, ops=None, recorder=None, costs=None, **settings):
     config = config_for(model, **settings)
-    return start_engine(config, Checkpoint(config), lone_mesh(pick_device(config)), ops, proposer, recorder)
+    mesh = lone_mesh(pick_device(config))
+    return start_engine(config, Checkpoint(config), mesh, ops, proposer, recorder, costs=costs)
 
 
 def run(engine, *jobs):

@@ -5,7 +5,15 @@ import torch
 
 from outrider import SamplingParams
 from tests.heads.formats import save_drafter
-from tests.tiny import answers, assert_drafts_were_accepted_and_rejected, engine_for, random_prompt, run, save_model
+from tests.tiny import (
+    answers,
+    assert_drafts_were_accepted_and_rejected,
+    cheap_drafts,
+    engine_for,
+    random_prompt,
+    run,
+    save_model,
+)
 
 SMALL = {"max_num_seqs": 8, "max_num_batched_tokens": 128}
 PLAIN = {"speculation": {"method": "none"}, "enforce_eager": True, "async_scheduling": False}
@@ -48,8 +56,11 @@ def test_the_default_gives_the_same_bits_with_any_drafts_in_any_batch(eagle3, gp
     alone = started(eagle3.target, gpu, enable_prefix_caching=False, **exact, **PLAIN)
     expected = [run(alone, job)[0] for job in JOBS]
     for speculation in ({"method": "eagle3", "model": str(eagle3.head), "tree_width": 3}, {"adaptive": True}):
-        engine = started(eagle3.target, gpu, speculation=speculation, **exact)
-        assert answers(run(engine, *JOBS)) == answers(run(engine, *JOBS)) == answers(expected)
+        engine = started(eagle3.target, gpu, speculation=speculation, costs=cheap_drafts(), **exact)
+        cold = run(engine, *JOBS)
+        cached = run(engine, *JOBS)
+        assert answers(cold) == answers(cached) == answers(expected)
+        assert_drafts_were_accepted_and_rejected(cold + cached)
 
 
 def test_experts_under_graphs(tmp_path, gpu):

@@ -16,6 +16,7 @@ from tests.tiny import (
     Oracle,
     answers,
     assert_drafts_were_accepted_and_rejected,
+    cheap_drafts,
     config_for,
     edit_json,
     engine_for,
@@ -146,7 +147,9 @@ def test_lookup_from_remembered_replies_and_from_predictions(model, plain):
 
 
 def test_the_adaptive_controller(model, plain, oracle):
-    assert answers(run(engine_for(model, oracle, speculation={"adaptive": True}), *JOBS)) == answers(plain)
+    replies = run(engine_for(model, oracle, speculation={"adaptive": True}, costs=cheap_drafts()), *JOBS)
+    assert answers(replies) == answers(plain)
+    assert_drafts_were_accepted_and_rejected(replies)
 
 
 def test_a_seeded_request_among_unseeded_ones_and_ones_that_do_not_speculate(model, plain, oracle):

@@ -14,7 +14,15 @@ from outrider.workers.engine.engine import Engine
 from tests.captured import NotCapturable, Replayer, StrictReplayer, outside_the_capture
 from tests.heads.formats import save_drafter
 from tests.ranks import Replica
-from tests.tiny import Oracle, answers, assert_drafts_were_accepted_and_rejected, engine_for, random_prompt, run
+from tests.tiny import (
+    Oracle,
+    answers,
+    assert_drafts_were_accepted_and_rejected,
+    cheap_drafts,
+    engine_for,
+    random_prompt,
+    run,
+)
 from tests.workers.spec_decode.test_equivalence import JOBS, TREE, drafted, twin  # noqa: F401
 from tests.workers.test_equivalence import PLAIN
 
@@ -187,8 +195,10 @@ def test_recycled_drafts_change_no_answer(tiny_model, plain, settings):
 def test_recycled_drafts_beside_lookup_under_the_adaptive_controller(tiny_model, plain):
     oracle = Oracle()
     oracle.learn(JOBS, plain)
-    engine = engine_for(tiny_model, oracle, speculation={"method": "recycling", "adaptive": True}, **GPU_LIKE)
-    assert answers(run(engine, *JOBS)) == answers(plain)
+    speculation = {"method": "recycling", "adaptive": True}
+    replies = run(engine_for(tiny_model, oracle, speculation=speculation, costs=cheap_drafts(), **GPU_LIKE), *JOBS)
+    assert answers(replies) == answers(plain)
+    assert_drafts_were_accepted_and_rejected(replies)
 
 
 @pytest.mark.parametrize("remember", [True, False])

@@ -21,6 +21,7 @@ from ..models.loading import load_decoder, model_dtype
 from ..runner.model_runner import Models
 from ..sample.acceptance import acceptance_for
 from ..scheduler.encoder_cache import EncoderCacheManager
+from ..spec_decode.controller.costs import Costs
 from ..spec_decode.device_proposer import ProposerFactory
 from ..spec_decode.loading import find_drafter
 from ..spec_decode.recycling import recycling_factory
@@ -39,6 +40,7 @@ class Overrides:
     new_graph_backend: NewGraphBackend | None = None
     load_proposer: ProposerLoader | None = None
     listener: HiddenStateListener | None = None
+    costs: Costs | None = None  # every rank must be given them, or none: timing a step takes them all
 
 
 def load_models(

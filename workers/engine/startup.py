@@ -32,7 +32,7 @@ from ..scheduler.encoder_cache import EncoderCacheManager
 from ..scheduler.kv_cache_manager import KVCacheManager
 from ..scheduler.scheduler import Scheduler
 from ..spec_decode.controller.controller import SpeculationController
-from ..spec_decode.controller.costs import DrafterCosts, StepCosts, unmeasured
+from ..spec_decode.controller.costs import Costs, StepCosts, unmeasured
 from ..spec_decode.controller.model_planner import ModelPlanner
 from ..spec_decode.lookup.proposer import LookupProposer
 from ..spec_decode.proposer import HostProposer
@@ -73,11 +73,14 @@ def start_engine(
     *,
     load_proposer: ProposerLoader | None = None,
     listener: HiddenStateListener | None = None,
+    costs: Costs | None = None,
 ) -> Engine:
     model_config = checkpoint.model_config
     max_model_len = checkpoint.max_model_len
     token_bytes = checkpoint.token_bytes  # before the weights: a broken tokenizer should fail at once
-    overrides = Overrides(ops=ops, new_graph_backend=new_graph_backend, load_proposer=load_proposer, listener=listener)
+    overrides = Overrides(
+        ops=ops, new_graph_backend=new_graph_backend, load_proposer=load_proposer, listener=listener, costs=costs
+    )
     loaded = load_rank(config, checkpoint, mesh, overrides, transport)
     speculation = config.speculative_config
     controller = None
@@ -170,10 +173,9 @@ def load_rank(
     planner = None
     proposer_spec = models.drafter.spec if models.drafter else None
     if speculation.method != "none" and config.role != "prefill":
-        costs = warmup.step_costs(checkpoint.model_config.kv_window) if speculation.adaptive else unmeasured()
-    if costs and proposer_spec:
-        passes = warmup.drafter_costs(costs) if speculation.adaptive else DrafterCosts(unmeasured(), 0.0, costs)
-        planner = ModelPlanner(passes, proposer_spec, speculation)
+        costs, drafter_costs = overrides.costs or _measure_costs(config, checkpoint, models, warmup)
+        if proposer_spec and drafter_costs:
+            planner = ModelPlanner(drafter_costs, proposer_spec, speculation)
     del warmup  # its KV cache and its graphs go before the real ones come
     _return_freed_memory()
     runner = ModelRunner(models, mesh, limits, blocks, config.block_size)
@@ -200,6 +202,13 @@ def load_rank(
         findings=findings,
         images=images,
     )
+
+
+def _measure_costs(config: EngineConfig, checkpoint: Checkpoint, models: Models, warmup: Warmup) -> Costs:
+    if not config.speculative_config.adaptive:
+        return unmeasured()
+    target = warmup.step_costs(checkpoint.model_config.kv_window)
+    return Costs(target, warmup.drafter_costs(target) if models.drafter else None)
 
 
 def _summary(config: EngineConfig, loaded: LoadedRank, mesh: Mesh, uses_lookup: bool) -> str:

@@ -12,8 +12,6 @@ from tests.hub_cache import HUB_ID, cache_as_hub_model
 from tests.servers import Server, wait_until
 from tests.tiny import save_model
 
-pytestmark = pytest.mark.slow
-
 OUTRIDER = ["--working-dir", ROOT, "--", "python", "-m", "outrider"]
 ON_THE_CLUSTER = ["--ray-address", "auto", "--cpu-threads", "1", "--max-num-batched-tokens", "16"]
 
@@ -34,6 +32,17 @@ def processes_of(cluster, title):
     return list(filter(is_one, psutil.Process(cluster.pid).children(recursive=True)))
 
 
+def test_a_batch_runs_as_a_job(cluster, tiny_model, tmp_path):
+    source = tmp_path / "in.jsonl"
+    results = tmp_path / "out.jsonl"
+    settings = {"seed": 1, "max_tokens": 8, "ignore_eos": True}
+    source.write_text(json.dumps({"prompt": "abc"} | settings))
+    cluster.job("submit", *OUTRIDER, "generate", tiny_model, "--input", source, "--output", results, *ON_THE_CLUSTER)
+    [expected] = LLM(tiny_model).generate("abc", SamplingParams(**settings))
+    assert json.loads(results.read_text())["outputs"][0]["text"] == expected.outputs[0].text
+
+
+@pytest.mark.slow
 def test_a_batch_outlives_a_replica_and_resumes_after_its_job_is_stopped(cluster, tiny_model, tmp_path):
     records = [{"id": seed, "prompt": "abc", "seed": seed, "ignore_eos": True} for seed in range(600)]
     source, results = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
@@ -63,6 +72,7 @@ def test_a_batch_outlives_a_replica_and_resumes_after_its_job_is_stopped(cluster
     ]
 
 
+@pytest.mark.slow
 def test_the_replicas_tell_whether_a_hub_model_is_the_same(cluster, tiny_model, tmp_path):
     source = tmp_path / "in.jsonl"
     results = tmp_path / "out.jsonl"
@@ -85,6 +95,7 @@ def test_the_replicas_tell_whether_a_hub_model_is_the_same(cluster, tiny_model, 
     assert "2 of 2 done" in cluster.job("submit", *command, tiny_model, *flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
@@ -99,6 +110,7 @@ def test_a_batch_that_cannot_run_fails_its_job_with_the_reason(cluster, tiny_mod
     assert reason in log and "Traceback" not in log and "outputs" not in log
 
 
+@pytest.mark.slow
 def test_the_service_outlives_the_job_that_deployed_it(cluster, tiny_model):
     server, ask = Server(), {"prompt": "abc", "max_tokens": 5, "seed": 1, "ignore_eos": True}
     command = [*OUTRIDER, "serve", tiny_model, *ON_THE_CLUSTER, "--port", server.port, "--detach"]

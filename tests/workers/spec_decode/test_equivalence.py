@@ -12,6 +12,7 @@ from tests.ranks import Replica
 from tests.tiny import (
     answers,
     assert_drafts_were_accepted_and_rejected,
+    cheap_drafts,
     edit_json,
     engine_for,
     run,
@@ -61,11 +62,10 @@ def drafted(request, tmp_path_factory):
 )
 def test_beside_lookup_cold_and_cached(drafted, speculation, settings):
     target, drafter, plain = drafted
-    engine = engine_for(target, speculation=drafter | speculation, **settings)
+    engine = engine_for(target, speculation=drafter | speculation, costs=cheap_drafts(), **settings)
     cold, cached = run(engine, *JOBS), run(engine, *JOBS)
     assert answers(cold) == answers(cached) == answers(plain)
-    if not speculation.get("adaptive"):
-        assert_drafts_were_accepted_and_rejected(cold + cached)
+    assert_drafts_were_accepted_and_rejected(cold + cached)
 
 
 def test_a_twin_is_always_right_at_any_temperature_and_a_shorter_context_ends_its_drafts(tmp_path):
@@ -103,3 +103,9 @@ def test_with_experts_spread_one_rank_drafts_while_the_other_idles_or_opts_out(t
     assert answers(alone) == answers(mixed) == answers(both) == answers(plain)
     assert [reply.finish.metrics.draft_tokens > 0 for reply in mixed] == [False, False, True, True]
     assert_drafts_were_accepted_and_rejected(alone + both)
+
+
+def test_with_costs_that_are_measured_at_start_up(drafted):
+    """Whether it then drafts depends on the machine."""
+    target, drafter, plain = drafted
+    assert answers(run(engine_for(target, speculation=drafter | {"adaptive": True}), JOBS[0])) == answers(plain[:1])

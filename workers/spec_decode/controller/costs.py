@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from ...batch.buckets import bucket
 
@@ -58,11 +59,6 @@ class StepCosts:
             self._seconds[index] = min(self._seconds[index], self._seconds[index + 1])
 
 
-def unmeasured() -> StepCosts:
-    """For an engine that drafts whatever it costs, and so need not time anything at start-up."""
-    return StepCosts({1: 1.0, 2: 2.0}, 0.0)
-
-
 class DrafterCosts:
     """What the model drafter's passes cost. They follow the target's drift, so they stay right while it rests."""
 
@@ -83,3 +79,15 @@ class DrafterCosts:
         rows = round(sum(passes) / len(passes))
         surprise = seconds / self.seconds(passes, length)
         self._passes.observe(rows, rows * length, surprise * self._passes.seconds(rows, rows * length))
+
+
+class Costs(NamedTuple):
+    target: StepCosts
+    drafter: DrafterCosts | None
+
+
+def unmeasured() -> Costs:
+    """For an engine that drafts whatever it costs, and so need not time anything at start-up."""
+    curve = {1: 1.0, 2: 2.0}
+    target = StepCosts(curve, 0.0)
+    return Costs(target, DrafterCosts(StepCosts(curve, 0.0), 0.0, target))
