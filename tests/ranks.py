@@ -70,7 +70,7 @@ class Replica:
             engine = self.engines[dp_rank]
             for request in batches[dp_rank]:
                 engine.add(request)
-            while not engine.has_work:  # until the doorbell rings
+            while not engine.has_work:  # until it is woken
                 engine.step()
             while engine.has_work:
                 for update in engine.step():

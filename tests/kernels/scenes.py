@@ -116,7 +116,7 @@ def random_choices(rows, top_k, experts, device="cpu"):
 
 
 def sampling_table(settings, device="cpu"):
-    """`settings` holds (temperature, top_k, top_p, min_p, noise key) for each seat."""
+    """`settings` holds (temperature, top_k, top_p, min_p, noise key) for each request."""
     dtypes = (torch.float32, torch.int32, torch.float32, torch.float32, torch.int64)
     columns = zip(zip(*settings, strict=True), dtypes, strict=True)
     return SamplingTable(*(torch.tensor(column, dtype=dtype, device=device) for column, dtype in columns))

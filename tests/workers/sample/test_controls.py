@@ -176,7 +176,7 @@ def test_beams_match_transformers(models, engine, settings, ends):
         {"max_num_seqs": 4, "block_size": 1},
         {"recorder": Replayer, "async_scheduling": True},
     ],
-    ids=["preempted", "uncached", "few seats", "overlapped"],
+    ids=["preempted", "uncached", "few at once", "overlapped"],
 )
 def test_searches_and_samples_that_crowd_each_other_out(models, engine, settings):
     jobs = [
