@@ -43,7 +43,7 @@ class Axis:
 
 class Chart:
     def __init__(self, title: str, x_label: str, y_label: str, series: list[Series], whole_x: bool = False) -> None:
-        points = [point for one in series for point in one.points]
+        points = [point for line in series for point in line.points]
         self.title = title
         self.series = series
         self.is_empty = not points

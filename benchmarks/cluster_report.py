@@ -67,7 +67,9 @@ class Sweep:
 
     def page(self) -> str:
         environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-        workloads = dict.fromkeys(one.speculation_on.workload for layout in self.layouts for one in layout.rounds)
+        workloads = dict.fromkeys(
+            measured.speculation_on.workload for layout in self.layouts for measured in layout.rounds
+        )
         sections = {name: _Section(self.layouts, name) for name in workloads}
         return environment.from_string(_TEMPLATE.read_text(encoding="utf-8")).render(
             sweep=self,
@@ -83,36 +85,42 @@ class _Section:
 
     def __init__(self, layouts: list[LayoutRun], workload: str) -> None:
         self.layouts = [
-            (layout.name, [one for one in layout.rounds if one.speculation_on.workload == workload])
+            (layout.name, [measured for measured in layout.rounds if measured.speculation_on.workload == workload])
             for layout in layouts
         ]
         throughput = "output tokens/s, all streams"
         self.charts = [
-            Chart("Time for each token", throughput, "median, ms", list(self._latency(lambda one: one.tpot_ms))),
-            Chart("Time to the first token", throughput, "median, ms", list(self._latency(lambda one: one.ttft_ms))),
+            Chart("Time for each token", throughput, "median, ms", list(self._latency(lambda result: result.tpot_ms))),
+            Chart(
+                "Time to the first token", throughput, "median, ms", list(self._latency(lambda result: result.ttft_ms))
+            ),
             Chart("Acceptance by depth", "depth", "% of drafts accepted that far", list(self._depths()), whole_x=True),
         ]
-        gains = (one.speculation_off.first_target_over_this.get("output") for _, all in self.layouts for one in all)
+        gains = (
+            measured.speculation_off.first_target_over_this.get("output") for _, all in self.layouts for measured in all
+        )
         self.highest_gain = max([1.0, *(gain.value for gain in gains if gain)])
 
     def _latency(self, spread_of: Callable[[Result], dict[str, float]]) -> Iterator[Series]:
         for colour, (name, rounds) in enumerate(self.layouts):
             for off in (False, True):
                 for by_rate in (False, True):  # a line joins loads of one kind
-                    loads = sorted(rounds, key=lambda one: one.load.rate or one.load.concurrency or 0)
+                    loads = sorted(rounds, key=lambda measured: measured.load.rate or measured.load.concurrency or 0)
                     points = [
-                        Point(result.output_tokens_per_s, spread["p50"], f"{name}, {result.target}, {one.load}")
-                        for one in loads
-                        if bool(one.load.rate) == by_rate
-                        and (spread := spread_of(result := one.both[off]))
+                        Point(result.output_tokens_per_s, spread["p50"], f"{name}, {result.target}, {measured.load}")
+                        for measured in loads
+                        if bool(measured.load.rate) == by_rate
+                        and (spread := spread_of(result := measured.both[off]))
                         and result.output_tokens_per_s
                     ]
                     yield Series(colour, off, points)
 
     def _depths(self) -> Iterator[Series]:
         for colour, (name, rounds) in enumerate(self.layouts):
-            if drafts := sum(one.acceptance.drafts for one in rounds):
-                totals = map(sum, zip_longest(*(one.acceptance.accepted_at_depth for one in rounds), fillvalue=0))
+            if drafts := sum(measured.acceptance.drafts for measured in rounds):
+                totals = map(
+                    sum, zip_longest(*(measured.acceptance.accepted_at_depth for measured in rounds), fillvalue=0)
+                )
                 points = [
                     Point(depth, 100 * count / drafts, f"{name}: {count} of {drafts} drafts")
                     for depth, count in enumerate(totals, 1)

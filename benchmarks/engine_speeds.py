@@ -92,8 +92,8 @@ class _EngineBench:
         shape = self._shape
         chains = SpeculativeConfig(method="ngram", adaptive=False, num_speculative_tokens=_VERIFIED_ROWS - 1)
         engine = self._start(chains, _WrongChain(shape.config["vocab_size"]))
-        one, many = self.plain = self._pace(engine, 1), self._pace(engine, shape.streams)
-        yield Measure(measures.ONE_STREAM, 1 / one.step_seconds, "tokens/s", self._details(one))
+        single, many = self.plain = self._pace(engine, 1), self._pace(engine, shape.streams)
+        yield Measure(measures.ONE_STREAM, 1 / single.step_seconds, "tokens/s", self._details(single))
         details = self._details(many) | {"streams": shape.streams}
         yield Measure(measures.MANY_STREAMS, shape.streams / many.step_seconds, "tokens/s", details)
         yield self._over_plain_step(measures.VERIFY, engine, _VERIFIED_ROWS - 1)
@@ -122,7 +122,7 @@ class _EngineBench:
         rows = self._config.max_num_batched_tokens or 1
         length = shape.context - shape.steps // 2  # so that the timed steps have the context on average
         max_tokens = reply_length(shape.steps, streams * length // max(1, rows - streams) + 1)
-        prompts = random_prompts(streams, length, engine.rules.vocab_size)
+        prompts = random_prompts(streams, length, engine.input_processor.vocab_size)
         return time_decoding(engine, prompts, shape.steps, max_tokens, speculation)
 
     def _over_plain_step(self, name: str, engine: Engine, drafts: int) -> Measure:

@@ -161,7 +161,7 @@ def main(words: list[str] | None = None) -> int:
         if not outcome.ok:
             print(f"--- {outcome.name} {outcome.status}:\n{outcome.output[-1500:]}")
     print(*(sheet.line_for(measure) for measure in measures if measure.name in TARGETS or measure.error), sep="\n")
-    print(*(f"{one.name:<56} {one.status} after {one.seconds:.0f} s" for one in outcomes), sep="\n")
+    print(*(f"{outcome.name:<56} {outcome.status} after {outcome.seconds:.0f} s" for outcome in outcomes), sep="\n")
     print(f"The targets are for {TARGETS_ARE_FOR}. Every measure is in {arguments.output}.")
     return 0 if all(outcome.ok for outcome in outcomes) else 1
 

@@ -94,7 +94,9 @@ def _summarise(workload: str, load: Load, run: Run, first: Run) -> Result:
         output_tokens=output_tokens,
         seconds=sum(turn.seconds for turn in run.turns),
         ttft_ms=_spread([sample.first_token_s for sample in samples]),
-        tpot_ms=_spread([one.decode_s / (one.output_tokens - 1) for one in samples if one.output_tokens > 1]),
+        tpot_ms=_spread(
+            [sample.decode_s / (sample.output_tokens - 1) for sample in samples if sample.output_tokens > 1]
+        ),
         prefill_tokens_per_s=_prefill_rate(run.turns),
         decode_tokens_per_s=_decode_rate(run.turns),
         output_tokens_per_s=_output_rate(run.turns),
@@ -109,12 +111,12 @@ def _succeeded(turns: Sequence[Turn]) -> list[Sample]:
 
 def _prefill_rate(turns: Sequence[Turn]) -> float | None:
     samples = _succeeded(turns)
-    return _divide(sum(one.prompt_tokens for one in samples), sum(one.first_token_s for one in samples))
+    return _divide(sum(sample.prompt_tokens for sample in samples), sum(sample.first_token_s for sample in samples))
 
 
 def _decode_rate(turns: Sequence[Turn]) -> float | None:
     samples = [sample for sample in _succeeded(turns) if sample.output_tokens > 1]
-    return _divide(sum(one.output_tokens - 1 for one in samples), sum(one.decode_s for one in samples))
+    return _divide(sum(sample.output_tokens - 1 for sample in samples), sum(sample.decode_s for sample in samples))
 
 
 def _output_rate(turns: Sequence[Turn]) -> float | None:

@@ -17,7 +17,7 @@ class Sheet:
     settings: dict[str, Any] = field(default_factory=dict)  # of the engine, where they are not the defaults
 
     def document(self, measures: Iterable[Measure]) -> dict[str, Any]:
-        rows = [asdict(one) | {"target": _bounds(one), "met": self._met(one)} for one in measures]
+        rows = [asdict(measure) | {"target": _bounds(measure), "met": self._met(measure)} for measure in measures]
         return {"format_version": FORMAT_VERSION, **asdict(self), "targets_are_for": TARGETS_ARE_FOR, "measures": rows}
 
     def line_for(self, measure: Measure) -> str:

@@ -38,7 +38,7 @@ def start(config: EngineConfig, ops: Ops | None = None, proposer: HostProposer |
 def start_sound(config: EngineConfig, ops: Ops | None = None, proposer: HostProposer | None = None) -> Engine:
     """After a failed check of its graphs an engine runs eagerly, and that speed would mislead."""
     engine = start(config, ops, proposer)
-    if pick_device(config).type == "cuda" and (failed := [one for one in engine.findings if not one.ok]):
+    if pick_device(config).type == "cuda" and (failed := [check for check in engine.findings if not check.ok]):
         raise RuntimeError(f"the start-up check of {failed[0].name} failed: {failed[0].detail}")
     return engine
 
@@ -67,7 +67,7 @@ def time_decoding(
         params = SamplingParams(
             max_tokens=max_tokens, temperature=0, ignore_eos=True, speculation=speculation, cache_salt=str(index)
         )
-        engine.add(engine.rules.requests(prompt, params)[0])
+        engine.add(engine.input_processor.requests(prompt, params)[0])
     finishes: list[Finish] = []
     ends: list[float] = []  # of the steps that gave every request a token
     while engine.has_work:

@@ -10,7 +10,7 @@ from torch import Tensor
 class HostCollectives(Protocol):
     """Of bytes, in arrays that have the same length on every rank. A result is valid until the next call."""
 
-    def all_gather_bytes(self, own: np.ndarray) -> np.ndarray:
+    def all_gather_bytes(self, local: np.ndarray) -> np.ndarray:
         """As [ranks, length]."""
 
     def broadcast_bytes(self, data: np.ndarray) -> np.ndarray:
@@ -40,12 +40,14 @@ class OrderedCollectives:
         self._rank = rank
 
     def all_reduce(self, x: Tensor) -> None:
-        own = x.numpy()
-        _sum_in_order(self._gather(own), own)
+        local = x.numpy()
+        _sum_in_order(self._gather(local), local)
 
     def broadcast(self, x: Tensor) -> None:
-        own = x.numpy()
-        own[...] = self._hosts.broadcast_bytes(own.reshape(-1).view(np.uint8)).view(own.dtype).reshape(own.shape)
+        local = x.numpy()
+        local[...] = (
+            self._hosts.broadcast_bytes(local.reshape(-1).view(np.uint8)).view(local.dtype).reshape(local.shape)
+        )
 
     def all_gather(self, x: Tensor, dim: int) -> Tensor:
         return torch.from_numpy(np.concatenate(self._gather(x.numpy()), dim))
@@ -56,8 +58,10 @@ class OrderedCollectives:
         parts = everyone[:, self._rank * rows : (self._rank + 1) * rows]
         return torch.from_numpy(_sum_in_order(parts, np.empty_like(parts[0])))
 
-    def _gather(self, own: np.ndarray) -> np.ndarray:
-        return self._hosts.all_gather_bytes(own.reshape(-1).view(np.uint8)).view(own.dtype).reshape(-1, *own.shape)
+    def _gather(self, local: np.ndarray) -> np.ndarray:
+        return (
+            self._hosts.all_gather_bytes(local.reshape(-1).view(np.uint8)).view(local.dtype).reshape(-1, *local.shape)
+        )
 
 
 def _sum_in_order(parts: np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -93,8 +97,8 @@ class BackendCollectives:
     def abort(self) -> None:
         self._backend.abort()
 
-    def all_gather_bytes(self, own: np.ndarray) -> np.ndarray:
-        return self.all_gather(torch.from_numpy(own), 0).numpy().reshape(self._size, -1)
+    def all_gather_bytes(self, local: np.ndarray) -> np.ndarray:
+        return self.all_gather(torch.from_numpy(local), 0).numpy().reshape(self._size, -1)
 
     def broadcast_bytes(self, data: np.ndarray) -> np.ndarray:
         self.broadcast(torch.from_numpy(data))

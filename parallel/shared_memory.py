@@ -49,13 +49,13 @@ class SharedMemory:
         for signal in self._outgoing:
             _libc.sem_init(signal, 1, 0)
 
-    def all_gather_bytes(self, own: np.ndarray) -> np.ndarray:
-        if len(own) > _SLOT_BYTES:
-            everyone = np.empty((self._size, len(own)), np.uint8)
-            for start in range(0, len(own), _SLOT_BYTES):
-                everyone[:, start : start + _SLOT_BYTES] = self.all_gather_bytes(own[start : start + _SLOT_BYTES])
+    def all_gather_bytes(self, local: np.ndarray) -> np.ndarray:
+        if len(local) > _SLOT_BYTES:
+            everyone = np.empty((self._size, len(local)), np.uint8)
+            for start in range(0, len(local), _SLOT_BYTES):
+                everyone[:, start : start + _SLOT_BYTES] = self.all_gather_bytes(local[start : start + _SLOT_BYTES])
             return everyone
-        return self._round(len(own), own)
+        return self._round(len(local), local)
 
     def broadcast_bytes(self, data: np.ndarray) -> np.ndarray:
         if len(data) > _SLOT_BYTES:
@@ -64,11 +64,11 @@ class SharedMemory:
             return data
         return self._round(len(data), None if self._rank else data)[0]
 
-    def _round(self, length: int, own: np.ndarray | None) -> np.ndarray:
+    def _round(self, length: int, local: np.ndarray | None) -> np.ndarray:
         self._slots.reverse()
         everyone = self._slots[0][:, :length]
-        if own is not None:
-            everyone[self._rank] = own
+        if local is not None:
+            everyone[self._rank] = local
         for signal in self._outgoing:
             _libc.sem_post(signal)
         for peer, signal in self._incoming:

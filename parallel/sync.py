@@ -47,7 +47,7 @@ class ForwardPlan(NamedTuple):
     partners: tuple[StepFlags, ...] = ()
 
 
-def plan_forward(own: StepFlags, partners: list[StepFlags]) -> ForwardPlan:
+def plan_forward(local: StepFlags, partners: list[StepFlags]) -> ForwardPlan:
     """`partners` are the DP ranks whose passes need each other, this one included."""
     working = [flags for flags in partners if flags.has_work]
     if not working:
@@ -57,10 +57,10 @@ def plan_forward(own: StepFlags, partners: list[StepFlags]) -> ForwardPlan:
         return flags.draft_tokens[depth] if depth < flags.draft_depth else 0
 
     drafts = tuple(
-        ForwardPass(draft_tokens(own, depth), max(draft_tokens(flags, depth) for flags in working))
+        ForwardPass(draft_tokens(local, depth), max(draft_tokens(flags, depth) for flags in working))
         for depth in range(max(flags.draft_depth for flags in working))
     )
-    target = ForwardPass(own.tokens, max(flags.tokens for flags in working))
+    target = ForwardPass(local.tokens, max(flags.tokens for flags in working))
     return ForwardPlan(drafts, target, any(flags.need_hidden_states for flags in working), tuple(partners))
 
 
@@ -88,8 +88,8 @@ class StepSync:
         flags, plan = self._mesh.tp.broadcast_object(None, "the plan")
         return plan, self._agree(StepFlags(*flags))
 
-    def _agree(self, own: StepFlags) -> ForwardPlan:
-        everyone = [StepFlags(*flags) for flags in self._mesh.dp.all_gather_object(tuple(own), "the step flags")]
+    def _agree(self, local: StepFlags) -> ForwardPlan:
+        everyone = [StepFlags(*flags) for flags in self._mesh.dp.all_gather_object(tuple(local), "the step flags")]
         if not any(flags.has_work for flags in everyone):
             self.asleep, self._epoch = True, self._epoch + 1
-        return plan_forward(own, everyone if self._mesh.layout.passes_are_collective else [own])
+        return plan_forward(local, everyone if self._mesh.layout.passes_are_collective else [local])

@@ -63,7 +63,7 @@ class Replica:
 
     def run(self, *jobs_by_dp_rank):
         """Returns the replies in the order of the jobs, once the group is asleep again and clean."""
-        rules, replies = self.engines[0].rules, {}
+        rules, replies = self.engines[0].input_processor, {}
         batches = [[request for job in jobs for request in rules.requests(*job)] for jobs in jobs_by_dp_rank]
 
         def drive(dp_rank):

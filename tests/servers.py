@@ -173,7 +173,7 @@ class BareReplica:
         self.loop, self.alive = RankLoop(self.engine, meshes[0], "127.0.0.1"), True
         self.endpoint = self.loop.endpoint
         sites = [RankInfo("node", "127.0.0.1", 1, None, "machine")] * len(meshes)
-        self.card = ReplicaInfo(secrets.token_hex(4), config.role, sites, [self.endpoint])
+        self.info = ReplicaInfo(secrets.token_hex(4), config.role, sites, [self.endpoint])
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -199,8 +199,8 @@ class BareDiscovery:
     def __init__(self, server, role, least):
         self._server, self._role, self.least, self.wakes = server, role, least, 0
 
-    async def cards(self):
-        return [replica.card for replica in self._server.replicas if replica.alive and replica.role == self._role]
+    async def replica_infos(self):
+        return [replica.info for replica in self._server.replicas if replica.alive and replica.role == self._role]
 
     async def wake(self):
         self.wakes += 1

@@ -104,7 +104,7 @@ def engine_for(model, proposer=None, ops=None, recorder=None, costs=None, **sett
 
 def run(engine, *jobs):
     """Runs (prompt, params) pairs."""
-    return run_requests(engine, [request for job in jobs for request in engine.rules.requests(*job)])
+    return run_requests(engine, [request for job in jobs for request in engine.input_processor.requests(*job)])
 
 
 def run_requests(engine, requests, preempt_every=0):

@@ -79,10 +79,10 @@ class Writer:
         reply = SamplingParams(
             temperature=0 if held_out else _REPLY_TEMPERATURE, max_tokens=self._max_tokens, min_tokens=_SHORTEST_REPLY
         )
-        rules = self._engine.rules
-        if len(question.tokens) + _SHORTEST_REPLY > rules.max_length:
-            raise StartupError(f"a prompt has {len(question.tokens)} tokens, and {rules.length_limit}")
-        (request,) = rules.requests(question.tokens, _REQUEST if question.opening else reply)
+        input_processor = self._engine.input_processor
+        if len(question.tokens) + _SHORTEST_REPLY > input_processor.max_length:
+            raise StartupError(f"a prompt has {len(question.tokens)} tokens, and {input_processor.length_limit}")
+        (request,) = input_processor.requests(question.tokens, _REQUEST if question.opening else reply)
         self._engine.add(request)
         first_own = min(first_own or len(question.tokens), len(question.tokens))
         self._open[request.id] = _Text(question, list(question.tokens), first_own, held_out)

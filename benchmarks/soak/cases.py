@@ -87,7 +87,7 @@ def _case(rng: random.Random, text: str, model: str, images: bool) -> Case:
         return Case("embeddings", EMBEDDINGS, {"model": model, "input": [text, text[:3]]})
     controls = rng.sample(list(_CONTROLS), 2) if draw > 0.2 else ["beams"]
     body: Json = {"model": model, "seed": rng.getrandbits(32), "temperature": 0.7, "max_tokens": rng.randint(3, 48)}
-    body |= {name: value for one in controls for name, value in _CONTROLS.get(one, _BEAMS).items()}
+    body |= {name: value for control in controls for name, value in _CONTROLS.get(control, _BEAMS).items()}
     body |= {"return_token_ids": True, "stream": rng.random() < 0.6}
     if rng.random() < 0.5:
         return Case(" + ".join(["completion", *controls]), COMPLETIONS, body | {"prompt": text, "logprobs": 1})

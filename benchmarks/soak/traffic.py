@@ -64,7 +64,7 @@ class Soak:
         timeout = aiohttp.ClientTimeout(_HANG_S)
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         async with aiohttp.ClientSession(self._url, connector=connector, timeout=timeout) as self._http:
-            models = [one["id"] for one in (await self._get("/v1/models"))["data"]]
+            models = [model["id"] for model in (await self._get("/v1/models"))["data"]]
             cases = valid_cases(rng, _CASES, models, await self._reads_images(rng))
             alone = [(case, await self._answer(case, {"speculation": False, "cache_salt": "alone"})) for case in cases]
             self._deadline = time.monotonic() + self._plan.seconds
@@ -121,8 +121,10 @@ class Soak:
         killed_at = time.monotonic()
         while self._goes_on:
             await asyncio.sleep(min(1, self._plan.kill_every / 4))
-            ready = [one for one in await self._replicas() if one["state"] == "ready"]
-            self.outcome.most_preemptions = max([self.outcome.most_preemptions, *(one["preemptions"] for one in ready)])
+            ready = [replica for replica in await self._replicas() if replica["state"] == "ready"]
+            self.outcome.most_preemptions = max(
+                [self.outcome.most_preemptions, *(replica["preemptions"] for replica in ready)]
+            )
             if len(ready) >= max(2, count) and time.monotonic() - killed_at > self._plan.kill_every:
                 self._kill(rng.choice(ready))
                 self.outcome.kills = self.outcome.kills + 1
@@ -130,8 +132,12 @@ class Soak:
 
     async def _check_clean(self) -> None:
         for _ in range(10 * _SETTLING_S):
-            ready = [one for one in await self._replicas() if one["state"] == "ready"]
-            if not (busy := [one for one in ready if one["running"] + one["waiting"] + one["kv_blocks_used"]]):
+            ready = [replica for replica in await self._replicas() if replica["state"] == "ready"]
+            if not (
+                busy := [
+                    replica for replica in ready if replica["running"] + replica["waiting"] + replica["kv_blocks_used"]
+                ]
+            ):
                 return
             await asyncio.sleep(0.1)
         self.outcome.fault(f"requests or KV blocks are still held at the end: {busy}")
@@ -150,7 +156,7 @@ class Soak:
 
 
 def _joined(chunks: list[Json]) -> tuple[Any, ...]:
-    text = "".join(one.get("text") or one.get("delta", {}).get("content") or "" for one in chunks)
-    logprobs = [value for one in chunks for value in (one["logprobs"] or {}).get("token_logprobs", ())]
-    tokens = [token for one in chunks for token in one["token_ids"]]
+    text = "".join(chunk.get("text") or chunk.get("delta", {}).get("content") or "" for chunk in chunks)
+    logprobs = [value for chunk in chunks for value in (chunk["logprobs"] or {}).get("token_logprobs", ())]
+    tokens = [token for chunk in chunks for token in chunk["token_ids"]]
     return text, tokens, logprobs, chunks[0].get("loss"), chunks[0].get("logits"), chunks[-1]["finish_reason"]

@@ -74,7 +74,7 @@ class GenerationService:
         """Answers under the caller's key. `field_names` gives the body's name for each field that it spells anew."""
         request = replace(request, tenant=http.user.tenant)
         require_priority(http.user, request.params.priority)
-        work = partial(prepare, request, self.model, self.router.rules)
+        work = partial(prepare, request, self.model, self.router.input_processor)
         try:
             call = await self.run_in_thread(work, http, _is_slow(request))
         except InvalidRequest as error:

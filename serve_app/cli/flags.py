@@ -21,10 +21,14 @@ def with_settings(names: Iterable[str]) -> Callable[[_Command], _Command]:
     """The command's `**settings` become flags. Their values stay text, for `read_options` to check."""
 
     def declare(command: _Command) -> _Command:
-        own = [one for one in inspect.signature(command).parameters.values() if one.kind is not one.VAR_KEYWORD]
+        declared = [
+            parameter
+            for parameter in inspect.signature(command).parameters.values()
+            if parameter.kind is not parameter.VAR_KEYWORD
+        ]
         added = [_parameter(name) for name in names]
-        command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-        command.__annotations__ = {one.name: one.annotation for one in (*own, *added)}
+        command.__signature__ = inspect.Signature([*declared, *added])  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*declared, *added)}
         return command
 
     return declare
@@ -52,7 +56,11 @@ class SettingsCommand(TyperCommand):
     """Reads a command line as vLLM does: `--a_b` is `--a-b`, and `--api-key one two` gives two keys."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = {flag: one for one in self.get_params(ctx) for flag in (*one.opts, *one.secondary_opts)}
+        options = {
+            flag: parameter
+            for parameter in self.get_params(ctx)
+            for flag in (*parameter.opts, *parameter.secondary_opts)
+        }
         words = list(args)
         ours = []
         foreign: dict[str, Any] = {}

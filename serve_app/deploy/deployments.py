@@ -44,11 +44,11 @@ class ServeDiscovery:
     handle: Any
     least: int
 
-    async def cards(self) -> list[ReplicaInfo]:
-        return await ask_all(self.handle, "card")
+    async def replica_infos(self) -> list[ReplicaInfo]:
+        return await ask_all(self.handle, "replica_info")
 
     async def wake(self) -> None:
-        await self.handle.card.remote()  # a call that waits in Serve's own queue is what starts a first replica
+        await self.handle.replica_info.remote()  # a call that waits in Serve's own queue is what starts a first replica
 
     async def wait_for_replica_of(self, args_digest: str) -> None:
         """So that the ingress of an update whose engine fails never answers in its name from the old replicas."""

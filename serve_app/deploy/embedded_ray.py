@@ -85,7 +85,9 @@ def embedded_ray(cpus: int) -> Iterator[Callable[[], None]]:
                 object_store_memory=_OBJECT_STORE_BYTES,
                 logging_level=logging.ERROR,
             )
-            daemons = {one.name(): one for one in psutil.Process().children() if one.name() in ("gcs_server", "raylet")}
+            daemons = {
+                child.name(): child for child in psutil.Process().children() if child.name() in ("gcs_server", "raylet")
+            }
             yield lambda: _check_alive(daemons)
         finally:
             _end_descendants()

@@ -14,7 +14,9 @@ from ..text.tokenizer import Tokenizer
 def pinned(config: ServerConfig) -> ServerConfig:
     if config.engine.lora_modules:
         adapters = given_adapters(config.engine, Checkpoint(config.engine).model_config, config.model_names)
-        engine = replace(config.engine, lora_modules=tuple(f"{name}={one.path}" for name, one in adapters.items()))
+        engine = replace(
+            config.engine, lora_modules=tuple(f"{name}={adapter.path}" for name, adapter in adapters.items())
+        )
         config = replace(config, engine=engine, adapters=tuple(adapters.values()))
     return _with_pinned_prompts(config)
 

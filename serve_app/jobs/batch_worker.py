@@ -20,7 +20,7 @@ _TURN_S = 0.25
 class BatchWorker(OfflineEngine):
     def __init__(self, config: ServerConfig) -> None:
         super().__init__(config.engine, config.chat_template, config.reasoning_parser)
-        self.room = 2 * self.engine.rules.max_num_seqs  # in lines: when a request ends, another already waits
+        self.room = 2 * self.engine.input_processor.max_num_seqs  # in lines: when a request ends, another already waits
         self._open: dict[int, tuple[Line, PreparedCall]] = {}
         self._updates: dict[str, RequestUpdate] = {}
 

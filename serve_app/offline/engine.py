@@ -69,7 +69,7 @@ class OfflineEngine:
             logger.warning(notice)
         self._adapters = given_adapters(config, self._checkpoint.model_config)
         self._ranks: LocalRanks | None = None
-        self._input_processor = self.engine.rules
+        self._input_processor = self.engine.input_processor
         self._lock = threading.Lock()
 
     @cached_property

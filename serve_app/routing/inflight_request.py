@@ -42,14 +42,17 @@ class InflightRequest:
     def fits(self, rank: RankClient) -> bool:
         """A reply goes on only under the weights that began it."""
         same_weights = not self._output_token_ids or rank.endpoint.fingerprint == self._fingerprint
-        return same_weights and len(self.request.prompt) + len(self._output_token_ids) < rank.endpoint.rules.max_length
+        return (
+            same_weights
+            and len(self.request.prompt) + len(self._output_token_ids) < rank.endpoint.input_processor.max_length
+        )
 
     def assign(self, rank: RankClient) -> Request:
         """Returns the request as that rank is to run it."""
         self.rank = rank
         self._fingerprint = rank.endpoint.fingerprint
         request = self.request
-        max_tokens = min(request.stopping.max_tokens, rank.endpoint.rules.max_length - len(request.prompt))
+        max_tokens = min(request.stopping.max_tokens, rank.endpoint.input_processor.max_length - len(request.prompt))
         request = replace(
             request, reply=tuple(self._output_token_ids), stopping=replace(request.stopping, max_tokens=max_tokens)
         )

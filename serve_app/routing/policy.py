@@ -39,7 +39,7 @@ def choose(places: list[tuple[RankClient, ReplicaClient]], length: int, blocks: 
         rank = decision.rank
         missing = decision.missing_tokens
         free = (rank.stats.kv_blocks_total - rank.stats.kv_blocks_used) * rank.endpoint.block_hasher.block_size
-        must_queue = rank.load >= rank.endpoint.rules.max_num_seqs or (rank.load > 0 and missing > free)
+        must_queue = rank.load >= rank.endpoint.input_processor.max_num_seqs or (rank.load > 0 and missing > free)
         slowness = min(2.0, max(0.5, rank.step_ms / usual_ms)) if usual_ms and rank.step_ms else 1.0
         work = missing if length - missing >= _LEAST_SHARE * length else length
         waiting = rank.backlog_tokens + rank.load * _TOKENS_PER_REQUEST * slowness

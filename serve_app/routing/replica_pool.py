@@ -25,7 +25,7 @@ class ReplicaDiscovery(Protocol):
 
     least: int
 
-    async def cards(self) -> list[ReplicaInfo]:
+    async def replica_infos(self) -> list[ReplicaInfo]:
         """Of the healthy replicas that answer. It raises if it cannot ask."""
 
     async def wake(self) -> None:
@@ -83,7 +83,9 @@ class ReplicaPool:
         while True:
             self._changed.clear()
             try:
-                self._sync_connections({info.id: info for info in await self._discovery.cards() if self._can_use(info)})
+                self._sync_connections(
+                    {info.id: info for info in await self._discovery.replica_infos() if self._can_use(info)}
+                )
             except Exception as error:  # the replicas may be serving well while Ray is in trouble
                 logger.debug("cannot list the replicas: %r", error)
             self._lost = {replica: at for replica, at in self._lost.items() if self.broken or _is_recent(at)}

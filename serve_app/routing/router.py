@@ -36,7 +36,7 @@ class KillsReplicas(Exception):
 
 
 class Router:
-    rules: InputProcessor  # of the rank with the least room, so that a request can go to any
+    input_processor: InputProcessor  # of the rank with the least room, so that a request can go to any
 
     def __init__(
         self, engines: ReplicaDiscovery, prefills: ReplicaDiscovery | None, config: ServerConfig, vocabulary: str
@@ -98,7 +98,7 @@ class Router:
         """Whatever has not finished when the block ends is aborted."""
         self.require_service()
         ranks = max(1, self._pool.least, len(self._pool.connected)) * self._ranks_per_replica
-        capacity = ranks * self.rules.max_num_seqs + self._max_queued
+        capacity = ranks * self.input_processor.max_num_seqs + self._max_queued
         num_seqs = sum(map(num_seqs_of, requests))
         if num_seqs > capacity:
             field, what = ("num_beams", "beams") if requests[0].beams else ("n", "choices")
@@ -116,14 +116,14 @@ class Router:
                     for inflight in samples:
                         self._strand(inflight)
                 elif not self._place(list(samples)):
-                    raise InvalidRequest("prompt", f"is too long: {self.rules.length_limit}")
+                    raise InvalidRequest("prompt", f"is too long: {self.input_processor.length_limit}")
             yield output_queue
         finally:
             self._abort([inflight for inflight in inflights if inflight.request.id in self._requests])
 
     def replica_ready(self, replica: ReplicaClient) -> None:
-        candidates = [ready.info.endpoints[0].rules for ready in self._pool.ready or [replica]]
-        self.rules = min(candidates, key=lambda rules: rules.max_length)
+        candidates = [ready.info.endpoints[0].input_processor for ready in self._pool.ready or [replica]]
+        self.input_processor = min(candidates, key=lambda input_processor: input_processor.max_length)
         self._connected.set()
         self._resume()
 

@@ -147,7 +147,7 @@ class ServerConfig:
 
 
 def _settings_of(config: Any) -> dict[str, Field[Any]]:
-    return {one.name: one for one in fields(config) if "help" in one.metadata}
+    return {setting.name: setting for setting in fields(config) if "help" in setting.metadata}
 
 
 SETTINGS = _settings_of(ServerConfig) | _settings_of(EngineConfig)
@@ -186,7 +186,7 @@ def read_options(given: Mapping[str, Any]) -> ServerConfig:
         if isinstance(options.get(name), str):
             options[name] = _parse_json(name, options[name], problems)
     if isinstance(speculation := options.get("speculative_config"), Mapping):
-        known = {one.name: one for one in fields(SpeculativeConfig)}
+        known = {setting.name: setting for setting in fields(SpeculativeConfig)}
         checked = _check(speculation, known, FOREIGN_SPECULATION, "speculative_config.", problems, notices)
         options["speculative_config"] = checked
     values = _check(options, SETTINGS, FOREIGN, "--", problems, notices)

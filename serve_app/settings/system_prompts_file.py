@@ -82,7 +82,7 @@ class _Loader(yaml.BaseLoader):
                 return f"the leading {mark[:40]!r}"
         if is_quoted:
             return None
-        on_the_line = any(_COMMENT_ON_THE_LINE.match(source, one.end_mark.pointer) for one in (key, node))
+        on_the_line = any(_COMMENT_ON_THE_LINE.match(source, part.end_mark.pointer) for part in (key, node))
         below = _HASH_WORD_BELOW.match(source, node.end_mark.pointer)
         if on_the_line or (below and len(below["indent"]) > key.start_mark.column):
             return "a '#' and the rest of its line, as a comment"

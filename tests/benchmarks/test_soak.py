@@ -33,7 +33,7 @@ def test_every_answer_is_the_one_that_it_gets_alone(tiny_model, tmp_path, monkey
     with bare_server(model, num_replicas=2, **options, **SMALL) as server:
 
         def replace_replica(status):
-            [replica] = [one for one in server.replicas if one.card.id == status["id"]]
+            [replica] = [one for one in server.replicas if one.info.id == status["id"]]
             replica.kill()
             server.start_replica(
                 server.config.prefill_engine if replica.role == "prefill" else server.config.decode_engine

@@ -32,7 +32,7 @@ def ask(qwen):
     def ask(engine, photos, params=GREEDY):
         tokens = random_prompt(20) + [START, PAD, END, 7] * len(photos) + random_prompt(15, 1)
         tokens, images = placer.place(tokens, [file_of(photo) for photo in photos])
-        return engine.rules.requests(tokens, params, images=images)
+        return engine.input_processor.requests(tokens, params, images=images)
 
     return ask
 

@@ -119,7 +119,7 @@ def test_a_reply_resumed_at_any_point(model, plain, oracle):
     whole, spell = plain[1].tokens, Checkpoint(config_for(model)).token_bytes
     end = next(end for end in range(8, 100) if all(spell[token].isalnum() for token in whole[end - 2 : end]))
     stop = b"".join(spell[token] for token in whole[end - 2 : end]).decode()
-    [request] = engine.rules.requests(prompt, replace(params, stop=stop))
+    [request] = engine.input_processor.requests(prompt, replace(params, stop=stop))
     for cut in (1, end - 2, end - 1):  # the last is inside the stop string
         engine.add(replace(request, reply=tuple(whole[:cut])))
         rest = {}

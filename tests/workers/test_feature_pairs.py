@@ -64,7 +64,7 @@ def replies_to_all(engine, adapter, **overrides):
         grammar = params.structured_outputs and grammar_for(params.structured_outputs).lark
         budget = params.thinking_token_budget
         thinking = budget and Thinking(b"<t>", b"</t>", (27, 14, 83, 29), opened=True, budget=budget)
-        requests += engine.rules.requests(
+        requests += engine.input_processor.requests(
             random_prompt(5 + seed % 20, seed),
             params,
             grammar=grammar,
@@ -121,7 +121,7 @@ def test_no_draft_that_a_grammar_forbids_is_scored_and_forced_tokens_come_in_run
     monkeypatch.setattr(GrammarMatcher, "masks", masks)
     engine = engine_for(target, speculation=TREE | {"model": str(head)})
     params = SamplingParams(seed=0, structured_outputs={"regex": "([a-c]{2} and so on ){5}"})
-    engine.add(engine.rules.requests([1], params, grammar=grammar_for(params.structured_outputs).lark)[0])
+    engine.add(engine.input_processor.requests([1], params, grammar=grammar_for(params.structured_outputs).lark)[0])
     updates = []
     while engine.has_work:
         updates += engine.step()
@@ -134,10 +134,10 @@ def test_a_request_whose_grammar_is_slow_to_compile_holds_up_no_other(tiny_model
     monkeypatch.setattr(StructuredOutputManager, "_build", lambda *arguments: compiled.wait(60) and build(*arguments))
     engine, params = engine_for(tiny_model), SamplingParams(structured_outputs={"choice": ["yes"]})
     guided, aborted, late = (
-        engine.rules.requests([1], replace(params, timeout=timeout), grammar='start: "yes"')[0]
+        engine.input_processor.requests([1], replace(params, timeout=timeout), grammar='start: "yes"')[0]
         for timeout in (None, None, 0.001)
     )
-    [free] = engine.rules.requests([1], SamplingParams(max_tokens=9, ignore_eos=True))
+    [free] = engine.input_processor.requests([1], SamplingParams(max_tokens=9, ignore_eos=True))
     for request in (guided, aborted, late, free):
         engine.add(request)
     ends = {update.id: update.finish.reason for _ in range(20) for update in engine.step() if update.finish}

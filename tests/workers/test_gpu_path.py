@@ -132,7 +132,7 @@ def test_replies_that_end_at_the_context_or_on_a_stop_with_a_step_in_flight(tmp_
 
 def test_an_abort_with_a_step_in_flight_sends_nothing_more_and_ends_clean(tiny_model, plain):
     engine = engine_for(tiny_model, speculation=RECYCLING, max_num_seqs=1, **GPU_LIKE)
-    [request] = engine.rules.requests(*JOBS[0])
+    [request] = engine.input_processor.requests(*JOBS[0])
     engine.add(request)
     assert sum(len(engine.step()) for _ in range(4)) == 3
     engine.abort(request.id)

@@ -20,10 +20,12 @@ class ImageInputs:
         self._device = device
 
     def cover(self, embedded: Tensor) -> Tensor:
-        for one in self._image_slices:
-            if one.rows:
-                states = self._upload(one.states, np.float32).view(len(one.rows), -1)
-                embedded[upload(self._starts[one.segment] + one.rows, self._device)] = states.to(embedded.dtype)
+        for image_slice in self._image_slices:
+            if image_slice.rows:
+                states = self._upload(image_slice.states, np.float32).view(len(image_slice.rows), -1)
+                embedded[upload(self._starts[image_slice.segment] + image_slice.rows, self._device)] = states.to(
+                    embedded.dtype
+                )
         return embedded
 
     def rotations(
@@ -31,11 +33,11 @@ class ImageInputs:
     ) -> tuple[Tensor, AttentionMetadata]:
         """A table with an entry for each row, and a layout that points there. `axes` has that of each column."""
         positions = (layout.positions + shifts)[:, None].repeat(1, 3)
-        for one in self._image_slices:
-            if one.positions:
-                own = self._upload(one.positions, np.int32).view(-1, 3)
-                first = self._starts[one.segment]
-                positions[first : first + len(own)] = own
+        for image_slice in self._image_slices:
+            if image_slice.positions:
+                image_positions = self._upload(image_slice.positions, np.int32).view(-1, 3)
+                first = self._starts[image_slice.segment]
+                positions[first : first + len(image_positions)] = image_positions
         places = torch.arange(len(positions), dtype=torch.int32, device=self._device)
         return cos_sin.gather(0, positions.index_select(1, axes).long()), replace(layout, positions=places)
 

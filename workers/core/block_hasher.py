@@ -32,11 +32,11 @@ class BlockHasher:
             # All placeholders are one token, so an image's digest enters at the block where it begins.
             images = b"".join(image.digest for image in request.images if start <= image.places[0] < end)
             previous = hashes[-1] if hashes else _START
-            own = tokens[start:end]
+            block_tokens = tokens[start:end]
             if previous is _START or previous in self.pinned:  # the namespace enters where the pinned text ends
-                shared = not request.adapter and _block_hash(previous + images, own) in self.pinned
+                shared = not request.adapter and _block_hash(previous + images, block_tokens) in self.pinned
                 previous += b"" if shared else b":" + request.cache_namespace
-            hashes.append(_block_hash(previous + images, own))
+            hashes.append(_block_hash(previous + images, block_tokens))
 
 
 def short_name(digest: bytes) -> int:

@@ -131,7 +131,9 @@ class EngineConfig:
         require_count("cpu_threads", self.cpu_threads, 1, 1024)
         require_count("tensor_parallel_size", self.tensor_parallel_size, 1, 128)
         require_count("data_parallel_size", self.data_parallel_size, 1, 256)
-        listed = isinstance(self.lora_modules, list | tuple) and all(isinstance(one, str) for one in self.lora_modules)
+        listed = isinstance(self.lora_modules, list | tuple) and all(
+            isinstance(entry, str) for entry in self.lora_modules
+        )
         require(listed, "lora_modules", "a list of NAME=FOLDER", self.lora_modules)
         require_count("max_loras", self.max_loras, 1, 256)
         require_count("max_lora_rank", self.max_lora_rank, 1, 512)

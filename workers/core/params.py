@@ -130,7 +130,7 @@ class SamplingParams:
         if len(self.cache_salt or "") > MAX_SALT_LENGTH:
             raise InvalidRequest("cache_salt", f"takes up to {MAX_SALT_LENGTH} characters")
         biases = (self.logit_bias or {}).values()
-        if len(biases) > MAX_BIASES or not all(isinstance(one, numbers.Real) and abs(one) <= 100 for one in biases):
+        if len(biases) > MAX_BIASES or not all(isinstance(bias, numbers.Real) and abs(bias) <= 100 for bias in biases):
             raise InvalidRequest("logit_bias", f"takes up to {MAX_BIASES} token ids, each with a bias from -100 to 100")
         if isinstance(self.return_logits, list | tuple) and not 0 < len(self.return_logits) <= MAX_LOGIT_IDS:
             raise InvalidRequest("return_logits", f"takes from 1 to {MAX_LOGIT_IDS} token ids, or true for all")

@@ -170,7 +170,7 @@ class SchedulerOutput:
     @cached_property
     def drafted(self) -> list[tuple[int, DraftPlan]]:
         """With the indices of their segments."""
-        return [(index, one.draft) for index, one in enumerate(self.scheduled_reqs) if one.draft is not NO_DRAFTS]
+        return [(index, req.draft) for index, req in enumerate(self.scheduled_reqs) if req.draft is not NO_DRAFTS]
 
     @cached_property
     def works(self) -> list[tuple[ScheduledRequest, DrafterPlan]]:
@@ -178,11 +178,11 @@ class SchedulerOutput:
 
     @cached_property
     def rows(self) -> int:
-        return sum([one.num_new_tokens for one in self.scheduled_reqs]) + sum(draft.rows for _, draft in self.drafted)
+        return sum([req.num_new_tokens for req in self.scheduled_reqs]) + sum(draft.rows for _, draft in self.drafted)
 
     @cached_property
     def only_decodes(self) -> bool:
-        return all(one.samples and one.num_new_tokens == 1 for one in self.scheduled_reqs)
+        return all(req.samples and req.num_new_tokens == 1 for req in self.scheduled_reqs)
 
     def pack(self) -> bytes:
         """For the other TP ranks. They take the first's tokens, so they get neither its grammars nor its penalties."""

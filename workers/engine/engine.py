@@ -53,7 +53,7 @@ class Engine:
         provenance: Provenance,
         overlap: bool,
     ) -> None:
-        self.rules = input_processor
+        self.input_processor = input_processor
         self.fingerprint, self.vocabulary, self.findings, self.summary = provenance
         self.connector = connector
         self.engine_metrics = scheduler.engine_metrics

@@ -108,7 +108,7 @@ def start_engine(
         encoder_cache=loaded.images,
     )
     longest = kv_cache_manager.longest_sequence(max_model_len)
-    rules = InputProcessor(
+    input_processor = InputProcessor(
         vocab_size=model_config.vocab_size,
         max_model_len=max_model_len,
         max_length=longest,
@@ -124,7 +124,7 @@ def start_engine(
         connector = DecodeConnector(scheduler, loaded.kv_worker, config.block_size)
     elif loaded.kv_worker:
         connector = PrefillConnector(scheduler, loaded.kv_worker, config.block_size, loaded.proposer_spec)
-    return Engine(connector, scheduler, loaded.runner, controller, StepSync(mesh), rules, provenance, overlap)
+    return Engine(connector, scheduler, loaded.runner, controller, StepSync(mesh), input_processor, provenance, overlap)
 
 
 def pick_device(config: EngineConfig, gpu: int | None = None) -> torch.device:

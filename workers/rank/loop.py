@@ -41,7 +41,7 @@ class RankLoop:
             host=host,
             port=self._listener.getsockname()[1],
             secret=self._secret,
-            rules=engine.rules,
+            input_processor=engine.input_processor,
             fingerprint=engine.fingerprint,
             vocabulary=engine.vocabulary,
             block_hasher=engine.kv_cache_manager.block_hasher,

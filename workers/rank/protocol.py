@@ -28,7 +28,7 @@ class Endpoint:
     host: str
     port: int
     secret: bytes
-    rules: InputProcessor
+    input_processor: InputProcessor
     fingerprint: str
     vocabulary: str
     block_hasher: BlockHasher

@@ -63,7 +63,7 @@ class Rejection:
             drafts = rows.trees.tokens[drafted.nodes].long()[:, None]
             req_indices = rows.req_indices[parents]
             table = rows.table
-            p, q = (_distribution(one, table, req_indices) for one in (logits[parents], drafted.logits))
+            p, q = (_distribution(scores, table, req_indices) for scores in (logits[parents], drafted.logits))
             taken = (p.gather(1, drafts) / q.gather(1, drafts)).nan_to_num(0, 0).clamp(max=1)
             residual = (p - q).clamp(min=0)
             # Both decisions are one draw, from the mixture of their outcomes.

@@ -23,10 +23,10 @@ def add_biases(scores: Tensor, rows: SamplingMetadata) -> None:
     """`logit_bias`. The trees of one call share theirs, so it reaches the device once."""
     biases: dict[int, LogitBias] = {}
     trees: dict[int, list[int]] = defaultdict(list)
-    for tree, one in _penalties(rows).items():
-        if one.logit_bias:
-            biases[id(one.logit_bias)] = one.logit_bias
-            trees[id(one.logit_bias)].append(tree)
+    for tree, penalties in _penalties(rows).items():
+        if penalties.logit_bias:
+            biases[id(penalties.logit_bias)] = penalties.logit_bias
+            trees[id(penalties.logit_bias)].append(tree)
     for key, bias in biases.items():
         tokens = upload(np.array(bias.token_ids, np.int64), scores.device)
         values = upload(np.array(bias.values, np.float32), scores.device)
@@ -36,22 +36,22 @@ def add_biases(scores: Tensor, rows: SamplingMetadata) -> None:
 def suppress(scores: Tensor, rows: SamplingMetadata) -> None:
     """The model's `suppress_tokens`."""
     trees: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for tree, one in _penalties(rows).items():
-        if one.suppressed:
-            trees[one.suppressed].append(tree)
-    for suppressed, own in trees.items():
+    for tree, penalties in _penalties(rows).items():
+        if penalties.suppressed:
+            trees[penalties.suppressed].append(tree)
+    for suppressed, tree_indices in trees.items():
         tokens = upload(np.array(suppressed, np.int64), scores.device)
-        scores[rows.of_trees(own)[:, None], tokens] += _BARRED
+        scores[rows.of_trees(tree_indices)[:, None], tokens] += _BARRED
 
 
 def bar_early_tokens(scores: Tensor, rows: SamplingMetadata) -> None:
     """The end tokens that `min_tokens` bars, and the model's `begin_suppress_tokens`."""
     parts = []
-    for tree, one in _penalties(rows).items():
-        for bar in one.bars:
+    for tree, penalties in _penalties(rows).items():
+        for bar in penalties.bars:
             if rows.most_lengths[tree] - MAX_NODES < bar.until:
-                own = np.arange(rows.tree_starts[tree], rows.tree_starts[tree + 1])
-                parts.append(np.reshape(np.meshgrid(own, bar.token_ids, bar.until), (3, -1)))
+                row_indices = np.arange(rows.tree_starts[tree], rows.tree_starts[tree + 1])
+                parts.append(np.reshape(np.meshgrid(row_indices, bar.token_ids, bar.until), (3, -1)))
     if parts:
         at, tokens, until = upload(np.hstack(parts), scores.device)
         is_early = rows.positions[at] < until
@@ -60,9 +60,9 @@ def bar_early_tokens(scores: Tensor, rows: SamplingMetadata) -> None:
 
 def penalize(scores: Tensor, rows: SamplingMetadata) -> None:
     wanted = {
-        tree: one
-        for tree, one in _penalties(rows).items()
-        if one.repetition != 1 or one.presence or one.frequency or one.no_repeat_ngram_size
+        tree: penalties
+        for tree, penalties in _penalties(rows).items()
+        if penalties.repetition != 1 or penalties.presence or penalties.frequency or penalties.no_repeat_ngram_size
     }
     if not wanted:
         return
@@ -70,42 +70,50 @@ def penalize(scores: Tensor, rows: SamplingMetadata) -> None:
     sizes = np.diff(rows.tree_starts)[trees]
     length = min(int((rows.most_lengths[trees] + sizes).max()), rows.known_tokens.shape[1])
     columns = [
-        (one.repetition, one.presence, one.frequency, one.no_repeat_ngram_size, one.output_start)
-        for one in wanted.values()
+        (
+            penalties.repetition,
+            penalties.presence,
+            penalties.frequency,
+            penalties.no_repeat_ngram_size,
+            penalties.output_start,
+        )
+        for penalties in wanted.values()
     ]
     settings = upload(np.array(columns, np.float32).repeat(sizes, 0), scores.device)
     at_once = max(1, _HISTORY_TOKENS // length)
-    for own, values in zip(rows.of_trees(trees).split(at_once), settings.split(at_once), strict=True):
-        history = _History(scores, rows, own, length, int(sizes.max()) - 1)
+    for row_indices, values in zip(rows.of_trees(trees).split(at_once), settings.split(at_once), strict=True):
+        history = _History(scores, rows, row_indices, length, int(sizes.max()) - 1)
         repetition, presence, frequency, ngram_size, output_start = values.T[..., None]
-        if any(one.repetition != 1 for one in wanted.values()):
+        if any(penalties.repetition != 1 for penalties in wanted.values()):
             history.scale_seen(repetition)
-        if any(one.presence or one.frequency for one in wanted.values()):
+        if any(penalties.presence or penalties.frequency for penalties in wanted.values()):
             history.lower_replied(presence, frequency, output_start)
-        if longest := max(one.no_repeat_ngram_size for one in wanted.values()):
+        if longest := max(penalties.no_repeat_ngram_size for penalties in wanted.values()):
             history.bar_repeats(ngram_size, longest)
 
 
 def _penalties(rows: SamplingMetadata) -> dict[int, Penalties]:
-    return {tree: one.penalties for tree, one in rows.settings.items() if one.penalties}
+    return {tree: sampling.penalties for tree, sampling in rows.settings.items() if sampling.penalties}
 
 
 class _History:
     """Of the rows `own`, as [rows, length]. What lies past a row's own length is stale."""
 
-    def __init__(self, scores: Tensor, rows: SamplingMetadata, own: Tensor, length: int, most_nodes: int) -> None:
+    def __init__(
+        self, scores: Tensor, rows: SamplingMetadata, row_indices: Tensor, length: int, most_nodes: int
+    ) -> None:
         self._scores = scores.view(-1)
         self._size = scores.shape[1]
-        self._firsts = own[:, None] * scores.shape[1]
-        self._tokens = rows.known_tokens[:, :length][rows.req_indices[own]]
+        self._firsts = row_indices[:, None] * scores.shape[1]
+        self._tokens = rows.known_tokens[:, :length][rows.req_indices[row_indices]]
         if most_nodes:
-            nodes = torch.arange(most_nodes, device=own.device)
-            roots = rows.roots[own, None]
-            is_ancestor = rows.ancestors[rows.rows[own], None] >> nodes & 1
+            nodes = torch.arange(most_nodes, device=row_indices.device)
+            roots = rows.roots[row_indices, None]
+            is_ancestor = rows.ancestors[rows.rows[row_indices], None] >> nodes & 1
             path = roots + (1 + nodes) * is_ancestor  # the root stands in for the other nodes
             self._tokens.scatter_(1, rows.positions[path].long() - 1, rows.trees.tokens[path])
-        self._places = torch.arange(length, device=own.device)
-        self._lengths = rows.positions[own, None].long()
+        self._places = torch.arange(length, device=row_indices.device)
+        self._lengths = rows.positions[row_indices, None].long()
         self._known = self._places < self._lengths
         self._last = self._tokens.gather(1, self._lengths - 1)
 

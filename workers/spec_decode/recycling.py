@@ -67,7 +67,8 @@ class RecyclingProposer:
         if verified.sampled is None or verified.logits is None:
             return
         logits, req_indices, parents = (
-            one[:_TAUGHT_ROWS] for one in (verified.logits, verified.sampled.req_indices, verified.sampled.trees.tokens)
+            tensor[:_TAUGHT_ROWS]
+            for tensor in (verified.logits, verified.sampled.req_indices, verified.sampled.trees.tokens)
         )
         tokens, probs = self._ops.top_drafts(logits, self._greedy, req_indices, req_indices, None, MAX_WIDTH)
         owners = self._owners[req_indices]

@@ -52,7 +52,7 @@ async def answer_embeddings(body: EmbeddingRequest, http: Request, service: Gene
         prompts,
         params,
         service.model,
-        service.router.rules,
+        service.router.input_processor,
         tenant=http.user.tenant,
         adapter=adapter,
     )

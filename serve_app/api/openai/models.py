@@ -84,7 +84,7 @@ class ServedModels:
             "object": "model",
             "created": self._created,
             "owned_by": "outrider",
-            "max_model_len": self._router.rules.max_model_len,
+            "max_model_len": self._router.input_processor.max_model_len,
             "parent": None if name in self._names else self._names[0],
         }
 

@@ -56,12 +56,12 @@ def openai_routes(service: GenerationService) -> APIRouter:
             return token_ids
 
         tokens = await service.run_in_thread(encode, http, is_slow=bool(images))
-        return {"count": len(tokens), "max_model_len": service.router.rules.max_model_len, "tokens": tokens}
+        return {"count": len(tokens), "max_model_len": service.router.input_processor.max_model_len, "tokens": tokens}
 
     @routes.post("/detokenize")
     async def detokenize(body: DetokenizeRequest, http: Request) -> Json:
         await service.find_adapter(body.model)
-        input_processor = service.router.rules
+        input_processor = service.router.input_processor
         max_ids = max(1 << 16, 2 * input_processor.max_model_len)
         if len(body.tokens) > max_ids:
             raise InvalidRequest("tokens", f"takes up to {max_ids} ids")

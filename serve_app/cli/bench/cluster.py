@@ -59,7 +59,7 @@ def bench_cluster(
     body = {"max_tokens": max_tokens, "temperature": temperature} | bench.json_object(extra_body)
     common = given_settings(context, settings) | {"model": model}
     layouts = [LayoutRun(text or "default", _read_layout(text)) for text in dict.fromkeys(layout or [""])]
-    configs = [_config_of(one, common) for one in layouts]
+    configs = [_config_of(layout, common) for layout in layouts]
     sweep = Sweep(model, datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"), body, nodes=[])
 
     cpus = max(config.ranks * (config.engine.cpu_threads or 1) for config in configs)
@@ -75,10 +75,10 @@ def bench_cluster(
                 one.error = " ".join(str(error).split())
                 say(f"The layout {one.name} failed: {one.error}")
                 _save(sweep, output)
-    results = [result for one in layouts for done in one.rounds for result in _named(done, one.name)]
+    results = [result for layout in layouts for done in layout.rounds for result in _named(done, layout.name)]
     say(f"Wrote {output} and {output.with_suffix('.html')}")
     bench.show(results)
-    if failed := [one for one in layouts if one.error]:
+    if failed := [layout for layout in layouts if layout.error]:
         raise CommandError(f"{len(failed)} layout(s) failed, the first, {failed[0].name}, with: {failed[0].error}")
 
 
@@ -148,7 +148,7 @@ async def _rank_nodes(server: ChatClient, replicas: int) -> list[list[str]]:
     async with server:
         for _ in range(_FINDING_TIMEOUT_S):
             statuses = json.loads(await server.page("/worker_status"))["replicas"]
-            if len(ready := [one for one in statuses if one["state"] == "ready"]) >= replicas:
+            if len(ready := [status for status in statuses if status["state"] == "ready"]) >= replicas:
                 return [[rank["node_id"] for rank in replica["ranks"]] for replica in ready]
             await asyncio.sleep(1)
     raise ServerError(f"only {len(ready)} of {replicas} replicas are ready")

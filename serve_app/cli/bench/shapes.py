@@ -58,8 +58,8 @@ def _report(shape: ModelShape, config: EngineConfig, coming: Iterable[Measure], 
     from ....benchmarks.machine import describe
     from ....workers.engine.startup import pick_device
 
-    values = {one: getattr(config, one.name) for one in fields(config) if one.name != "model"}
-    changed = {one.name: value for one, value in values.items() if value != one.default}
+    values = {field: getattr(config, field.name) for field in fields(config) if field.name != "model"}
+    changed = {field.name: value for field, value in values.items() if value != field.default}
     sheet = Sheet(describe(pick_device(config)), shape.name, changed)
     measures = []
     say(f"{shape.name} on {sheet.machine['device']} ...")

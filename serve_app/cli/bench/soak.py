@@ -70,9 +70,9 @@ async def _soak(url: str, plan: SoakPlan, server: psutil.Process) -> tuple[SoakO
     def kill(replica: dict[str, Any]) -> None:
         """In turn a rank, and a replica's own actor, which takes its ranks with it."""
         family = server.children(recursive=True)
-        ranks = [one for one in family if one.pid == replica["ranks"][-1]["pid"]]
+        ranks = [process for process in family if process.pid == replica["ranks"][-1]["pid"]]
         with contextlib.suppress(psutil.NoSuchProcess):
-            owners = [one for one in family if _title(one).endswith(":Engine")]
+            owners = [process for process in family if _title(process).endswith(":Engine")]
             (owners if owners and soak.outcome.kills % 2 else ranks)[0].kill()
 
     async def watch() -> None:

@@ -51,7 +51,9 @@ def _document_to_check(file: Path, text: bytes) -> dict[Any, Any]:
     with parsing(file):
         documents = [document for document in yaml.safe_load_all(text) if document is not None]
     if len(documents) > 1:
-        documents = [one for one in documents if isinstance(one, dict) and one.get("kind") == "RayService"]
+        documents = [
+            document for document in documents if isinstance(document, dict) and document.get("kind") == "RayService"
+        ]
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise CommandError(f"{file} must hold one config, as `key: value` lines")
     _require_bounded(file, documents[0])

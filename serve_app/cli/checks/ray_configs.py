@@ -72,10 +72,16 @@ def check_serve_config(content: dict[Any, Any], findings: Findings, place: str =
         config = ServeDeploySchema.model_validate(content)
     except ValidationError as error:
         # A key that is missing or not allowed is the other side of one that is misspelt.
-        errors = [one for one in error.errors() if not (unknown and one["type"] in ("missing", "extra_forbidden"))]
-        findings.problems += [f"{place}{_path(one['loc'])}: {one['msg']}" for one in errors]
+        errors = [
+            detail for detail in error.errors() if not (unknown and detail["type"] in ("missing", "extra_forbidden"))
+        ]
+        findings.problems += [f"{place}{_path(detail['loc'])}: {detail['msg']}" for detail in errors]
         return
-    ours = {index: one for index, one in enumerate(config.applications) if one.import_path in _IMPORT_PATHS}
+    ours = {
+        index: application
+        for index, application in enumerate(config.applications)
+        if application.import_path in _IMPORT_PATHS
+    }
     if not ours:
         findings.problems.append(f"{place}applications has none whose import_path is {_IMPORT_PATHS[0]}")
     for index, application in ours.items():
@@ -83,7 +89,7 @@ def check_serve_config(content: dict[Any, Any], findings: Findings, place: str =
         where = f"{place}applications[{index}].args"
         names = [name_of(key) for key in args]
         findings.problems += [
-            f"{where}.{one} has no effect; {_NOT_FOR_ARGS[one]}" for one in names if one in _NOT_FOR_ARGS
+            f"{where}.{name} has no effect; {_NOT_FOR_ARGS[name]}" for name in names if name in _NOT_FOR_ARGS
         ]
         try:
             refuse_keys_in_args(names)

@@ -52,13 +52,13 @@ def wrong_collectives(pair: Group, device: torch.device) -> list[str]:
     """The numbers are whole and small, so every sum is exact."""
     base = torch.arange(4 * 1000, dtype=torch.float32, device=device).view(4, 1000)
     parts = [base + 1, 2 * base]
-    own = parts[pair.rank]
+    local = parts[pair.rank]
     total = parts[0] + parts[1]
     results = {
-        "all_reduce": (pair.all_reduce(own.clone()), total),
-        "broadcast": (pair.broadcast(own.clone()), parts[0]),
-        "all_gather": (pair.all_gather(own, 1), torch.cat(parts, 1)),
-        "reduce_scatter": (pair.reduce_scatter(own), total.chunk(2)[pair.rank]),
+        "all_reduce": (pair.all_reduce(local.clone()), total),
+        "broadcast": (pair.broadcast(local.clone()), parts[0]),
+        "all_gather": (pair.all_gather(local, 1), torch.cat(parts, 1)),
+        "reduce_scatter": (pair.reduce_scatter(local), total.chunk(2)[pair.rank]),
     }
     return [name for name, (actual, expected) in results.items() if not torch.equal(actual, expected)]
 

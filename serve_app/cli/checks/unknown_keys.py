@@ -40,5 +40,5 @@ def _resolve(schema: Schema, root: Schema) -> Schema:
     if "$ref" in schema:
         _, section, name = schema["$ref"].split("/")
         return root[section][name]
-    alternatives = (_resolve(one, root) for one in schema.get("anyOf", ()))
-    return next((one for one in alternatives if one.keys() & {"properties", "items"}), schema)
+    alternatives = (_resolve(alternative, root) for alternative in schema.get("anyOf", ()))
+    return next((alternative for alternative in alternatives if alternative.keys() & {"properties", "items"}), schema)

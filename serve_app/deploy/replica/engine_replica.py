@@ -81,7 +81,7 @@ class EngineReplica:
         self._ranks = ranks
         SERVE_LOG.info(ranks.summary)
 
-    async def card(self) -> ReplicaInfo | None:
+    async def replica_info(self) -> ReplicaInfo | None:
         if self._ranks is None or self._ranks.failure:
             return None
         name = self._context.replica_id.unique_id
@@ -133,7 +133,7 @@ class EngineReplica:
         if self._ranks is None or self._ranks.failure:
             return {}
         engine = self._settings.engine
-        num_seqs = self._ranks.endpoints[0].rules.max_num_seqs
+        num_seqs = self._ranks.endpoints[0].input_processor.max_num_seqs
         requests = target_requests(engine.role, num_seqs, self._settings.target_ongoing_requests)
         earlier = self._stats
         self._stats = dict(enumerate(await self._ranks.stats()))

@@ -87,8 +87,10 @@ def test_refusals(server, body, problem):
 
 def test_a_mean_has_the_same_bits_in_any_batch_beside_any_drafts(saved):
     def requests_for(engine):
-        writing = engine.rules.requests(random_prompt(20), SamplingParams(seed=1, max_tokens=60, logprobs=1))
-        return writing + [engine.rules.embedding_request(one, SamplingParams(), mean=True) for one in PROMPTS * 2]
+        writing = engine.input_processor.requests(random_prompt(20), SamplingParams(seed=1, max_tokens=60, logprobs=1))
+        return writing + [
+            engine.input_processor.embedding_request(one, SamplingParams(), mean=True) for one in PROMPTS * 2
+        ]
 
     plain, oracle = engine_for(saved[0], speculation={"method": "none"}), Oracle()
     expected = run_requests(plain, requests_for(plain))

@@ -100,7 +100,7 @@ def test_the_tokenizers_eos_stops_a_reply_too(folder, place, as_object):
     engine = engine_for(folder)
     [reply] = run(engine, job)
     assert (reply.tokens, reply.finish.stop) == (before.tokens[:4], eos)
-    assert engine.rules.defaults.eos_token_ids == {EOS, eos}
+    assert engine.input_processor.defaults.eos_token_ids == {EOS, eos}
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ class Cluster:
             logprobs=1,
             prompt_logprobs=rng.choice([None, None, None, 1]),
         )
-        requests = self.decode.rules.requests(prompt, params)
+        requests = self.decode.input_processor.requests(prompt, params)
         route = Route(self.prefill.connector.peer_info, rng.choice(["prefill", "decode"]), 8, TIMEOUT_S)
         start = rng.randrange(80)
         if route.entrance == "prefill":  # either side may learn of it first

@@ -114,7 +114,7 @@ def test_an_adapter_adds_to_it(twins, tmp_path):
 
     def logprobs(folder, adapter):
         engine = engine_for(folder, max_loras=1, **SMALL)
-        [output] = run_requests(engine, engine.rules.requests(PROMPT, params, adapter=adapter))
+        [output] = run_requests(engine, engine.input_processor.requests(PROMPT, params, adapter=adapter))
         return [token.logprob for token in output.logprobs]
 
     expected = logprobs(twins[0], adapter)

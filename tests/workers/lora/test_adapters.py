@@ -43,7 +43,7 @@ def variants(model):
 
 
 def ask(engine, adapter, prompt=None, params=GREEDY):
-    return engine.rules.requests(prompt or random_prompt(40), params, adapter=adapter)
+    return engine.input_processor.requests(prompt or random_prompt(40), params, adapter=adapter)
 
 
 def assert_follows(reference, request, reply):

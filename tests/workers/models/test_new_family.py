@@ -185,7 +185,7 @@ def test_an_adapter_fits_its_names_and_shapes(folder, tmp_path):
     adapter = describe_adapter("toy", tmp_path, Checkpoint(config_for(folder)).model_config, max_rank=4)
     engine = engine_for(folder, max_loras=1, max_num_batched_tokens=32, cpu_threads=1)
     params = SamplingParams(seed=0, max_tokens=6, logprobs=1, ignore_eos=True)
-    [output] = run_requests(engine, engine.rules.requests(PROMPT, params, adapter=adapter))
+    [output] = run_requests(engine, engine.input_processor.requests(PROMPT, params, adapter=adapter))
     assert_logprobs_match(tensors, PROMPT, output)
 
 

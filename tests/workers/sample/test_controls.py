@@ -191,7 +191,7 @@ def test_searches_and_samples_that_crowd_each_other_out(models, engine, settings
 def test_a_search_goes_on_while_one_request_wants_it_and_then_ends_clean(engine, steps):
     job = (PROMPT, SamplingParams(num_beams=4, n=2, max_tokens=6, cache_salt=str(steps)))
     for leaving in (1, 2):
-        requests, updates = engine.rules.requests(*job), []
+        requests, updates = engine.input_processor.requests(*job), []
         for request in requests:
             engine.add(request)
         for _ in range(steps):
@@ -209,7 +209,7 @@ def test_samples_share_one_prefill_and_are_what_they_would_be_alone(models, leng
     engine = engine_for(models[0], enable_prefix_caching=False, max_num_batched_tokens=24, **NO_SPECULATION)
     job, rows = (random_prompt(length), SamplingParams(n=5, seed=1, max_tokens=max_tokens, ignore_eos=True)), []
     alone = []
-    for request in engine.rules.requests(*job):
+    for request in engine.input_processor.requests(*job):
         engine.add(request)
         alone.append([token for _ in range(15) for update in engine.step() for token in update.tokens])
     launch = engine._runner.launch
@@ -230,10 +230,10 @@ def test_scores_of_a_prompt_match_transformers_across_chunks_hits_preemption_and
     assert listed.scores.logits == [first.scores.logits[7], first.scores.logits[2]] and not listed.scores.logprobs
 
     cramped = engine_for(models[0], kv_cache_tokens=128, max_num_batched_tokens=16, block_size=4)
-    [request] = cramped.rules.requests(prompt, replace(params, n=1))
+    [request] = cramped.input_processor.requests(prompt, replace(params, n=1))
     cramped.add(request)
     assert [cramped.step() for _ in range(3)] == [[], [], []]
-    cramped.add(cramped.rules.requests(random_prompt(110, 1), SamplingParams(max_tokens=2, priority=-1))[0])
+    cramped.add(cramped.input_processor.requests(random_prompt(110, 1), SamplingParams(max_tokens=2, priority=-1))[0])
     [preempted] = [update for _ in range(40) for update in cramped.step() if update.scores]
     assert first.scores == second.scores == preempted.scores and cramped.stats().preemptions == 1
 
@@ -261,4 +261,4 @@ def test_a_pinned_prompt_is_shared_by_every_key_and_outlives_any_load(models, en
     [restarted] = run(pinning, (prompt, params))
     assert [reply.cached_tokens for reply in (first, other_key, later, restarted)] == [32] * 4
     assert answers([first, other_key, later, restarted]) == 4 * answers(run(engine, (prompt, params)))
-    assert pinning.rules.max_length == 128
+    assert pinning.input_processor.max_length == 128

@@ -25,7 +25,7 @@ def test_idle_beams_give_up_their_request_indices(tiny_model, beam_tokens):
                 ended.append(names[update.id])
 
     for name, job in jobs.items():
-        [request] = engine.rules.requests(*job)
+        [request] = engine.input_processor.requests(*job)
         names[request.id] = name
         engine.add(request)
         for _ in range(3):

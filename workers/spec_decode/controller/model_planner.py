@@ -144,7 +144,8 @@ class ModelPlanner:
 
     def _fixed(self, step: Step, able: list[int]) -> DrafterChoice | None:
         wanted = [
-            one.nodes_allowed if index in able else len(one.host_drafts) for index, one in enumerate(step.outlooks)
+            outlook.nodes_allowed if index in able else len(outlook.host_drafts)
+            for index, outlook in enumerate(step.outlooks)
         ]
         rows = rows_by_chunk(step.prices.ranked([1 / (1 + node) for node in range(count)] for count in wanted))
         joined = [index for index in able if rows[index]]
@@ -180,7 +181,9 @@ class ModelPlanner:
         if self._steps < self._probe_at:
             return None
         start = time.perf_counter()
-        probe = max((self._weigh(step, able, depth, hopeful=True) for depth in (1, 2)), key=lambda one: one.saving)
+        probe = max(
+            (self._weigh(step, able, depth, hopeful=True) for depth in (1, 2)), key=lambda option: option.saving
+        )
         self._probe_at = self._steps + max(_PROBE_EVERY, _rest_after(start, step))
         seconds = (probe.outcome.time - step.host_outcome.time) * step.prices.plain_seconds
         seconds += sum(self._backlog_seconds(step.outlooks[index].sequence, probe.depth) for index in probe.joined)
@@ -191,7 +194,7 @@ class ModelPlanner:
 
     def _weigh(self, step: Step, able: list[int], depth: int, hopeful: bool = False) -> DrafterChoice:
         """The best step in which the drafter grows `depth` levels, for those of `able` that gain by it."""
-        path_probs = [one.host_drafts.path_probs for one in step.outlooks]
+        path_probs = [outlook.host_drafts.path_probs for outlook in step.outlooks]
         joined = []
         fixed_width = self._fixed_width
         for index in able:
@@ -220,7 +223,7 @@ class ModelPlanner:
             min(num_unread_tokens(self._proposer_spec, step.outlooks[index].sequence), depth + 1) for index in joined
         )
         passes = self._proposer_spec.pass_sizes(first_rows, len(joined), depth, width)
-        length = fmean(len(one.tokens) for one in sequences)
+        length = fmean(len(sequence.tokens) for sequence in sequences)
         drafting = self._costs.seconds(passes, length) / step.prices.plain_seconds
         outcome = PricedDrafts(outcomes[count].tokens, outcomes[count].time + drafting)
         return DrafterChoice(depth, width, joined, rows, outcome, outcome.gain(pace) - step.host_outcome.gain(pace))

@@ -58,7 +58,7 @@ class StepPrices:
 
     def ranked(self, path_probs: Iterable[list[float]]) -> list[Node]:
         """The nodes of all chunks, best first, as far as the step has rows for them."""
-        nodes = [(path_prob, index) for index, own in enumerate(path_probs) for path_prob in own]
+        nodes = [(path_prob, index) for index, probs in enumerate(path_probs) for path_prob in probs]
         nodes.sort(key=lambda node: -node[0])
         return nodes[: self._spare_rows]
 

@@ -29,7 +29,7 @@ class Calibration:
     def probs(self, evidence: list[Evidence], luck: RunningMean) -> dict[int, float]:
         """`luck` is the request's own: its drafts that came, over those expected. It scales the odds."""
         probs = {token: self._corrected(prob) for token, prob in self._mixture(evidence).items()}
-        return {token: one * luck.value / (1 - one + one * luck.value) for token, one in probs.items()}
+        return {token: prob * luck.value / (1 - prob + prob * luck.value) for token, prob in probs.items()}
 
     def learn(self, evidence: list[Evidence], token: int, luck: RunningMean) -> None:
         mixture = self._mixture(evidence)

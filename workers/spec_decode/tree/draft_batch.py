@@ -50,20 +50,25 @@ class DraftShape(NamedTuple):
 
 
 def draft_shape(scheduled: SchedulerOutput, passes: ForwardPlan, pad_context: int) -> DraftShape:
-    own = tree_form(scheduled)
-    group_rows = tuple(one.group_tokens for one in passes.drafts)
+    local_form = tree_form(scheduled)
+    group_rows = tuple(draft_pass.group_tokens for draft_pass in passes.drafts)
     if pad_context and max(group_rows) <= BUCKETS[-1]:
         forms = [TreeForm(*flags.trees) for flags in passes.partners]
         count = bucket(max(form.trees for form in forms))
         rows = bucket(max(_FEWEST_ROWS, group_rows[0]))
-        own, *forms = (one._replace(trees=count, host_drafts=one.host_drafts and MAX_NODES) for one in (own, *forms))
+        local_form, *forms = (
+            form._replace(trees=count, host_drafts=form.host_drafts and MAX_NODES) for form in (local_form, *forms)
+        )
         deeper = [count * max(form.width for form in forms)] * (len(group_rows) - 1)
-        return DraftShape(own, rows, rows, pad_context, (rows, *deeper), tuple(forms))
+        return DraftShape(local_form, rows, rows, pad_context, (rows, *deeper), tuple(forms))
     if not scheduled.works:
         return DraftShape(TreeForm(1), 1, 1, 1, group_rows)
-    context = max(request.start + request.num_new_tokens for request, _ in scheduled.works) + own.depth * own.width
+    context = (
+        max(request.start + request.num_new_tokens for request, _ in scheduled.works)
+        + local_form.depth * local_form.width
+    )
     num_tokens = [plan.tokens for _, plan in scheduled.works]
-    return DraftShape(own, sum(num_tokens), max(num_tokens), context, group_rows)
+    return DraftShape(local_form, sum(num_tokens), max(num_tokens), context, group_rows)
 
 
 def pack_rows(scheduled: SchedulerOutput, shape: DraftShape, req_states: RequestStates) -> PackedInputs:
@@ -156,7 +161,9 @@ class DraftBatch:
         kv_starts = ends + levels * width
         first_keys = self._first_keys * growing
         row_starts = self._count_to(count + 1)
-        row_req_indices, positions = ((one[..., None] + 0 * places).flatten(1) for one in (req_indices, ends + levels))
+        row_req_indices, positions = (
+            (tensor[..., None] + 0 * places).flatten(1) for tensor in (req_indices, ends + levels)
+        )
         slots = self._tables.slots(row_req_indices, (kv_starts[..., None] + places).flatten(1))
         drawn = positions + 1
         row_starts *= width

@@ -28,9 +28,9 @@ class TreeReport:
             accepted = next(remaining) if request.samples else None
             plan = request.draft.model
             if accepted and plan and plan.depth:
-                own = picks[: plan.nodes]
+                tree_picks = picks[: plan.nodes]
                 picks = picks[plan.nodes :]
-                accepted.picks = [own[node] for node in self._kept[index]] if index in self._kept else own
+                accepted.picks = [tree_picks[node] for node in self._kept[index]] if index in self._kept else tree_picks
                 path = [ROOT, *(accepted.picks[node] for node in accepted.nodes)]
                 accepted.feedback = _feedback(path, accepted.tokens, levels[: plan.depth], tree)
             elif plan and plan.depth:
