@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the tables of one stream in docs/benchmarks.md, so that the two cannot drift apart."""
+"""Draws docs/speed.svg from the tables of one stream in docs/results.md, so that the two cannot drift apart."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ PANEL, LEFT, LONGEST, BAR, GROUP, TOP = 400, 75, 270, 14, 56, 60
 
 def table_of(model):
     """The workloads, and each side's tokens a second."""
-    lines = (DOCS / "benchmarks.md").read_text().partition(f"| {model}, decode tokens/s")[2].splitlines()
+    lines = (DOCS / "results.md").read_text().partition(f"| {model}, decode tokens/s")[2].splitlines()
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines[2 : 2 + len(COLOURS)]]
     return lines[0].replace("|", " ").split(), {name: list(map(float, speeds)) for name, *speeds in rows}
 
