@@ -60,8 +60,8 @@ class GrammarPredictor:
     def _words(self, mask: Mask) -> list[GrammarDraft]:
         """Of tokens that begin one another, models take the longest."""
         texts = {token: self._grammar_vocab.token_bytes[token] for token in tokens_in(mask, _FEW_TOKENS) or ()}
-        block_hasher = {text[:length] for text in texts.values() for length in range(len(text))}
-        longest = [token for token, text in texts.items() if text and text not in block_hasher]
+        prefixes = {text[:length] for text in texts.values() for length in range(len(text))}
+        longest = [token for token, text in texts.items() if text and text not in prefixes]
         return [GrammarDraft(token, len(longest), 0.9 / len(longest)) for token in longest] if len(longest) <= 8 else []
 
     def _spell_opening(self, text: bytes) -> list[int]:
