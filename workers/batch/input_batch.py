@@ -14,7 +14,7 @@ from .packed_inputs import PackedInputs, spread, upload
 from .request_states import RequestStates
 from .sampling_metadata import SamplingMetadata
 
-_KNOWN = (-1, -2, 0, 0)  # a known token's row, as `fill_trees` would describe it: the device has the token
+_KNOWN = (-1, -2, 0, 0)  # a known token in the columns of `fill_trees`: id (the device has it), parent, depth, mask
 
 
 class BatchShape(NamedTuple):

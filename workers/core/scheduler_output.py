@@ -38,7 +38,7 @@ class NewRequestData:
     tokens: list[int]
     num_computed_tokens: int
     blocks: list[int]
-    memory: int = 0  # sequences with the same one may learn from each other; with 0, it neither learns nor teaches
+    recycling_key: int = 0  # sequences with the same one may learn from each other; with 0, none does
     copy: tuple[int, int] | None = None  # a block that it shared, and its own to copy that to
     rope_shift: int = 0  # from a token's index to its rotary position, after any images
     adapter: LoRASlot | None = None
@@ -173,7 +173,7 @@ class SchedulerOutput:
         return [(index, req.draft) for index, req in enumerate(self.scheduled_reqs) if req.draft is not NO_DRAFTS]
 
     @cached_property
-    def works(self) -> list[tuple[ScheduledRequest, DrafterPlan]]:
+    def drafter_plans(self) -> list[tuple[ScheduledRequest, DrafterPlan]]:
         return [(self.scheduled_reqs[index], draft.model) for index, draft in self.drafted if draft.model]
 
     @cached_property

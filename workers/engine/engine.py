@@ -178,7 +178,7 @@ class Engine:
         """Waits for the oldest step in flight, and commits it."""
         step = self._in_flight.popleft()
         runner_output = self._runner.collect(step.launched)
-        if self._controller and step.scheduler_output.works:  # before the commit finishes any request
+        if self._controller and step.scheduler_output.drafter_plans:  # before the commit finishes any request
             self._controller.observe_feedback(step.scheduled, runner_output)
         outputs = self._scheduler.commit(runner_output)
         events = self.connector.on_step_done(step.scheduled, runner_output, outputs)

@@ -225,7 +225,7 @@ class RequestQueues:
             tokens=list(sequence.tokens),
             num_computed_tokens=sequence.num_computed_tokens,
             blocks=list(sequence.kv.blocks),
-            memory=_recycling_key(request),
+            recycling_key=_recycling_key(request),
             copy=copy,
             rope_shift=final_shift(request.images),
             adapter=self._lora_slots.take(request.adapter, self.running) if request.adapter else None,

@@ -50,7 +50,7 @@ class RecyclingProposer:
         self.pools: list[Pool] = []
 
     def add_request(self, new_req: NewRequestData) -> None:
-        self._owners[new_req.req_index].fill_(new_req.memory % (1 << _OWNER_BITS))
+        self._owners[new_req.req_index].fill_(new_req.recycling_key % (1 << _OWNER_BITS))
 
     def propose(self, batch: DraftBatch, tree: TreeBuilder) -> list[Tensor]:
         owners = self._owners[batch.req_indices][:, None]

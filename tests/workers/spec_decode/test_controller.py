@@ -96,6 +96,24 @@ def test_drafting_comes_back_at_once_when_the_load_falls(slow_clock):
     assert [control.draft([decoding(0.7)])[0].rows >= 5 for _ in range(3)] == [True] * 3
 
 
+def test_a_step_whose_tokens_are_in_flight_does_not_use_up_the_probe(slow_clock):
+    limits = BatchLimits(64, 256, 256)
+    control = SpeculationController(Chains(), None, StepCosts(CURVE, 0.0), limits, SpeculativeConfig(), overlap=True)
+    for _ in range(98):
+        control.draft([decoding(0.7) for _ in range(16)])
+    overlapped = decoding(0.7)
+    overlapped.sequence.in_flight.num_placeholders = 1
+    assert not control.needs_tokens([overlapped.sequence] * 16)
+    assert control.draft([overlapped])[0].rows == 0
+    assert control.needs_tokens([overlapped.sequence])
+    assert control.draft([decoding(0.7)])[0].rows >= 5
+
+
+def test_a_tree_that_is_larger_than_asked_for_is_cut():
+    eager = SimpleNamespace(propose=lambda request, tokens, _, depth: Chains().propose(request, tokens, [0] * 40, 40))
+    assert drafted([decoding(0.9)], proposer=eager, adaptive=False, num_speculative_tokens=3) == [3]
+
+
 def test_rows_up_to_the_end_of_a_bucket_are_free_where_steps_are_padded():
     def rows(padded):
         costs = StepCosts({1: 600.0, 8: 620.0, 16: 700.0, 24: 1400.0}, 0.0, padded=padded)

@@ -77,7 +77,7 @@ def test_it_drafts_deep_trees_in_one_pass_and_changes_no_token(tiny_model, monke
     launch = ModelRunner.launch
 
     def watch(runner, scheduled, passes):
-        steps.update((len(passes.drafts), plan.depth, plan.width) for _, plan in scheduled.works)
+        steps.update((len(passes.drafts), plan.depth, plan.width) for _, plan in scheduled.drafter_plans)
         return launch(runner, scheduled, passes)
 
     monkeypatch.setattr(ModelRunner, "launch", watch)

@@ -12,7 +12,7 @@ from ...scheduler.sequence import ScheduledSequence, Sequence
 from ..proposer import HostProposer
 from .costs import StepCosts
 from .model_planner import ModelPlanner, Outlook, Step
-from .pricing import PricedDrafts, StepPrices, rows_by_chunk
+from .pricing import PricedDrafts, StepPrices, rows_by_sequence
 
 logger = logging.getLogger(__name__)
 
@@ -55,14 +55,15 @@ class SpeculationController:
 
     def needs_tokens(self, running: list[Sequence]) -> bool:
         """Whether the next step should wait for the one in flight."""
-        return self._will_propose(len(running)) and any(
-            sequence.in_flight.num_placeholders and sequence.request.max_drafts != 0 for sequence in running
-        )
+        return self._will_propose(len(running)) and any(map(_awaits_tokens, running))
 
     def draft(self, scheduled: list[ScheduledSequence]) -> list[DraftPlan]:
         """Drafts for each sequence: as many of all their nodes, best first, as give the most tokens a second."""
         probing = self._will_probe(len(scheduled))
         proposing = self._will_propose(len(scheduled))
+        if proposing and self._overlap and any(_awaits_tokens(entry.sequence) for entry in scheduled):
+            # The batch has shrunk since `needs_tokens` let this step overlap, so the probe waits for the next.
+            probing = proposing = False
         self._until_probe = _PROBE_EVERY if probing else self._until_probe - 1
         steering = self._steers and _any_brings_drafts(scheduled)
         if not ((self._planner and self._planner.begin_step(len(scheduled))) or proposing or steering):
@@ -91,7 +92,7 @@ class SpeculationController:
             host_only = outcomes[len(nodes)]
         price = (time.perf_counter() - start + self._wait_seconds.value) / prices.plain_seconds
 
-        kept = rows_by_chunk(nodes)
+        kept = rows_by_sequence(nodes)
         drafter_plans = {}
         choice = None
         if self._planner:
@@ -181,7 +182,7 @@ class SpeculationController:
             tree = NO_DRAFT
             depth = sequence.tokens_left - 1
             if proposing and self._proposer:
-                tree = self._proposer.propose(sequence.request, sequence.tokens, min_probs, depth)
+                tree = self._proposer.propose(sequence.request, sequence.tokens, min_probs, depth).best(len(min_probs))
             remote_drafts = sequence.remote_kv.drafts
             if self._steers and remote_drafts and sum(remote_drafts.path_probs) > sum(tree.path_probs):
                 tree = remote_drafts.best(min(depth, len(min_probs)))
@@ -194,6 +195,11 @@ class SpeculationController:
         except Exception:
             logger.exception("the proposer failed for request %s, which goes on without drafts", sequence.request.id)
             return NO_DRAFT
+
+
+def _awaits_tokens(sequence: Sequence) -> bool:
+    """Whether it may draft, but its newest tokens are still on the device."""
+    return sequence.in_flight.num_placeholders > 0 and sequence.request.max_drafts != 0
 
 
 def _any_brings_drafts(scheduled: list[ScheduledSequence]) -> bool:

@@ -20,7 +20,7 @@ from ..drafter_context import first_key_position, max_draft_depth, num_catch_up_
 from ..proposer_spec import ProposerSpec
 from .acceptance_stats import AcceptanceStats
 from .costs import DrafterCosts
-from .pricing import PricedDrafts, StepPrices, rows_by_chunk
+from .pricing import PricedDrafts, StepPrices, rows_by_sequence
 
 _MARGIN = 0.04  # of a step's time that it must promise to save, since a forecast can be wrong
 _DEEPEST = 10
@@ -101,7 +101,7 @@ class ModelPlanner:
 
     def assign(self, outlooks: list[Outlook], choice: DrafterChoice) -> dict[int, DrafterPlan]:
         """A sequence that is too far behind for one pass only catches up."""
-        works: dict[int, DrafterPlan] = {}
+        plans: dict[int, DrafterPlan] = {}
         proposer_spec = self._proposer_spec
         budget = self._proposer_spec.max_num_tokens
         width = choice.width
@@ -109,7 +109,7 @@ class ModelPlanner:
         for index in sorted(
             choice.joined, key=lambda index: num_unread_tokens(proposer_spec, outlooks[index].sequence)
         ):
-            if not budget or (len(works) + 1) * width > max(proposer_spec.max_num_tokens, width):
+            if not budget or (len(plans) + 1) * width > max(proposer_spec.max_num_tokens, width):
                 break
             outlook = outlooks[index]
             sequence = outlooks[index].sequence
@@ -118,26 +118,26 @@ class ModelPlanner:
             tokens = num_catch_up_tokens(proposer_spec, sequence)
             if tokens is None or tokens > budget:
                 unread = num_unread_tokens(proposer_spec, sequence)
-                works[index] = DrafterPlan(
+                plans[index] = DrafterPlan(
                     sequence.length - unread, min(unread, budget), first_key, 0, 0, width, choices
                 )
             else:
                 depth = min(choice.depth, self._depth_allowed(outlook), nodes, MAX_NODES // width)
                 nodes = min(nodes, len(outlook.host_drafts) + choices * (1 + (depth - 1) * width))
                 trust = self._records.of(sequence.request).trust
-                works[index] = DrafterPlan(
+                plans[index] = DrafterPlan(
                     sequence.length - tokens, tokens, first_key, depth, nodes, width, choices, trust
                 )
-            budget -= works[index].tokens
-        return works
+            budget -= plans[index].tokens
+        return plans
 
     def observe_feedback(self, request: Request, feedback: Iterable[DraftFeedback]) -> None:
         self._records.of(request).learn(list(feedback))
 
-    def observe_step(self, plan: SchedulerOutput, seconds: float) -> None:
-        works = [work for _, work in plan.works]
-        if works and all(work.depth and work.tokens <= _DEEPEST for work in works):
-            self._costs.observe(self._proposer_spec.passes_for(works), fmean(work.end for work in works), seconds)
+    def observe_step(self, scheduler_output: SchedulerOutput, seconds: float) -> None:
+        plans = [plan for _, plan in scheduler_output.drafter_plans]
+        if plans and all(plan.depth and plan.tokens <= _DEEPEST for plan in plans):
+            self._costs.observe(self._proposer_spec.passes_for(plans), fmean(plan.end for plan in plans), seconds)
 
     def observe_end(self, request: Request, tokens: list[int]) -> None:
         self._records.close(request, len(tokens))
@@ -147,7 +147,7 @@ class ModelPlanner:
             outlook.nodes_allowed if index in able else len(outlook.host_drafts)
             for index, outlook in enumerate(step.outlooks)
         ]
-        rows = rows_by_chunk(step.prices.ranked([1 / (1 + node) for node in range(count)] for count in wanted))
+        rows = rows_by_sequence(step.prices.ranked([1 / (1 + node) for node in range(count)] for count in wanted))
         joined = [index for index in able if rows[index]]
         return DrafterChoice(self._deepest, self._fixed_width or 1, joined, rows) if joined else None
 
@@ -214,7 +214,7 @@ class ModelPlanner:
         nodes = step.prices.ranked(path_probs)
         outcomes = step.prices.outcomes(nodes)
         count = max(range(len(outcomes)), key=lambda count: outcomes[count].gain(pace))
-        rows = rows_by_chunk(nodes[:count])
+        rows = rows_by_sequence(nodes[:count])
         if not (joined := [index for index in joined if rows[index]]):
             return DrafterChoice(depth)
         rows_a_level = math.ceil(sum(rows[index] for index in joined) / (len(joined) * depth))

@@ -9,7 +9,7 @@ from ...scheduler.sequence import ScheduledSequence
 from .costs import StepCosts
 
 Node = tuple[float, int]
-"""A path probability, and the index of the chunk that the node is for."""
+"""A path probability, and the index of the scheduled sequence that the node is for."""
 
 
 class PricedDrafts(NamedTuple):
@@ -30,12 +30,12 @@ class PricedDrafts(NamedTuple):
 class StepPrices:
     """Prefill rows make drafts dearer, but are not time that drafts could save."""
 
-    def __init__(self, costs: StepCosts, chunks: list[ScheduledSequence], spare_rows: int) -> None:
+    def __init__(self, costs: StepCosts, scheduled: list[ScheduledSequence], spare_rows: int) -> None:
         self._costs = costs
-        self._rows = sum(chunk.num_new_tokens for chunk in chunks)
+        self._rows = sum(entry.num_new_tokens for entry in scheduled)
         self._spare_rows = spare_rows
-        self._keys = [costs.keys_seen(len(chunk.sequence.tokens)) for chunk in chunks]
-        sampling = [keys for keys, chunk in zip(self._keys, chunks, strict=True) if chunk.should_sample]
+        self._keys = [costs.keys_seen(len(entry.sequence.tokens)) for entry in scheduled]
+        sampling = [keys for keys, entry in zip(self._keys, scheduled, strict=True) if entry.should_sample]
         self._plain_tokens = len(sampling)
         self._without_drafts = costs.seconds(self._rows, 0)
         self.plain_seconds = costs.seconds(len(sampling), sum(sampling))
@@ -57,7 +57,7 @@ class StepPrices:
         return list(accumulate(reversed(min_probs), max, initial=0.01))[1:]
 
     def ranked(self, path_probs: Iterable[list[float]]) -> list[Node]:
-        """The nodes of all chunks, best first, as far as the step has rows for them."""
+        """The nodes of all sequences, best first, as far as the step has rows for them."""
         nodes = [(path_prob, index) for index, probs in enumerate(path_probs) for path_prob in probs]
         nodes.sort(key=lambda node: -node[0])
         return nodes[: self._spare_rows]
@@ -77,5 +77,5 @@ class StepPrices:
         return self._costs.seconds(self._rows + nodes, keys) - self._without_drafts
 
 
-def rows_by_chunk(nodes: list[Node]) -> Counter[int]:
+def rows_by_sequence(nodes: list[Node]) -> Counter[int]:
     return Counter(index for _, index in nodes)

@@ -30,12 +30,12 @@ class TreeForm(NamedTuple):
 
 
 def tree_form(scheduled: SchedulerOutput) -> TreeForm:
-    if not scheduled.works:
+    if not scheduled.drafter_plans:
         return TreeForm()
-    first = scheduled.works[0][1]
-    depth = max(plan.depth for _, plan in scheduled.works)
-    host_drafts = max(len(request.draft.host_drafts) for request, _ in scheduled.works)
-    return TreeForm(len(scheduled.works), depth, first.width, first.choices, host_drafts)
+    first = scheduled.drafter_plans[0][1]
+    depth = max(plan.depth for _, plan in scheduled.drafter_plans)
+    host_drafts = max(len(request.draft.host_drafts) for request, _ in scheduled.drafter_plans)
+    return TreeForm(len(scheduled.drafter_plans), depth, first.width, first.choices, host_drafts)
 
 
 class DraftShape(NamedTuple):
@@ -61,13 +61,13 @@ def draft_shape(scheduled: SchedulerOutput, passes: ForwardPlan, pad_context: in
         )
         deeper = [count * max(form.width for form in forms)] * (len(group_rows) - 1)
         return DraftShape(local_form, rows, rows, pad_context, (rows, *deeper), tuple(forms))
-    if not scheduled.works:
+    if not scheduled.drafter_plans:
         return DraftShape(TreeForm(1), 1, 1, 1, group_rows)
     context = (
-        max(request.start + request.num_new_tokens for request, _ in scheduled.works)
+        max(request.start + request.num_new_tokens for request, _ in scheduled.drafter_plans)
         + local_form.depth * local_form.width
     )
-    num_tokens = [plan.tokens for _, plan in scheduled.works]
+    num_tokens = [plan.tokens for _, plan in scheduled.drafter_plans]
     return DraftShape(local_form, sum(num_tokens), max(num_tokens), context, group_rows)
 
 
@@ -81,7 +81,7 @@ def pack_rows(scheduled: SchedulerOutput, shape: DraftShape, req_states: Request
     columns = form.host_drafts + form.choices * (1 + (form.depth - 1) * form.width) if form.depth else 0
     candidates = np.zeros((3, form.trees, columns), np.int32)
     candidates[1] = ROOT
-    for tree, (request, plan) in enumerate(scheduled.works):
+    for tree, (request, plan) in enumerate(scheduled.drafter_plans):
         segments[:, tree] = (request.req_index, plan.tokens, plan.end, plan.first_key, plan.depth, plan.nodes)
         trust[tree] = plan.trust
         if plan.depth and (host_drafts := request.draft.host_drafts):

@@ -50,7 +50,7 @@ class DraftRunner:
         self._pad_context = req_states.max_length if graph_backend else 0
 
     def pass_sizes(self, scheduled: SchedulerOutput) -> tuple[int, ...]:
-        return self._drafter.spec.passes_for(plan for _, plan in scheduled.works)
+        return self._drafter.spec.passes_for(plan for _, plan in scheduled.drafter_plans)
 
     def propose(self, scheduled: SchedulerOutput, passes: ForwardPlan) -> Proposal | None:
         shape = draft_shape(scheduled, passes, self._pad_context)
@@ -66,7 +66,7 @@ class DraftRunner:
         if not outputs:
             return None
         nodes, record, *logits = outputs
-        num_nodes = sum(plan.nodes for _, plan in scheduled.works)
+        num_nodes = sum(plan.nodes for _, plan in scheduled.drafter_plans)
         nodes = self._tp.broadcast(nodes[:, :num_nodes].contiguous()) if num_nodes else nodes[:, :0]
         record = torch.cat([nodes[4].int(), record])
         pruned = scheduled
