@@ -1,5 +1,6 @@
 """A scheduler's output as the model's tensors. The host counts rows, and the device works out where they stand."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -141,6 +142,15 @@ class InputBatch:
             max_segment_rows=shape.widest,
             max_kv_length=shape.context,
         )
+
+    def window_layout(self, inputs: Tensor, layout: AttentionMetadata) -> AttentionMetadata | None:
+        """What `lay_out` gave, in the blocks of the window pool. It can be captured too."""
+        tables = self._req_states
+        if tables.window_blocks is None:
+            return None
+        req_indices, offsets, _ = self._packed.views(inputs)["rows"]
+        slots = tables.slots(req_indices, tables.lengths[req_indices] + offsets, tables.window_blocks)
+        return replace(layout, slots=slots.int(), block_tables=tables.window_blocks)
 
     def sampled_rows(self, rows: Tensor) -> SamplingMetadata | None:
         """`rows` is what `lay_out` gave."""

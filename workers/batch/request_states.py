@@ -17,7 +17,15 @@ from .packed_inputs import upload
 class RequestStates:
     """Padding goes to the `scratch` row. It always has length 0, and all its blocks are one that no sequence has."""
 
-    def __init__(self, device: torch.device, count: int, max_length: int, block_size: int, scratch_block: int) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        count: int,
+        max_length: int,
+        block_size: int,
+        scratch_block: int,
+        window_scratch_block: int | None = None,
+    ) -> None:
         self.device = device
         self.scratch = count
         self.max_length = max_length
@@ -36,6 +44,10 @@ class RequestStates:
         self.adapted: set[int] = set()  # the rows that have an adapter
         self._need_hidden_states: dict[int, bool] = {}
         self.blocks[self.scratch] = scratch_block
+        self.window_blocks: Tensor | None = None  # of the sliding-window layers, if they have a pool of their own
+        if window_scratch_block is not None:
+            self.window_blocks = column(torch.int32, blocks)
+            self.window_blocks[self.scratch] = window_scratch_block
         self.settings: dict[int, Sampling] = {}  # of the rows that want more than that table holds
 
     @property
@@ -53,11 +65,18 @@ class RequestStates:
         for new_req in scheduled.new_reqs:
             self._admit(new_req)
         if scheduled.new_blocks:
-            req_indices, places, blocks = upload(np.array(scheduled.new_blocks, np.int32), self.device).unbind(1)
-            self.blocks[req_indices, places] = blocks
+            self._write_blocks(self.blocks, scheduled.new_blocks)
+        if self.window_blocks is not None and scheduled.new_window_blocks:
+            self._write_blocks(self.window_blocks, scheduled.new_window_blocks)
 
-    def slots(self, req_indices: Tensor, indices: Tensor) -> Tensor:
-        return self.blocks[req_indices, indices // self.block_size] * self.block_size + indices % self.block_size
+    def slots(self, req_indices: Tensor, indices: Tensor, table: Tensor | None = None) -> Tensor:
+        """By the main block table, unless another is given."""
+        table = self.blocks if table is None else table
+        return table[req_indices, indices // self.block_size] * self.block_size + indices % self.block_size
+
+    def _write_blocks(self, table: Tensor, entries: list[tuple[int, int, int]]) -> None:
+        req_indices, places, blocks = upload(np.array(entries, np.int32), self.device).unbind(1)
+        table[req_indices, places] = blocks
 
     def _admit(self, new_req: NewRequestData) -> None:
         req_index = new_req.req_index

@@ -141,6 +141,11 @@ class ModelConfig:
         return max(self.windows) if all(self.windows) else 0
 
     @property
+    def mixed_window(self) -> int:
+        """The widest window of a model that also has layers with none, or else 0."""
+        return 0 if all(self.windows) else max(self.windows)
+
+    @property
     def mtp_layers(self) -> tuple[LayerConfig, ...]:
         return self.mtp.layers if self.mtp else ()
 

@@ -140,11 +140,20 @@ class KVExport(NamedTuple):
     heads: tuple[Any, ...]  # that each of them holds
 
 
+class KVImport(NamedTuple):
+    """A chunk that has come from another replica, and the blocks that it goes to."""
+
+    id: str
+    first_block: int
+    blocks: list[int]
+    window_blocks: list[int]  # in the sliding-window layers' own pool, for as much of its end as they need
+
+
 class KVTransfers(NamedTuple):
     """KV that a step moves before it computes anything."""
 
     exports: list[KVExport]
-    imports: list[tuple[str, int, list[int]]]  # the request, the first block of a piece that has come, and its places
+    imports: list[KVImport]
     closed: list[str]  # requests of which nothing more is wanted
 
 
@@ -166,6 +175,9 @@ class SchedulerOutput:
     grammar_matchers: dict[int, TokenFilter | None] = field(default_factory=dict)
     transfers: KVTransfers = field(default_factory=lambda: KVTransfers([], [], []))
     image_slices: list[ImageSlice] = field(default_factory=list)
+    # If sliding-window layers have a pool of their own: its `new_blocks`, and the source and destination of each copy.
+    new_window_blocks: list[tuple[int, int, int]] = field(default_factory=list)
+    window_copies: list[tuple[int, int]] = field(default_factory=list)
 
     @cached_property
     def drafted(self) -> list[tuple[int, DraftPlan]]:

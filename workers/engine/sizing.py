@@ -1,14 +1,33 @@
 """How large a step and the KV pool may be."""
 
+from typing import NamedTuple
+
 import torch
 
 from ...parallel.mesh import Mesh
+from ..core.block_hasher import BlockHasher
 from ..core.config import EngineConfig
 from ..core.errors import StartupError
 from ..core.scheduler_output import BatchLimits
+from ..scheduler.window_manager import num_window_blocks
 
 _DRAFT_ROWS = 192  # rows with logits that a step may have beyond one for each request
 _CPU_KV_BYTES = 2 << 30  # a CPU shares its memory with the user's other work, so the pool is no larger than needed
+
+
+class BlockCost(NamedTuple):
+    """What the KV cache takes of one rank's memory."""
+
+    block_bytes: int  # in all layers
+    window_block_bytes: int  # the part in layers that have a window
+    max_window_blocks: int  # those layers never need more; with 0, they need as many as the others
+
+    def num_blocks_in(self, memory: int) -> int:
+        num_blocks = memory // self.block_bytes
+        num_window_blocks = self.max_window_blocks + 1  # with the scratch block
+        if not self.max_window_blocks or num_blocks <= num_window_blocks:
+            return num_blocks
+        return (memory - num_window_blocks * self.window_block_bytes) // (self.block_bytes - self.window_block_bytes)
 
 
 def step_limits(config: EngineConfig, device: torch.device) -> BatchLimits:
@@ -18,10 +37,18 @@ def step_limits(config: EngineConfig, device: torch.device) -> BatchLimits:
     return BatchLimits(min(max_num_seqs, rows), rows, min(rows, max_num_seqs + _DRAFT_ROWS), config.adapter_slots)
 
 
-def pool_blocks(config: EngineConfig, mesh: Mesh, memory: int, block_bytes: int, max_model_len: int) -> int:
+def max_window_blocks(config: EngineConfig, limits: BatchLimits, mixed_window: int) -> int:
+    """The size of the sliding-window layers' own pool, or 0 if they can have none."""
+    if not mixed_window or config.role == "prefill":  # which keeps a whole prompt's blocks until they are sent
+        return 0
+    num_pinned_blocks = len(BlockHasher.pinning(config.pinned_prompts, config.block_size).pinned)
+    return num_window_blocks(mixed_window, config.block_size, limits, num_pinned_blocks)
+
+
+def pool_blocks(config: EngineConfig, mesh: Mesh, memory: int, cost: BlockCost, max_model_len: int) -> int:
     """The same on every rank, though their memory and their shares of a block differ."""
     fitting = min(
-        mesh.world.all_gather_object(max(0, memory) // block_bytes - 1, "free memory")
+        mesh.world.all_gather_object(cost.num_blocks_in(max(0, memory)) - 1, "free memory")
     )  # less the scratch block
     if config.kv_cache_tokens:
         blocks = config.kv_cache_tokens // config.block_size
@@ -31,8 +58,12 @@ def pool_blocks(config: EngineConfig, mesh: Mesh, memory: int, block_bytes: int,
         return blocks
     blocks = fitting
     if mesh.device.type != "cuda":
-        whole_block_bytes = sum(mesh.tp.all_gather_object(block_bytes, "block sizes"))
-        blocks = min(fitting // 2, max(_CPU_KV_BYTES // whole_block_bytes, max_model_len // config.block_size + 1))
+        costs = mesh.tp.all_gather_object(cost, "block sizes")
+        whole_cost = cost._replace(
+            block_bytes=sum(one.block_bytes for one in costs),
+            window_block_bytes=sum(one.window_block_bytes for one in costs),
+        )
+        blocks = min(fitting // 2, max(whole_cost.num_blocks_in(_CPU_KV_BYTES), max_model_len // config.block_size + 1))
     if blocks < 1:
         raise StartupError(
             "no memory is left for the KV cache; lower max_num_batched_tokens, raise gpu_memory_utilization, "

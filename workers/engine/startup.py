@@ -31,6 +31,7 @@ from ..scheduler.block_pool import BlockPool
 from ..scheduler.encoder_cache import EncoderCacheManager
 from ..scheduler.kv_cache_manager import KVCacheManager
 from ..scheduler.scheduler import Scheduler
+from ..scheduler.window_manager import SlidingWindowManager
 from ..spec_decode.controller.controller import SpeculationController
 from ..spec_decode.controller.costs import DrafterCosts, StepCosts, unmeasured
 from ..spec_decode.controller.model_planner import ModelPlanner
@@ -41,7 +42,7 @@ from ..structured_output.manager import StructuredOutputManager
 from .engine import Engine, Provenance
 from .loading import NewGraphBackend, Overrides, ProposerLoader, load_image_feed, load_models
 from .safety import graphs_are_sound
-from .sizing import pool_blocks, step_limits
+from .sizing import BlockCost, max_window_blocks, pool_blocks, step_limits
 from .warmup import Warmup, capture_decodes
 
 _TOWER_BYTES = 2 << 30  # for the activations of a large image, which no warm-up step has
@@ -54,6 +55,7 @@ class LoadedRank:
     kv_worker: KVConnectorWorker | None
     limits: BatchLimits
     blocks: int
+    window_blocks: int  # with 0, sliding-window layers have no pool of their own
     costs: StepCosts | None  # with speculation off, none are measured
     planner: ModelPlanner | None
     proposer_spec: ProposerSpec | None  # of a model drafter
@@ -88,8 +90,12 @@ def start_engine(
     pool = BlockPool(loaded.blocks)
     limits = loaded.limits
     pinned = config.pinned_prompts
+    window_manager = None
+    if loaded.window_blocks:
+        window_pool = BlockPool(loaded.window_blocks)
+        window_manager = SlidingWindowManager(window_pool, config.block_size, model_config.mixed_window)
     kv_cache_manager = KVCacheManager(
-        pool, config.block_size, model_config.kv_window, config.enable_prefix_caching, pinned
+        pool, config.block_size, model_config.kv_window, config.enable_prefix_caching, pinned, window_manager
     )
     if max(map(len, pinned), default=0) >= kv_cache_manager.longest_sequence(max_model_len):
         raise StartupError("the system prompts leave no room for a request; raise kv_cache_tokens or max_model_len")
@@ -165,7 +171,11 @@ def load_rank(
             warmup = Warmup(models, mesh, limits, config.block_size, _overlaps(config, mesh))
     warmup.compile_kernels()
     memory = warmup.memory_for_kv(config.gpu_memory_utilization) - _TOWER_BYTES * (images is not None)
-    blocks = pool_blocks(config, mesh, memory, warmup.block_bytes, checkpoint.max_model_len)
+    window_blocks = max_window_blocks(config, limits, checkpoint.model_config.mixed_window)
+    block_cost = BlockCost(warmup.block_bytes, warmup.window_block_bytes, window_blocks)
+    blocks = pool_blocks(config, mesh, memory, block_cost, checkpoint.max_model_len)
+    if window_blocks >= blocks:  # a second pool would save nothing
+        window_blocks = 0
     costs = None
     planner = None
     proposer_spec = models.drafter.spec if models.drafter else None
@@ -176,7 +186,7 @@ def load_rank(
         planner = ModelPlanner(passes, proposer_spec, speculation)
     del warmup  # its KV cache and its graphs go before the real ones come
     _return_freed_memory()
-    runner = ModelRunner(models, mesh, limits, blocks, config.block_size)
+    runner = ModelRunner(models, mesh, limits, blocks, config.block_size, window_blocks)
     if models.new_graph_backend and config.role != "prefill":
         capture_decodes(runner, limits.max_num_seqs)
     kv_worker = None
@@ -193,6 +203,7 @@ def load_rank(
         kv_worker=kv_worker,
         limits=limits,
         blocks=blocks,
+        window_blocks=window_blocks,
         costs=costs,
         planner=planner,
         proposer_spec=proposer_spec if proposer_spec and proposer_spec.reads_context else None,

@@ -64,6 +64,7 @@ class Warmup:
             models, mesh, replace(limits, max_num_seqs=1), blocks=self._blocks - 1, block_size=block_size
         )
         self.block_bytes = sum(pool.pages.zero_().nbytes for pool in self._runner.pools) // self._blocks
+        self.window_block_bytes = self._runner.window_block_bytes
 
     def check_graphs(self) -> CheckResult:
         """A shape's first step is eager, and its second is recorded. The third replays that on the first's inputs."""

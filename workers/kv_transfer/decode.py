@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from ..core.outputs import RequestUpdate
 from ..core.request import Request
-from ..core.scheduler_output import NO_DRAFTS, DraftPlan, KVTransfers, ModelRunnerOutput
+from ..core.scheduler_output import NO_DRAFTS, DraftPlan, KVImport, KVTransfers, ModelRunnerOutput
 from ..scheduler.kv_events import (
     Admit,
     BlocksLoaded,
@@ -139,16 +139,18 @@ class DecodeConnector(PairedConnector[_IncomingHandoff]):
         is_last = (chunk.first_block + chunk.num_blocks) * self._block_size >= len(handoff.request.prompt)
         if (is_last and not sequence.has_output) or sequence.num_unscored_tokens:
             return None
-        num_loading_blocks = sum(len(blocks) for _, _, blocks in self._transfers.imports)
+        num_loading_blocks = sum(len(kv_import.blocks) for kv_import in self._transfers.imports)
         if num_loading_blocks >= self._worker.blocks_per_chunk:  # more would delay the step's decodes
             return None
         return chunk
 
     def _load(self, handoff: _IncomingHandoff, sequence: Sequence, chunk: ChunkReceived) -> None:
         end_block = chunk.first_block + chunk.num_blocks
-        self._transfers.imports.append((chunk.id, chunk.first_block, sequence.kv.blocks[chunk.first_block : end_block]))
+        blocks = sequence.kv.blocks[chunk.first_block : end_block]
+        kv_import = KVImport(chunk.id, chunk.first_block, blocks, window_blocks=[])
+        self._transfers.imports.append(kv_import)
         num_tokens = min(end_block * self._block_size, len(handoff.request.prompt))
-        self._events.append(BlocksLoaded(chunk.id, num_tokens))
+        self._events.append(BlocksLoaded(kv_import, num_tokens))
         del handoff.received_parts[chunk]
         handoff.record_progress()
 

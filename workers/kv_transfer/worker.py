@@ -15,7 +15,7 @@ from ...parallel.group import Group
 from ...parallel.transport import SelectableQueue, Transport
 from ..batch.device_timer import DeviceTimer
 from ..batch.packed_inputs import upload
-from ..core.scheduler_output import KVExport, KVTransfers
+from ..core.scheduler_output import KVExport, KVImport, KVTransfers
 from ..layers.kv_cache import Pool
 from .messages import Cancel, ChunkReceived, Heads, KVChunk, Message, PeerInfo
 
@@ -66,8 +66,8 @@ class KVConnectorWorker:
         """Queues a step's copies on the device, ahead of all that it computes."""
         for export in meta.exports:
             self._export(export)
-        for request_id, first_block, blocks in meta.imports:
-            self._load(request_id, first_block, blocks)
+        for kv_import in meta.imports:
+            self._load(kv_import)
         self._drop_staged(meta.closed)
         for request_id in meta.closed:
             self._sender.submit(self.transport.cancel, request_id)  # behind the exports that are still being copied
@@ -138,13 +138,15 @@ class KVConnectorWorker:
         data.numpy()[...] = array
         return _HostSlice(pool_index, first_head, data.view(self._pools[pool_index].pages.dtype))
 
-    def _load(self, request_id: str, first_block: int, blocks: list[int]) -> None:
+    def _load(self, kv_import: KVImport) -> None:
         with self._lock:
-            slices = self._staged.pop((request_id, first_block))
-        block_ids = upload(np.array(blocks), self._device)
+            slices = self._staged.pop((kv_import.id, kv_import.first_block))
+        block_ids = upload(np.array(kv_import.blocks + kv_import.window_blocks), self._device)
+        main_ids, window_ids = block_ids.tensor_split([len(kv_import.blocks)])
         for pool_index, first_head, data in slices:
             pages = self._pages(pool_index, first_head, data.shape[2])
-            pages[:, block_ids] = data.to(self._device, non_blocking=True)
+            ids = window_ids if self._pools[pool_index].in_window_pool else main_ids
+            pages[:, ids] = data.to(self._device, non_blocking=True)[:, -len(ids) :]
 
     def _drop_staged(self, request_ids: list[str]) -> None:
         with self._lock:

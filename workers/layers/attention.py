@@ -1,5 +1,7 @@
 """Grouped-query attention with rotary positions, split over a TP group by head."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from ...kernels.interface import QKNorm
@@ -51,8 +53,12 @@ class Attention:
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         ops = self._ops
         cache, index = batch.cache.layers[self.name]
-        cos_sin, rotary_layout = batch.rotations or (self.cos_sin, batch.layout)
+        layout = batch.layout
+        cos_sin, rotary_layout = batch.rotations or (self.cos_sin, layout)
+        if self._window and batch.window_layout:
+            layout = batch.window_layout
+            rotary_layout = replace(layout, positions=rotary_layout.positions) if batch.rotations else layout
         qkv = self._qkv_proj(x, batch.adapters)
         queries = ops.rotate_and_store(qkv, cos_sin, self._qk_norm, rotary_layout, cache, index)
-        attended = ops.attend(queries, batch.layout, cache, index, self._window, self._scale)
+        attended = ops.attend(queries, layout, cache, index, self._window, self._scale)
         return self._tp.all_reduce(self._o_proj(attended, batch.adapters))

@@ -15,3 +15,4 @@ class ForwardBatch:
     group_rows: int  # the largest batch among the DP ranks that share experts
     adapters: Tensor | None = None  # each token's LoRA slot, or -1
     rotations: tuple[Tensor, AttentionMetadata] | None = None  # if they do not follow from the layout's positions
+    window_layout: AttentionMetadata | None = None  # for layers with a window, if they have a pool of their own

@@ -1,4 +1,4 @@
-"""The stores that share the KV pool's block ids: the model's KV, a drafter's, and a head's hidden states."""
+"""The stores that block ids point into: the model's KV, a drafter's, and a head's hidden states."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -16,18 +16,26 @@ from .weight_loader import WeightLoader
 class Pool(NamedTuple):
     pages: Tensor  # a view as [planes, blocks, heads, ...]. What every rank holds whole counts as one head.
     first_head: int = 0
+    in_window_pool: bool = False  # its block ids are those of the sliding-window layers' own pool
 
 
 class ModelCache:
-    """All that a model keeps of its sequences on the device: a group for each distinct spec, under one block table."""
+    """All that a model keeps of its sequences on the device: a group for each distinct spec."""
 
     def __init__(
-        self, specs: Mapping[str, AttentionSpec], loader: WeightLoader, num_blocks: int, block_size: int
+        self,
+        specs: Mapping[str, AttentionSpec],
+        loader: WeightLoader,
+        num_blocks: int,
+        block_size: int,
+        num_window_blocks: int = 0,
     ) -> None:
+        """With `num_window_blocks`, the groups that have a window get so many, under a block table of their own."""
         self._ops = loader.ops
         self.dtype = loader.dtype
         self.groups: dict[AttentionSpec, KVCache] = {}
         self.layers: dict[str, tuple[KVCache, int]] = {}  # each layer's group, and its index there
+        self.pools: list[Pool] = []
 
         names_by_spec = defaultdict(list)
         for name, spec in specs.items():
@@ -36,11 +44,18 @@ class ModelCache:
         for spec, names in names_by_spec.items():
             _, heads = shard_heads(spec.num_kv_heads, spec.num_kv_heads, tp.rank, tp.size)
             shape = KVShape(len(names), len(heads), spec.head_dim, block_size, getattr(torch, spec.dtype), heads.start)
-            group = self.groups[spec] = self._ops.allocate_kv(shape, num_blocks)
+            in_window_pool = bool(spec.window and num_window_blocks)
+            group = self._ops.allocate_kv(shape, num_window_blocks if in_window_pool else num_blocks)
+            self.groups[spec] = group
             self.layers |= {name: (group, index) for index, name in enumerate(names)}
-        self.pools = [Pool(self._ops.pages(group), group.shape.first_head) for group in self.groups.values()]
+            self.pools.append(Pool(self._ops.pages(group), heads.start, in_window_pool))
 
-    def commit(self, trees: Trees, paths: Tensor) -> None:
-        """Keeps only each tree's accepted path."""
-        for group in self.groups.values():
-            self._ops.compact_kv(group, trees, paths)
+    @property
+    def window_block_bytes(self) -> int:
+        """The part of a block that is in layers with a window."""
+        return sum(pool.pages[:, 0].nbytes for spec, pool in zip(self.groups, self.pools, strict=True) if spec.window)
+
+    def commit(self, trees: Trees, paths: Tensor, window_trees: Trees | None) -> None:
+        """Keeps only each tree's accepted path. `window_trees` have the slots of the window pool, if there is one."""
+        for spec, group in self.groups.items():
+            self._ops.compact_kv(group, window_trees if window_trees and spec.window else trees, paths)

@@ -45,8 +45,8 @@ class Decoder(ABC):
     @abstractmethod
     def describe(hf_config: HFConfig) -> ModelConfig: ...
 
-    def allocate_cache(self, num_blocks: int, block_size: int) -> ModelCache:
-        return ModelCache(self.cache_specs, self.loader, num_blocks, block_size)
+    def allocate_cache(self, num_blocks: int, block_size: int, num_window_blocks: int = 0) -> ModelCache:
+        return ModelCache(self.cache_specs, self.loader, num_blocks, block_size, num_window_blocks)
 
     def forward(self, hidden: Tensor, batch: ForwardBatch, tap_layers: tuple[int, ...] = ()) -> ModelOutput:
         residual = hidden

@@ -37,7 +37,7 @@ class CausalLM(Protocol):
     def describe(hf_config: HFConfig) -> ModelConfig:
         """Reads config.json, or raises `StartupError`. It runs before any weights are fetched, in the ingress too."""
 
-    def allocate_cache(self, num_blocks: int, block_size: int) -> ModelCache: ...
+    def allocate_cache(self, num_blocks: int, block_size: int, num_window_blocks: int = 0) -> ModelCache: ...
 
     def forward(self, hidden: Tensor, batch: ForwardBatch, tap_layers: tuple[int, ...] = ()) -> ModelOutput:
         """`hidden` holds the embedded tokens, and may be overwritten."""

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ...kernels.interface import Ops
+from ...kernels.interface import Ops, Trees
 from ...parallel.mesh import Mesh
 from ...parallel.sync import ForwardPlan, StepFlags
 from ..batch.async_output import AsyncOutput
@@ -59,16 +60,24 @@ class LaunchedStep:
 class ModelRunner:
     """Only the passes are captured. What follows them varies with the requests, and is queued while they run."""
 
-    def __init__(self, models: Models, mesh: Mesh, limits: BatchLimits, blocks: int, block_size: int) -> None:
+    def __init__(
+        self, models: Models, mesh: Mesh, limits: BatchLimits, blocks: int, block_size: int, window_blocks: int = 0
+    ) -> None:
+        """With `window_blocks`, the target's sliding-window layers have a pool of their own."""
         self._ops = models.ops
         self._model = models.target
         self._adapters = models.adapters
         self._listener = models.listener
         self.req_states = RequestStates(
-            mesh.device, limits.max_num_seqs, self._model.max_length, block_size, scratch_block=blocks
+            mesh.device,
+            limits.max_num_seqs,
+            self._model.max_length,
+            block_size,
+            scratch_block=blocks,
+            window_scratch_block=window_blocks or None,
         )
         self.kv_worker: KVMover | None = None
-        self._cache = self._model.allocate_cache(blocks + 1, block_size)
+        self._cache = self._model.allocate_cache(blocks + 1, block_size, window_blocks + 1 if window_blocks else 0)
         self._sampler = Sampler(self._ops, models.acceptance, mesh.tp)
         self._scorer = PromptScorer(self._ops, self._model.head.logits, self.req_states, limits.sampled_rows)
         new_graph_backend: Callable[[], GraphBackend | None] = models.new_graph_backend or (lambda: None)
@@ -85,6 +94,10 @@ class ModelRunner:
     @property
     def pools(self) -> list[Pool]:
         return [*self._cache.pools, *(self._drafts.proposer.pools if self._drafts else ())]
+
+    @property
+    def window_block_bytes(self) -> int:
+        return self._cache.window_block_bytes
 
     def flags(self, scheduled: SchedulerOutput) -> StepFlags:
         draft_passes = self._drafts.pass_sizes(scheduled) if self._drafts else ()
@@ -133,12 +146,18 @@ class ModelRunner:
             self.kv_worker.start(scheduled.transfers)
         self.req_states.update(scheduled)
         if copies := [new_req.copy for new_req in scheduled.new_reqs if new_req.copy]:
-            sources, destinations = upload(np.array(copies), self._ops.device).unbind(1)
-            for pool in self.pools:
-                pool.pages[:, destinations] = pool.pages[:, sources]
+            self._copy_blocks(copies, in_window_pool=False)
+        if scheduled.window_copies:
+            self._copy_blocks(scheduled.window_copies, in_window_pool=True)
         if self._drafts:
             for new_req in scheduled.new_reqs:
                 self._drafts.proposer.add_request(new_req)
+
+    def _copy_blocks(self, copies: list[tuple[int, int]], in_window_pool: bool) -> None:
+        sources, destinations = upload(np.array(copies), self._ops.device).unbind(1)
+        for pool in self.pools:
+            if pool.in_window_pool == in_window_pool:
+                pool.pages[:, destinations] = pool.pages[:, sources]
 
     def _load_adapters(self, scheduled: SchedulerOutput) -> dict[bytes, str]:
         """Returns, by digest, why one could not be loaded."""
@@ -194,7 +213,8 @@ class ModelRunner:
             shifts = self.req_states.rope_shifts[rows.req_indices]
             rotations = images.rotations(model.cos_sin, model.rope_axes, attention, shifts)
         embedded = images.cover(model.embedding.embed(rows.tokens))
-        forward_batch = ForwardBatch(attention, self._cache, shape.group_rows, adapters, rotations)
+        window_layout = batch.window_layout(inputs, attention)
+        forward_batch = ForwardBatch(attention, self._cache, shape.group_rows, adapters, rotations, window_layout)
         if not (need_hidden_states and self.tap):
             return packed_rows, model.forward(embedded, forward_batch, ()).final
         output = model.forward(embedded, forward_batch, self.tap.layers)
@@ -214,9 +234,18 @@ class ModelRunner:
             draft_logits = self._drafts.chain_logits(scheduled, proposal.logits, vocab_size=logits.shape[1])
         tokens, paths = self._sampler.sample(logits, sampled, draft_logits, output)
         if any(draft.rows > 1 for _, draft in scheduled.drafted):  # a lone draft is already in its slot
-            self._cache.commit(sampled.trees, paths)
+            self._cache.commit(sampled.trees, paths, self._window_trees(sampled))
         accepted_rows = sampled.roots + paths.clamp(min=0)
         positions = sampled.positions[accepted_rows]
         self.req_states.tokens[sampled.req_indices, positions] = tokens[accepted_rows].clamp(min=0)
         self.req_states.lengths.index_add_(0, sampled.req_indices, paths.clamp(0, 1))
         return accepted_rows
+
+    def _window_trees(self, sampled: SamplingMetadata) -> Trees | None:
+        """The trees with their slots in the window pool. A tree's rows have consecutive KV indices."""
+        table = self.req_states.window_blocks
+        if table is None:
+            return None
+        root_indices = sampled.positions[sampled.roots] - 1
+        places = torch.arange(len(sampled.roots), dtype=torch.int32, device=table.device) - sampled.roots
+        return replace(sampled.trees, slots=self.req_states.slots(sampled.req_indices, root_indices + places, table))

@@ -64,12 +64,14 @@ class BlockPool:
                 self.share(block)
                 self.pinned.add(block)
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         for block in reversed(blocks):  # so that a prefix outlives what follows it
             self._ref_counts[block] -= 1
             if self._ref_counts[block]:
                 continue
             if block in self._hash_of:
                 self._idle[block] = None
+                if evict_first:
+                    self._idle.move_to_end(block, last=False)
             else:
                 self._empty.append(block)

@@ -7,6 +7,7 @@ from itertools import takewhile
 from ..core.block_hasher import BlockHasher
 from .block_pool import BlockPool
 from .sequence import BlockTable, Sequence
+from .window_manager import SlidingWindowManager
 
 BlockCopy = tuple[int, int]
 """A shared block, and the block that the device is to copy it to."""
@@ -20,9 +21,14 @@ class KVCacheManager:
         window: int,
         prefix_caching: bool,
         pinned: Iterable[tuple[int, ...]] = (),
+        window_manager: SlidingWindowManager | None = None,
     ) -> None:
-        """The whole blocks of `pinned` prompts stay cached once computed, and every namespace shares them."""
+        """The whole blocks of `pinned` prompts stay cached once computed, and every namespace shares them.
+
+        `window` is for a model whose layers all have one, and `window_manager` for one that has full layers too.
+        """
         self.pool = pool
+        self.window_manager = window_manager
         self.block_size = block_size
         self.block_hasher = BlockHasher.pinning(pinned, block_size)
         self._window = window
@@ -39,6 +45,8 @@ class KVCacheManager:
     def clear(self) -> None:
         self._deferred_frees.clear()
         self.pool.clear()
+        if self.window_manager:
+            self.window_manager.pool.clear()
 
     def longest_sequence(self, max_model_len: int) -> int:
         num_unpinned_blocks = self.pool.total - len(self._pinned_hashes)
@@ -50,6 +58,9 @@ class KVCacheManager:
         """Takes its cached prefix, and blocks for its other known tokens, if that leaves the spare ones free."""
         pool = self.pool
         prefix = self._find_cached_prefix(sequence)
+        num_common_blocks = len(prefix)
+        if self.window_manager:
+            prefix = prefix[: self.window_manager.num_usable_blocks(sequence.kv.block_hashes[:num_common_blocks])]
         num_cached_tokens = len(prefix) * self.block_size
         first_block = self._first_live_block(num_cached_tokens)
         shared = [block for block in prefix[first_block:] if block is not None]
@@ -72,9 +83,13 @@ class KVCacheManager:
         without_states = [index for index, block in enumerate(shared, first_block) if block not in pool.with_states]
         kv.first_state_block = max(without_states, default=-1) + 1
         sequence.num_computed_tokens = num_cached_tokens
+        if self.window_manager:
+            self.window_manager.allocate(sequence, len(prefix), num_common_blocks)
         return True
 
     def can_fork(self, parent: Sequence, num_tokens: int) -> bool:
+        if self.window_manager:
+            return self.window_manager.can_fork(parent, num_tokens)
         return parent.kv.first_block <= self._first_live_block(num_tokens)
 
     def fork(self, child: Sequence, parent: Sequence, num_tokens: int) -> None:
@@ -93,9 +108,13 @@ class KVCacheManager:
             num_cached_blocks=num_full_blocks,
             num_drafter_tokens=min(parent.kv.num_drafter_tokens, num_tokens),
         )
+        if self.window_manager:
+            self.window_manager.fork(child, parent, num_tokens)
 
     def unshare(self, sequence: Sequence) -> BlockCopy | None:
         """Copy on write: gives it a block to itself for its next token. One must be free."""
+        if self.window_manager:
+            self.window_manager.unshare(sequence)
         blocks = sequence.kv.blocks
         if sequence.num_computed_tokens % self.block_size and self.pool.ref_count(blocks[-1]) > 1:
             shared = blocks[-1]
@@ -116,6 +135,13 @@ class KVCacheManager:
         num_new_blocks = min(self._num_blocks_for(num_tokens - num_free_slots), self.pool.available)
         blocks += [self.pool.allocate() for _ in range(num_new_blocks)]
         return min(num_tokens, num_free_slots + num_new_blocks * self.block_size)
+
+    def record_loaded_kv(self, sequence: Sequence, num_tokens: int) -> list[int]:
+        """Its first `num_tokens` get their KV from another replica. Returns `KVImport.window_blocks`."""
+        window_blocks = self.window_manager.allocate_loaded(sequence, num_tokens) if self.window_manager else []
+        sequence.num_computed_tokens = num_tokens
+        self.cache_and_trim(sequence)
+        return window_blocks
 
     def record_drafter_kv(self, sequence: Sequence, start: int, end: int) -> None:
         """The model drafter reads these tokens. Sequences that share a block write the same KV to it."""
@@ -149,8 +175,12 @@ class KVCacheManager:
             if first_block > kv.first_block:
                 self._free_blocks(sequence, kv.blocks[kv.first_block : first_block])
                 kv.first_block = first_block
+        if self.window_manager:
+            self.window_manager.trim(sequence, sequence.num_computed_tokens)
 
     def free(self, sequence: Sequence) -> None:
+        if self.window_manager:
+            self.window_manager.free(sequence)
         kv = sequence.kv
         self._free_blocks(sequence, kv.blocks[kv.first_block :])
         sequence.kv = BlockTable(block_hashes=kv.block_hashes)
@@ -169,6 +199,8 @@ class KVCacheManager:
             self.pool.cache(kv.blocks[index], block_hash, pin=block_hash in self._pinned_hashes)
         if sequence.need_hidden_states:
             self.pool.with_states.update(kv.blocks[kv.num_cached_blocks : num_full_blocks])
+        if self.window_manager:
+            self.window_manager.cache(sequence, kv.num_cached_blocks, num_full_blocks, self._pinned_hashes)
         kv.num_cached_blocks = num_full_blocks
 
     def _find_cached_prefix(self, sequence: Sequence) -> list[int | None]:

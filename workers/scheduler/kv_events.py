@@ -6,6 +6,7 @@ from typing import Literal
 from ..core.draft_tree import DraftTree
 from ..core.outputs import RequestUpdate
 from ..core.request import Request
+from ..core.scheduler_output import KVImport
 
 HandoffOutcome = Literal["done", "not_needed", "ended_at_first_token", "given_up"]
 
@@ -30,7 +31,7 @@ class FirstTokenReceived:
 class BlocksLoaded:
     """The next step begins by loading blocks, after which the request's first `num_tokens` have KV."""
 
-    request_id: str
+    kv_import: KVImport  # the scheduler fills in its `window_blocks`
     num_tokens: int
 
 

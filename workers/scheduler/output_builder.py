@@ -34,6 +34,7 @@ class SchedulerOutputBuilder:
         """Also counts the scheduled tokens as in flight."""
         output = SchedulerOutput(new_reqs, [], transfers=transfers)
         now = self._clock()
+        window_manager = self._kv_cache_manager.window_manager
         for index, (entry, draft) in enumerate(zip(scheduled, drafts, strict=True)):
             sequence = entry.sequence
             request = sequence.request
@@ -48,6 +49,8 @@ class SchedulerOutputBuilder:
             )
             if sequence.kv.num_device_blocks < len(sequence.kv.blocks):
                 output.new_blocks.extend(_take_new_blocks(sequence))
+            if window_manager:
+                window_manager.schedule(sequence, start + num_new_tokens + draft.rows, output)
             if request.scoring and not sequence.has_output:
                 output.prompt_score_specs.append(_take_prompt_scores(index, entry, start, request.scoring))
             if request.images and self._encoder_cache and start < len(request.prompt) - 1:

@@ -109,9 +109,9 @@ class Scheduler:
                     self.add(request, waited, min_remote_tokens)
                 case FirstTokenReceived(output):
                     outputs.append(self._committer.commit_remote_token(sequences[output.id], output))
-                case BlocksLoaded(request_id, num_tokens):
-                    sequences[request_id].num_computed_tokens = num_tokens
-                    self.kv_cache_manager.cache_and_trim(sequences[request_id])
+                case BlocksLoaded(kv_import, num_tokens):
+                    window_blocks = self.kv_cache_manager.record_loaded_kv(sequences[kv_import.id], num_tokens)
+                    kv_import.window_blocks.extend(window_blocks)
                 case DrafterLoaded(request_id, start, end, drafts):
                     self.kv_cache_manager.record_loaded_drafter_kv(sequences[request_id], start, end)
                     sequences[request_id].remote_kv.drafts = drafts or None

@@ -25,6 +25,17 @@ IN_KV_TRANSFER = (SequenceStatus.WAITING_FOR_REMOTE_KV, SequenceStatus.SENDING_K
 
 
 @dataclass(slots=True)
+class WindowTable:
+    """A sequence's blocks in the pool of a mixed model's sliding-window layers."""
+
+    blocks: list[int] = field(default_factory=list)
+    first_block: int = 0  # the entries before this one are not held
+    num_device_blocks: int = 0
+    num_common_blocks: int = 0  # that it had in common with an earlier sequence when it was admitted
+    copy_source: int | None = None  # of its last block; held until a step copies it
+
+
+@dataclass(slots=True)
 class BlockTable:
     """A sequence's KV blocks, and what is known of their contents."""
 
@@ -35,6 +46,7 @@ class BlockTable:
     num_device_blocks: int = 0  # entries that the device's table has too
     num_cached_blocks: int = 0  # offered to the prefix cache
     num_drafter_tokens: int = 0  # those with the model drafter's KV too, which lags while it rests
+    window: WindowTable = field(default_factory=WindowTable)
 
 
 @dataclass(slots=True)
