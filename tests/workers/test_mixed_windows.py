@@ -1,7 +1,6 @@
 """A model with full and sliding-window layers, whose windowed layers have a pool of their own."""
 
 import json
-import random
 from collections import Counter
 from dataclasses import replace
 
@@ -10,8 +9,12 @@ import torch
 import transformers
 
 from outrider import SamplingParams
+from outrider.workers.core.draft_tree import MAX_NODES, NO_DRAFT, ROOT, DraftSource, DraftTree
+from outrider.workers.core.scheduler_output import BatchLimits
 from outrider.workers.engine import sizing
 from outrider.workers.engine.engine import Engine
+from outrider.workers.scheduler.block_pool import BlockPool
+from outrider.workers.scheduler.window_manager import SlidingWindowManager, num_window_blocks
 from tests.captured import Replayer, StrictReplayer
 from tests.heads.formats import save_drafter
 from tests.images.pictures import save_qwen_vl
@@ -28,6 +31,7 @@ from tests.tiny import (
 )
 from tests.workers.kv_transfer import test_random_handoffs as handoffs
 from tests.workers.kv_transfer.test_random_handoffs import clock  # noqa: F401
+from tests.workers.scheduler.test_scheduler import Harness, request
 from tests.workers.spec_decode.test_equivalence import TREE, twin
 from tests.workers.test_gpu_path import strict_ops
 
@@ -140,7 +144,7 @@ def test_trees_from_the_host_change_no_token(models, expected):
     oracle = Oracle()
     oracle.learn([job for job in JOBS for _ in range(job[1].n)], expected)
     engine = split_engine(models[0], oracle)
-    requests = [request for job in JOBS for request in engine.rules.requests(*job)]
+    requests = [one for job in JOBS for one in engine.rules.requests(*job)]
     replies = run_requests(engine, requests, preempt_every=7)
     assert answers(replies) == answers(expected)
     assert_drafts_were_accepted_and_rejected(replies)
@@ -228,7 +232,7 @@ def test_a_pinned_prompt_keeps_its_window(models, one_pool, caching):
 @pytest.mark.parametrize("overlap", [False, True], ids=["serial", "overlap"])
 def test_random_handoffs_change_no_token(models, one_pool, clock, monkeypatch, overlap):  # noqa: F811
     monkeypatch.setattr(handoffs, "SMALL", SPLIT)
-    monkeypatch.setattr(handoffs.worker, "_CHUNK_BYTES", 20_000 if overlap else 6000)  # over and under a window
+    monkeypatch.setattr(handoffs.worker, "_CHUNK_BYTES", 60_000 if overlap else 16_000)  # over and under a window
     speculation = {"model": str(models[1]), "num_speculative_tokens": 4}
     cluster = handoffs.Cluster(models[0], clock, speculation=speculation, async_scheduling=overlap)
     assert cluster.decode.kv_cache_manager.window_manager
@@ -239,15 +243,22 @@ def test_random_handoffs_change_no_token(models, one_pool, clock, monkeypatch, o
     assert {"done", "given_up"} <= set(cluster.decode.engine_metrics.handoffs)
 
 
-def test_the_window_pool_suffices_for_the_deepest_drafts_and_a_prefill(models, one_pool, most_held):
-    rng = random.Random(0)
-    jobs = [(rng.choices(range(200), k=length), replace(LONG, max_tokens=200)) for length in (20, 21, 300, 400)]
-    speculation = {"model": str(models[0]), "num_speculative_tokens": 63, "tree_width": 1, "tree_depth": 16}
-    settings = {"max_num_seqs": 2, "max_num_batched_tokens": 128, "kv_cache_tokens": 2048, "async_scheduling": True}
-    engine = split_engine(models[0], speculation=speculation, **settings)
-    engine._controller._proposer = None
-    assert answers(run(engine, *jobs)) == answers(run(one_pool, *jobs))
-    assert most_held["window"] > 128 // BLOCK_SIZE
+@pytest.mark.parametrize(("rows", "prompt_length", "num_drafts"), [(4, 30, MAX_NODES), (1024, 2500, 0)])
+def test_the_window_pool_suffices_for_two_of_the_largest_steps(rows, prompt_length, num_drafts):
+    harness = Harness(blocks=2000, size=BLOCK_SIZE, max_num_seqs=1, rows=rows, overlap=True)
+    pool = BlockPool(num_window_blocks(WINDOW, BLOCK_SIZE, BatchLimits(1, rows, rows), num_pinned_blocks=0))
+    harness.kv_cache_manager.window_manager = SlidingWindowManager(pool, BLOCK_SIZE, WINDOW)
+    chain = DraftTree()
+    for node in range(num_drafts):
+        chain.add(0, ROOT + node, 1.0, DraftSource.OWN_TEXT)
+    available = []
+    harness.add(request("long", [1] * prompt_length, max_tokens=20))
+    harness.drain(
+        draft=lambda entry, _: chain if entry.should_sample else NO_DRAFT,
+        in_flight=lambda: available.append(pool.available),
+    )
+    assert min(available) < pool.total / 10
+    assert pool.available == pool.total
 
 
 def test_the_memory_that_windows_do_not_need_becomes_capacity(models, monkeypatch):
