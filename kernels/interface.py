@@ -8,6 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from .block_quantized import BlockLayout, BlockQuantized
+
 NO_TOKEN = -1
 """Sampled from a row that has no distribution: it holds a NaN or +inf, or nothing but -inf."""
 
@@ -33,7 +35,7 @@ LOW_RANK_MULTIPLE = 16
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """A weight in 8 bits: element (o, i) stands for values[o, i] * scales[o, i // group]. Activations stay wide."""
+    """A weight in 8 bits: element (o, i) stands for values[o, i] * scales[o, i // group]."""
 
     values: Tensor  # [outputs, inputs] int8 or float8_e4m3fn, contiguous
     scales: Tensor  # [outputs, ceil(inputs / group)] float32, contiguous
@@ -49,7 +51,7 @@ class Quantized:
         return self.values.nbytes + self.scales.nbytes
 
 
-Weight = Tensor | Quantized
+Weight = Tensor | Quantized | BlockQuantized
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,13 +64,22 @@ class Scales:
 
 
 @dataclass(frozen=True, slots=True)
+class BlockScales:
+    """Of a block-quantized weight, with `data` in the layout of the back end that prepared it."""
+
+    data: tuple[Tensor, ...]
+    layout: BlockLayout
+    dtype: torch.dtype  # of the model
+
+
+@dataclass(frozen=True, slots=True)
 class Matrix:
     """A weight of shape [outputs, inputs], with `data` in the layout of the back end that prepared it."""
 
     data: Tensor
     outputs: int
     inputs: int
-    scales: Scales | None = None
+    scales: Scales | BlockScales | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +91,8 @@ class Experts:
     count: int
     hidden: int
     inner: int
-    gate_up_scales: Scales | None = None
-    down_scales: Scales | None = None
+    gate_up_scales: Scales | BlockScales | None = None
+    down_scales: Scales | BlockScales | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,8 +129,9 @@ class KVShape:
     heads: int
     head_dim: int
     block_size: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the model
     first_head: int = 0  # among the whole model's
+    quantized: torch.dtype | None = None  # the 8-bit type that keys and values are kept in
 
 
 @dataclass(frozen=True, slots=True)
@@ -231,6 +243,7 @@ class Ops(Protocol):
         """Take one expert or more onto the device, one at a time, so that the stack never exists twice.
 
         `load(i)` gives gate_up [2 * inner, hidden], with the gate's rows first, and down [hidden, inner].
+        Every gate_up has one form, and every down has one. Either both are block-quantized, or both have one dtype.
         """
 
     def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache: ...

@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from . import noise, reference_candidates
+from .block_quantized import BlockQuantized, as_integers
 from .interface import (
     DRAFT_SHARPNESS,
     NO_TOKEN,
     SCORE_SUM_EPS,
     AttentionMetadata,
+    BlockScales,
     Experts,
     KVCache,
     KVShape,
@@ -221,7 +223,10 @@ def gumbel_noise(key: int, position: int, tokens: Tensor) -> Tensor:
     return -(-(-uniform).log1p()).log().float()
 
 
-def _widened(values: Tensor, scales: Scales | None, index: Tensor | slice | int) -> Tensor:
+def _widened(values: Tensor, scales: Scales | BlockScales | None, index: Tensor | slice | int) -> Tensor:
+    if isinstance(scales, BlockScales):
+        factors = [as_integers(factor)[index].view(factor.dtype) for factor in scales.data]
+        return BlockQuantized.of(scales.layout, values[index], factors, scales.dtype).widened()
     wide = values[index].float()
     return wide * scales.data[index].repeat_interleave(scales.group, -1)[..., : wide.shape[-1]] if scales else wide
 

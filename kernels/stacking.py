@@ -5,12 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .interface import Experts, KVCache, Matrix, Quantized, Scales, Weight
+from .block_quantized import BlockQuantized
+from .interface import BlockScales, Experts, KVCache, Matrix, Quantized, Scales, Weight
+from .weight_rows import tensors_of
 
 
 def plain_matrix(weight: Weight, device: torch.device) -> Matrix:
     values, *scales = (
-        tensor.to(device, copy=True, memory_format=torch.contiguous_format) for tensor in _tensors(weight)
+        tensor.to(device, copy=True, memory_format=torch.contiguous_format) for tensor in tensors_of(weight)
     )
     outputs, inputs = weight.shape
     return Matrix(values, outputs, inputs, _scales(weight, scales))
@@ -21,10 +23,10 @@ def stack_experts(count: int, load: Callable[[int], tuple[Weight, Weight]], devi
         gate_up, down = load(index)
         if index == 0:
             gate_ups, downs = (
-                [tensor.new_empty(count, *tensor.shape, device=device) for tensor in _tensors(weight)]
+                [tensor.new_empty(count, *tensor.shape, device=device) for tensor in tensors_of(weight)]
                 for weight in (gate_up, down)
             )
-        for stack, tensor in zip(gate_ups + downs, _tensors(gate_up) + _tensors(down), strict=True):
+        for stack, tensor in zip(gate_ups + downs, tensors_of(gate_up) + tensors_of(down), strict=True):
             stack[index] = tensor
     hidden, inner = down.shape
     scales = _scales(gate_up, gate_ups[1:]), _scales(down, downs[1:])
@@ -37,9 +39,7 @@ def plain_pages(cache: KVCache) -> Tensor:
     return cache.data.view(2 * shape.layers, -1, shape.block_size, shape.heads, shape.head_dim).transpose(2, 3)
 
 
-def _tensors(weight: Weight) -> list[Tensor]:
-    return [weight.values, weight.scales] if isinstance(weight, Quantized) else [weight]
-
-
-def _scales(weight: Weight, data: list[Tensor]) -> Scales | None:
+def _scales(weight: Weight, data: list[Tensor]) -> Scales | BlockScales | None:
+    if isinstance(weight, BlockQuantized):
+        return BlockScales(tuple(data), weight.layout, weight.dtype)
     return Scales(data[0], weight.group, weight.dtype) if isinstance(weight, Quantized) else None

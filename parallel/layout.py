@@ -35,6 +35,14 @@ def shard(count: int, part: int, parts: int) -> range:
     return range(count * part // parts, count * (part + 1) // parts)
 
 
+def shard_in_units(count: int, unit: int, part: int, parts: int) -> range:
+    """As `shard`, but cut at multiples of `unit` if every run can have one."""
+    if count < unit * parts:
+        return shard(count, part, parts)
+    units = shard(count // unit, part, parts)
+    return range(units.start * unit, count if part == parts - 1 else units.stop * unit)
+
+
 def shard_heads(query_heads: int, kv_heads: int, part: int, parts: int) -> tuple[range, range]:
     """A rank's query heads and KV heads. With more ranks than KV heads, those that repeat one share out its queries."""
     group = query_heads // kv_heads

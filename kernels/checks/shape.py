@@ -34,7 +34,7 @@ class KernelShape:
     window: int = 0
     scale: float | None = None  # of attention scores
     activation: Literal["silu", "gelu"] = "silu"
-    quantization: Literal["none", "int8", "fp8"] = "none"
+    quantization: Literal["none", "int4", "int8", "fp8"] = "none"
     scale_group: int = 0  # inputs of a quantized weight that share a scale; 0 is all
     experts: ExpertShape | None = None
 

@@ -1,7 +1,6 @@
 """The ops interface on a CPU: activations and sums are float32, KV and weights not in int8 keep the model's dtype."""
 
 import platform
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, float32
@@ -9,23 +8,19 @@ from torch import Tensor, float32
 from ..interface import (
     AttentionMetadata,
     Candidates,
-    Experts,
     Frontier,
     KVCache,
     KVShape,
     LoRAStack,
-    Matrix,
     QKNorm,
-    Routing,
     SamplingTable,
     Trees,
-    Weight,
 )
-from . import attention, choosing, drafting, elementwise, growing, low_rank, matmul, mixture, pages, sampling
+from . import attention, drafting, elementwise, growing, low_rank, pages, sampling
 from .memory import Arena
-from .packing import Packer, panel_fields
 from .paired_tile import HAS_FAST_DOT
-from .pool import ThreadPool
+from .pool import ThreadPool, addresses_of, optional_address
+from .products import Products
 from .tile import FEATURES
 
 
@@ -38,13 +33,13 @@ class NumbaOps:
         pool = ThreadPool(threads)
         self._threads = threads
         self._run = pool.run
-        self._packer = Packer(pool)
-
-    def prepare_matrix(self, weight: Weight) -> Matrix:
-        return self._packer.matrix(weight)
-
-    def prepare_experts(self, count: int, load: Callable[[int], tuple[Weight, Weight]]) -> Experts:
-        return self._packer.experts(count, load)
+        products = Products(pool)
+        self.prepare_matrix = products.prepare_matrix
+        self.prepare_experts = products.prepare_experts
+        self.embed = products.embed
+        self.linear = products.linear
+        self.route = products.route
+        self.mix_experts = products.mix_experts
 
     def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache:
         *_, page_size = pages.page_layout(shape.head_dim, shape.block_size)
@@ -53,49 +48,12 @@ class NumbaOps:
     def pages(self, cache: KVCache) -> Tensor:
         return cache.data
 
-    def embed(self, tokens: Tensor, table: Matrix, first: int = 0) -> Tensor:
-        rows = tokens.shape[0]
-        packed = table.data
-        out = torch.empty(rows, table.inputs, dtype=float32)
-        fields = panel_fields(packed, table.scales, table.inputs)
-        self._run(matmul.gather, packed.dtype, rows, *_addresses(out, tokens), first, table.outputs, *fields)
-        return out
-
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-        out = self._padded_product(x, weight)
-        if weight.outputs != out.shape[1]:
-            out = out[:, : weight.outputs].contiguous()
-        if bias is not None:
-            out.numpy()[:] += bias.numpy()  # torch would wake its own threads, which then spin beside ours
-        return out
-
-    def _padded_product(self, x: Tensor, weight: Matrix) -> Tensor:
-        rows = x.shape[0]
-        packed = weight.data
-        panels, inputs, width = packed.shape
-        out = torch.empty(rows, panels * width, dtype=float32)
-        block_rows, task_panels = matmul.task_shape(inputs)
-        tasks = -(-rows // block_rows) * -(-panels // task_panels)
-        self._run(
-            matmul.multiply,
-            packed.dtype,
-            tasks,
-            out.data_ptr(),
-            x.data_ptr(),
-            rows,
-            panels,
-            block_rows,
-            task_panels,
-            *panel_fields(packed, weight.scales, inputs),
-        )
-        return out
-
     def add_low_rank(self, out: Tensor, x: Tensor, stack: LoRAStack, slots: Tensor) -> None:
         self._run(
             low_rank.add_low_rank,
             stack.down.dtype,
             x.shape[0],
-            *_addresses(out, x, slots, stack.down, stack.up, stack.ranks, stack.scales, stack.bounds),
+            *addresses_of(out, x, slots, stack.down, stack.up, stack.ranks, stack.scales, stack.bounds),
             *stack.down.shape[1:],
         )
 
@@ -127,72 +85,6 @@ class NumbaOps:
         rows, width = gate_up.shape
         out = torch.empty(rows, width // 2, dtype=float32)
         self._run(elementwise.gelu_mul, float32, rows, out.data_ptr(), gate_up.data_ptr(), width // 2)
-        return out
-
-    def route(self, x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        logits = self._padded_product(x, router)
-        rows, stride = logits.shape
-        ids = torch.empty(rows, routing.top_k, dtype=torch.int32)
-        weights = torch.empty(rows, routing.top_k, dtype=float32)
-        self._run(
-            choosing.choose_experts,
-            float32,
-            rows,
-            *_addresses(ids, weights, logits),
-            stride,
-            *_optional(bias),
-            router.outputs,
-            routing.top_k,
-            routing.sigmoid,
-            routing.normalize,
-            routing.scale,
-            routing.groups,
-            routing.top_groups,
-        )
-        return ids, weights
-
-    def mix_experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, first: int) -> Tensor:
-        rows, top_k = ids.shape
-        hidden = experts.hidden
-        inner = experts.inner
-        dtype = experts.down.dtype
-        up_rows, up_panels = matmul.task_shape(hidden)
-        down_rows, down_panels = matmul.task_shape(inner)
-        places = torch.empty_like(ids)
-        sizes = torch.empty(2, dtype=torch.int32)
-        blocks = torch.empty(rows * top_k, mixture.BLOCK_FIELDS, dtype=torch.int32)
-        self._run(
-            mixture.sort_pairs,
-            float32,
-            1,
-            *_addresses(places, blocks, sizes, ids),
-            rows * top_k,
-            first,
-            experts.count,
-            min(up_rows, down_rows),
-        )
-        pairs, used_blocks = sizes.tolist()
-
-        width = matmul.panel_width(dtype)
-        stride = hidden + -hidden % width
-        wide = torch.empty(pairs, stride, dtype=float32)  # the experts' inputs, and later their outputs
-        activations = torch.empty(pairs, inner, dtype=float32)
-        self._run(mixture.spread, float32, rows, *_addresses(wide, x, places), top_k, hidden)
-        for kernel, target, source, stack, scales, outputs, inputs, task_panels in (
-            (mixture.gate_and_up, activations, wide, experts.gate_up, experts.gate_up_scales, inner, hidden, up_panels),
-            (mixture.down, wide, activations, experts.down, experts.down_scales, hidden, inner, down_panels),
-        ):
-            self._run(
-                kernel,
-                dtype,
-                used_blocks * -(-outputs // (width * task_panels)),
-                *_addresses(target, source, blocks),
-                outputs,
-                task_panels,
-                *panel_fields(stack, scales, inputs),
-            )
-        out = torch.empty_like(x)
-        self._run(mixture.sum_choices, float32, rows, *_addresses(out, wide, places, weights), top_k, hidden, stride)
         return out
 
     def rotate_and_store(
@@ -249,7 +141,7 @@ class NumbaOps:
             layout.tree_starts.data_ptr(),
             layout.req_indices.data_ptr(),
             layout.block_tables.data_ptr(),
-            *_optional(layout.first_keys),
+            *optional_address(layout.first_keys),
             layout.block_tables.stride(0),
             rows,
             layout.req_indices.shape[0],
@@ -268,7 +160,7 @@ class NumbaOps:
         rows, size = logits.shape
         out = torch.empty(rows, dtype=torch.int32)
         columns = (req_indices, positions, table.temperature, table.top_k, table.top_p, table.min_p, table.noise_keys)
-        self._run(sampling.sample, float32, rows, out.data_ptr(), logits.data_ptr(), size, *_addresses(*columns))
+        self._run(sampling.sample, float32, rows, out.data_ptr(), logits.data_ptr(), size, *addresses_of(*columns))
         return out
 
     def log_normalizers(self, logits: Tensor) -> Tensor:
@@ -294,8 +186,8 @@ class NumbaOps:
             drafting.top_drafts,
             float32,
             rows,
-            *_addresses(tokens, probs, logits, *columns),
-            *_optional(token_ids),
+            *addresses_of(tokens, probs, logits, *columns),
+            *optional_address(token_ids),
             size,
             count,
         )
@@ -322,8 +214,8 @@ class NumbaOps:
             growing.grow,
             float32,
             trees,
-            *_addresses(*fields, candidates.tokens, candidates.parents, candidates.probs),
-            *_addresses(frontier.columns, frontier.ancestors, tokens, probs, trust),
+            *addresses_of(*fields, candidates.tokens, candidates.parents, candidates.probs),
+            *addresses_of(frontier.columns, frontier.ancestors, tokens, probs, trust),
             columns,
             places,
             count,
@@ -335,13 +227,13 @@ class NumbaOps:
 
     def fill_trees(self, candidates: Candidates, counts: Tensor, starts: Tensor, size: int) -> Tensor:
         out = torch.empty(5, size, dtype=torch.int64)
-        addresses = _addresses(out, candidates.tokens, candidates.parents, candidates.probs, counts, starts)
+        addresses = addresses_of(out, candidates.tokens, candidates.parents, candidates.probs, counts, starts)
         self._run(growing.fill, float32, counts.shape[0], *addresses, candidates.tokens.shape[1], size)
         return out
 
     def accept(self, trees: Trees, sampled: Tensor) -> Tensor:
         paths = torch.empty_like(sampled)
-        addresses = _addresses(paths, trees.starts, trees.tokens, trees.parents, sampled)
+        addresses = addresses_of(paths, trees.starts, trees.tokens, trees.parents, sampled)
         self._run(sampling.accept, float32, trees.starts.shape[0] - 1, *addresses)
         return paths
 
@@ -351,21 +243,13 @@ class NumbaOps:
             pages.compact,
             shape.dtype,
             shape.layers,
-            *_addresses(cache.data, trees.starts, trees.slots, paths),
+            *addresses_of(cache.data, trees.starts, trees.slots, paths),
             trees.starts.shape[0] - 1,
             cache.data.shape[1],
             shape.heads,
             shape.head_dim,
             shape.block_size,
         )
-
-
-def _addresses(*tensors: Tensor) -> list[int]:
-    return [tensor.data_ptr() for tensor in tensors]
-
-
-def _optional(tensor: Tensor | None) -> tuple[int, bool]:
-    return (0, False) if tensor is None else (tensor.data_ptr(), True)
 
 
 def _layer_address(cache: KVCache, layer: int) -> int:

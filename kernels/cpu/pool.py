@@ -65,6 +65,14 @@ class ThreadPool:
         self._launch(self._address, kernel.address(stored), tasks)
 
 
+def addresses_of(*tensors: torch.Tensor) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors]
+
+
+def optional_address(tensor: torch.Tensor | None) -> tuple[int, bool]:
+    return (0, False) if tensor is None else (tensor.data_ptr(), True)
+
+
 def _stop(state: np.ndarray, workers: list[threading.Thread]) -> None:
     state[_STOP] = 1
     os.close(state[_WAKE_WRITE])  # the end of the pipe wakes every sleeper

@@ -33,8 +33,6 @@ FOREIGN = {
         "data_parallel_size_local data_parallel_address data_parallel_rpc_port data_parallel_backend all2all_backend",
         Foreign("has no effect: Ray places the ranks, and they find each other"),
     ),
-    "kv_cache_dtype": Foreign("is not supported: the KV cache follows --dtype", refused=True, harmless=("auto",)),
-    "tokenizer": Foreign("is not supported: put the tokenizer's files in the model's folder", refused=True),
     "tool_parser_plugin": Foreign("is not supported: use one of --tool-call-parser's formats", refused=True),
     "override_generation_config": Foreign("is not supported: edit generation_config.json", refused=True),
     "rope_scaling": Foreign("is not supported: pass rope_scaling in --hf-overrides", refused=True),

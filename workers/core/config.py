@@ -9,7 +9,8 @@ from .errors import StartupError
 
 DType = Literal["auto", "bfloat16", "float16", "half", "float32", "float"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
-Quantization = Literal["none", "int8", "fp8"]
+Quantization = Literal["none", "int4", "int8", "fp8"]
+KVCacheDType = Literal["auto", "int8", "int8_per_token_head", "fp8", "fp8_e4m3", "fp8_per_token_head"]
 Device = Literal["auto", "cpu", "cuda"]
 GenerationConfig = Literal["auto", "vllm"]
 Method = Literal["auto", "none", "ngram", "suffix", "recycling", "draft_model", "eagle", "eagle3", "mtp"]
@@ -91,10 +92,12 @@ class EngineConfig:
     pinned_prompts: tuple[tuple[int, ...], ...] = ()  # token ids whose KV is computed first and never dropped
     role: Role = "mixed"
     revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
+    tokenizer: str | None = setting(None, "Folder or hub id to take the tokenizer from. Default: the model.")
     download_dir: str | None = setting(None, "Where hub models are cached. Default: Hugging Face's cache.")
     device: Device = setting("auto", "auto, cpu or cuda. Default: a GPU if there is one.")
     dtype: DType = setting("auto", "Type of the weights and the KV cache. Default: the checkpoint's.")
-    quantization: Quantization = setting("none", "int8, or fp8 on a GPU: store the weights in 8 bits as they load.")
+    quantization: Quantization = setting("none", "int4, int8, or fp8 on a GPU: round the weights as they load.")
+    kv_cache_dtype: KVCacheDType = setting("auto", "int8 or fp8: keep keys and values in 8 bits. Default: dtype.")
     deterministic: bool = setting(True, "Give the same tokens in any batch. Default: on; off is faster on a GPU.")
     load_format: LoadFormat = setting("auto", "'dummy' makes up random weights and downloads none.")
     hf_overrides: dict[str, Any] | None = setting(None, "JSON that replaces keys of the model's config.json.")

@@ -65,7 +65,7 @@ def layer_shape(model: ModelConfig, layer: LayerConfig, dtype: torch.dtype, bloc
     mlp = layer.mlp
     experts = None
     if isinstance(mlp, MoEConfig):
-        local_ids, inner = local_experts(mlp, mesh)
+        local_ids, inner = local_experts(mlp, mesh, shard(mlp.intermediate_size, tp.rank, tp.size))
         experts = ExpertShape(mlp.num_experts, len(local_ids), len(inner), Routing.of(mlp))
         mlp = mlp.shared_expert or MLPConfig(intermediate_size=mlp.intermediate_size)
     return KernelShape(

@@ -27,7 +27,7 @@ class VocabParallelEmbedding:
 
     def _method_for(self, name: str, loader: WeightLoader) -> LinearMethod:
         """A step reads only a few of its rows, so quantizing it would save no time."""
-        return loader.unquantized_method_for(name)
+        return loader.embedding_method_for(name)
 
 
 class LMHead(VocabParallelEmbedding):
@@ -38,7 +38,7 @@ class LMHead(VocabParallelEmbedding):
         return logits if logits.shape[1] == self._vocab_size else logits[:, : self._vocab_size].contiguous()
 
     def _method_for(self, name: str, loader: WeightLoader) -> LinearMethod:
-        return loader.method_for(name)
+        return loader.head_method_for(name)
 
 
 def load_embedding_and_head(model: ModelConfig, loader: WeightLoader) -> tuple[VocabParallelEmbedding, LMHead]:

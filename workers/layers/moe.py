@@ -38,7 +38,7 @@ class FusedMoE:
             self._shared_expert = GatedMLP(model, config.shared_expert, prefix, loader, reduce_results=False)
         self.linears = self._shared_expert.linears if self._shared_expert else []
 
-        local_ids, inner = local_experts(config, mesh)
+        local_ids, inner = local_experts(config, mesh, loader.tp_partition(config.intermediate_size).part)
         experts = [_expert_shards(f"{name}.experts.{index}", config, model.hidden_size, inner) for index in local_ids]
         method = loader.method_for(*(part.name for expert in experts for part in (expert.gate, expert.up, expert.down)))
         self._experts = method.load_experts(loader.weights, experts)
@@ -76,11 +76,11 @@ def build_mlp(
     return GatedMLP(model, config, prefix, loader)
 
 
-def local_experts(config: MoEConfig, mesh: Mesh) -> tuple[range, range]:
-    """A rank's experts, and its part of their intermediate size: some experts whole, or a slice of every one."""
+def local_experts(config: MoEConfig, mesh: Mesh, tp_part: range) -> tuple[range, range]:
+    """A rank's experts, and its part of their intermediate size: some experts whole, or `tp_part` of every one."""
     if mesh.layout.expert_parallel:
         return shard(config.num_experts, mesh.world.rank, mesh.world.size), range(config.intermediate_size)
-    return range(config.num_experts), shard(config.intermediate_size, mesh.tp.rank, mesh.tp.size)
+    return range(config.num_experts), tp_part
 
 
 def _expert_shards(name: str, config: MoEConfig, hidden_size: int, inner: range) -> ExpertShards:

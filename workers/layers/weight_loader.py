@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Ops
-from ...parallel.layout import shard
+from ...kernels.quantizing import INT4_GROUP
+from ...parallel.layout import shard_in_units
 from ...parallel.mesh import Mesh
 from ..checkpoint.weights import Weights
 from ..core.config import Quantization
 from ..core.errors import StartupError
-from .quantization.base import LinearMethod
+from .quantization.base import LinearMethod, QuantConfig
 from .quantization.online import OnlineLinearMethod
-from .quantization.unquantized import DequantizingLinearMethod, UnquantizedLinearMethod
+from .quantization.unquantized import AsStoredLinearMethod, DequantizingLinearMethod, UnquantizedLinearMethod
 from .rotary import RotaryTables
 
 
@@ -40,7 +41,8 @@ class WeightLoader:
         return replace(self, weights=weights)
 
     def tp_partition(self, size: int) -> Partition:
-        return Partition(size, shard(size, self.mesh.tp.rank, self.mesh.tp.size))
+        unit = input_multiple(self.weights.quant_config, self.quantization)
+        return Partition(size, shard_in_units(size, unit, self.mesh.tp.rank, self.mesh.tp.size))
 
     def vector(self, name: str, size: int, part: range | None = None) -> Tensor:
         """A norm's weight or a bias, in float32."""
@@ -55,11 +57,27 @@ class WeightLoader:
                 raise StartupError(f"{name} is quantized unlike {names[0]}, and the two run as one layer")
         return stored if self.quantization == "none" else OnlineLinearMethod(stored, self.quantization)
 
+    def head_method_for(self, name: str) -> LinearMethod:
+        """At 4 bits, a head would lose more than any other layer."""
+        if self.quantization == "int4":
+            return OnlineLinearMethod(self._stored_method(name), "int8")
+        return self.method_for(name)
+
+    def embedding_method_for(self, name: str) -> LinearMethod:
+        return AsStoredLinearMethod(self._stored_method(name))
+
     def unquantized_method_for(self, name: str) -> LinearMethod:
         return DequantizingLinearMethod(self._stored_method(name))
 
     def _stored_method(self, name: str) -> LinearMethod:
         return stored_method(self.weights, name, self.ops, self.dtype)
+
+
+def input_multiple(quant_config: QuantConfig | None, quantization: Quantization) -> int:
+    """Where TP may cut an MLP."""
+    if quantization == "int4":
+        return INT4_GROUP
+    return quant_config.input_multiple if quant_config else 1
 
 
 def stored_method(weights: Weights, name: str, ops: Ops, dtype: torch.dtype) -> LinearMethod:

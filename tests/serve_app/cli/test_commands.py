@@ -143,9 +143,9 @@ def test_short_flags_are_keys_of_a_config_file_too(settings_of, tmp_path):
 
 
 def test_all_refusals_come_in_one_message(outrider):
-    _, _, errors = outrider("serve", "m", "-pp", "4", "--kv-cache-dtype", "fp8", "--tokenizer", "t", "--colour")
+    _, _, errors = outrider("serve", "m", "-pp", "4", "--colour")
     [line] = errors.splitlines()
-    assert all(flag in line for flag in ("--pipeline-parallel-size", "--kv-cache-dtype", "--tokenizer", "--colour"))
+    assert all(flag in line for flag in ("--pipeline-parallel-size", "--colour"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

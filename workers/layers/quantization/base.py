@@ -1,15 +1,18 @@
 """The two halves of a weight format: a checkpoint's settings, and the method of each linear layer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ....kernels.interface import Ops, Quantized, Weight
+from ....kernels.block_quantized import BlockQuantized
+from ....kernels.interface import Matrix, Ops, Quantized, Weight
 from ....kernels.quantizing import dequantize
+from ....kernels.weight_rows import form_of, join_rows, pad_rows
 from ...checkpoint.weights import Weights
 from ...core.config import Quantization
 from ...core.errors import StartupError
@@ -44,8 +47,8 @@ class ExpertShards:
 class LinearMethod(ABC):
     """How a layer's weight is read, kept and multiplied.
 
-    A method that has only `read` is dequantized as it loads. One with kernels for its packed form also overrides
-    `load` and `apply`, and `load_experts` and `apply_experts` for experts. If a tied head uses it, then `embed` too.
+    Most methods have only `read`: the kernels keep a `BlockQuantized` packed, and anything else is dequantized. One
+    with kernels of its own overrides `load` and `apply`, `load_experts` and `apply_experts`, and `embed`.
     """
 
     def __init__(self, ops: Ops, dtype: torch.dtype) -> None:
@@ -57,35 +60,35 @@ class LinearMethod(ABC):
         """Takes the shard's tensors, and gives its values with nothing rounded."""
 
     def load(self, weights: Weights, shards: Sequence[Shard], padding: int = 0) -> Any:
-        """One matrix on the device: the shards' rows in order, and then `padding` rows of zeros."""
-        return self.ops.prepare_matrix(_pad(self._merge(weights, shards), padding))
+        """One matrix on the device: the shards' rows in order, and then `padding` rows of zeros.
+
+        Shards that are stored differently stay so, in a list of matrices.
+        """
+        parts = [self.convert(self.read(weights, shard)) for shard in shards]
+        parts[-1] = pad_rows(parts[-1], padding)
+        matrices = [self.ops.prepare_matrix(join_rows(list(alike))) for _, alike in groupby(parts, form_of)]
+        return matrices[0] if len(matrices) == 1 else matrices
 
     def load_experts(self, weights: Weights, experts: Sequence[ExpertShards]) -> Any:
-        layouts = set()
+        forms = set()
 
         def load_expert(index: int) -> tuple[Weight, Weight]:
             expert = experts[index]
-            gate_up = self._merge(weights, [expert.gate, expert.up])
-            down = self._merge(weights, [expert.down])
-            if isinstance(gate_up, Quantized) and isinstance(down, Quantized):
-                layouts.add((gate_up.group, down.group))
-            else:  # a stack is in 8 bits whole, or not at all
-                gate_up = dequantize(gate_up, self.dtype)
-                down = dequantize(down, self.dtype)
-                layouts.add((0, 0))
-            if len(layouts) > 1:
+            parts = (self.convert(self.read(weights, shard)) for shard in (expert.gate, expert.up, expert.down))
+            gate_up, down = self._stackable(*parts)
+            forms.add((form_of(gate_up), form_of(down)))
+            if len(forms) > 1:
                 raise StartupError(f"{expert.name} is quantized unlike the experts before it; set quantization to int8")
             return gate_up, down
 
         return self.ops.prepare_experts(len(experts), load_expert)
 
-    @property
-    def apply(self) -> Callable[[Tensor, Any, Tensor | None], Tensor]:
-        """`apply(x, matrix, bias)`, which a subclass may define as a plain method. Here it is the kernel itself.
-
-        A row's bits must not depend on the other rows, or speculation would change tokens.
-        """
-        return self.ops.linear
+    def apply(self, x: Tensor, matrix: Any, bias: Tensor | None) -> Tensor:
+        """A row's bits must not depend on the other rows, or speculation would change tokens."""
+        if isinstance(matrix, Matrix):
+            return self.ops.linear(x, matrix, bias)
+        biases = [None] * len(matrix) if bias is None else bias.split([part.outputs for part in matrix])
+        return torch.cat([self.ops.linear(x, *part) for part in zip(matrix, biases, strict=True)], 1)
 
     def apply_experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Any, first: int) -> Tensor:
         """As `Ops.mix_experts`."""
@@ -97,19 +100,17 @@ class LinearMethod(ABC):
 
     def convert(self, weight: Weight) -> Weight:
         """What `read` gave, in the form that the default `load` keeps."""
-        return dequantize(weight, self.dtype)
+        return weight if isinstance(weight, BlockQuantized) else dequantize(weight, self.dtype)
 
-    def _merge(self, weights: Weights, shards: Sequence[Shard]) -> Weight:
-        parts = [self.convert(self.read(weights, shard)) for shard in shards]
-        if len(parts) == 1:
-            return parts[0]
-        quantized = [part for part in parts if isinstance(part, Quantized)]
-        if len(quantized) == len(parts) and len({part.group for part in quantized}) == 1:
-            values = torch.cat([part.values for part in quantized])
-            scales = torch.cat([part.scales for part in quantized])
-            return Quantized(values, scales, quantized[0].group, self.dtype)
-        # A checkpoint may have left only some of the parts unquantized.
-        return self.convert(torch.cat([dequantize(part, self.dtype) for part in parts]))
+    def _stackable(self, gate: Weight, up: Weight, down: Weight) -> tuple[Weight, Weight]:
+        """An expert as `Ops.prepare_experts` takes it."""
+        if isinstance(gate, BlockQuantized) and isinstance(up, BlockQuantized) and isinstance(down, BlockQuantized):
+            if gate.layout != up.layout:
+                return join_rows([gate.in_common_layout(), up.in_common_layout()]), down
+            return join_rows([gate, up]), down
+        if isinstance(gate, Quantized) and isinstance(down, Quantized) and form_of(gate) == form_of(up):
+            return join_rows([gate, up]), down
+        return torch.cat([dequantize(gate, self.dtype), dequantize(up, self.dtype)]), dequantize(down, self.dtype)
 
 
 class QuantConfig(ABC):
@@ -118,6 +119,7 @@ class QuantConfig(ABC):
     unused_suffixes: tuple[str, ...] = ()  # of tensors that the format stores and we do not read
     kept_as: Quantization = "none"  # the 8-bit type that its weights reach the kernels in, for their start-up check
     scale_group: int = 0  # inputs that then share a scale; 0 is all
+    input_multiple: int = 1  # TP cuts an MLP at multiples of this, so that it parts few blocks
 
     @abstractmethod
     def method_for(self, name: str, ops: Ops, dtype: torch.dtype) -> LinearMethod:
@@ -126,15 +128,3 @@ class QuantConfig(ABC):
     def warning(self, ops: Ops, dtype: torch.dtype) -> str | None:
         """What a user should know about running it on these kernels as it is stored."""
         return None
-
-
-def _pad(weight: Weight, num_rows: int) -> Weight:
-    if not num_rows:
-        return weight
-    if isinstance(weight, Quantized):
-        return replace(weight, values=_with_zeros(weight.values, num_rows), scales=_with_zeros(weight.scales, num_rows))
-    return _with_zeros(weight, num_rows)
-
-
-def _with_zeros(tensor: Tensor, num_rows: int) -> Tensor:
-    return torch.cat([tensor, tensor.new_zeros(num_rows, tensor.shape[1])])

@@ -1,6 +1,7 @@
 """Weights that are kept in the model's dtype."""
 
 from ....kernels.interface import Weight
+from ....kernels.quantizing import dequantize
 from ...checkpoint.weights import Weights
 from .base import LinearMethod, Shard
 
@@ -10,8 +11,8 @@ class UnquantizedLinearMethod(LinearMethod):
         return weights.take(f"{shard.name}.weight", shard.shape, shard.part, shard.dim)
 
 
-class DequantizingLinearMethod(LinearMethod):
-    """For a layer that must not be quantized, however it is stored."""
+class AsStoredLinearMethod(LinearMethod):
+    """For a layer that gains no speed from quantization. It stays packed only if the checkpoint has it in blocks."""
 
     def __init__(self, stored: LinearMethod) -> None:
         super().__init__(stored.ops, stored.dtype)
@@ -19,3 +20,10 @@ class DequantizingLinearMethod(LinearMethod):
 
     def read(self, weights: Weights, shard: Shard) -> Weight:
         return self._stored.read(weights, shard)
+
+
+class DequantizingLinearMethod(AsStoredLinearMethod):
+    """For a layer that must not be quantized, however it is stored."""
+
+    def convert(self, weight: Weight) -> Weight:
+        return dequantize(weight, self.dtype)
