@@ -6,6 +6,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from numba import types
 INT = types.int64
 REAL = types.float64
 FLOATS, INTS, LONGS = (types.CPointer(element) for element in (types.float32, types.int32, types.int64))
+BYTES = types.CPointer(types.uint8)
 STORED = object()
 """A pointer to weights or KV. A kernel is compiled for each dtype that it meets there."""
 
@@ -63,15 +65,25 @@ def kernel(*fields: Any) -> Callable[[Callable[[int, Pointer], None]], Kernel]:
     return lambda function: Kernel(function, fields)
 
 
+def cache_folder() -> Path:
+    """Named after this whole package: Numba alone would miss a change to an inlined function."""
+    with _CACHE_SETTING:
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "outrider", "kernels")
+        return Path(numba.config.CACHE_DIR or usual, _digest_of_sources())
+
+
 @contextmanager
 def kernel_cache() -> Iterator[None]:
-    """Cache under a hash of this whole package: Numba alone would miss a change to an inlined function."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     with _CACHE_SETTING:
         usual = numba.config.CACHE_DIR
-        root = usual or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "outrider", "kernels")
-        numba.config.CACHE_DIR = str(Path(root, hashlib.sha256(sources).hexdigest()[:16]))
+        numba.config.CACHE_DIR = str(cache_folder())
         try:
             yield
         finally:
             numba.config.CACHE_DIR = usual
+
+
+@cache
+def _digest_of_sources() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:16]

@@ -2,24 +2,25 @@
 
 A pair's place is its index in that order. Each expert's places are cut into blocks, and a task multiplies one block
 by a few panels of its expert, so even one row makes many tasks. The tile gives a row the same bits in any block.
-The stacks are [experts, gate or up, panels, hidden, width] and [experts, panels, inner, width].
+Stacks of floats are [experts, gate or up, panels, hidden, width] and [experts, panels, inner, width].
 """
 
 import numpy as np
 
 from .compiling import FLOATS, INT, INTS, Pointer, inlined, kernel
 from .elementwise import silu
-from .matmul import PANEL_FIELDS, Panels, multiply_panels, width_of
+from .matmul import PANEL_FIELDS, Panels, multiply_panels
 from .scalars import advance, start_of
+from .tile import WIDE
 
 BLOCK_FIELDS = 3  # the expert, the first place and the number of places
 _ELSEWHERE = -1  # the place of a pair whose expert is not in this stack
 
 
-@kernel(INTS, INTS, INTS, INTS, INT, INT, INT, INT)
+@kernel(INTS, INTS, INTS, INT, INT, INT, INT, INT)
 def sort_pairs(_: int, arguments: Pointer) -> None:
-    """A counting sort. `sizes` receives the numbers of places and of blocks."""
-    places, blocks, sizes, ids, pairs, first, experts, block_rows = arguments[0]
+    """A counting sort. The blocks that are left over get no places."""
+    places, blocks, ids, pairs, first, experts, block_rows, num_blocks = arguments[0]
     cursors = np.zeros(experts, np.int64)
     for pair in range(pairs):
         if first <= ids[pair] < first + experts:
@@ -35,8 +36,8 @@ def sort_pairs(_: int, arguments: Pointer) -> None:
             block[2] = (end - place) // blocks_left
             place = place + block[2]
             used = used + 1
-    sizes[0] = place
-    sizes[1] = used
+    for index in range(used * BLOCK_FIELDS, num_blocks * BLOCK_FIELDS):
+        blocks[index] = 0
     for pair in range(pairs):
         places[pair] = _ELSEWHERE
         if first <= ids[pair] < first + experts:
@@ -58,38 +59,40 @@ def spread(row: int, arguments: Pointer) -> None:
 
 @kernel(FLOATS, FLOATS, INTS, INT, INT, *PANEL_FIELDS)
 def gate_and_up(task: int, arguments: Pointer) -> None:
-    out, x, blocks, inner, task_panels, weights, scales, group, hidden, item_size = arguments[0]
-    stack = Panels(weights, scales, group, hidden, item_size)
-    width = width_of(weights)
-    panels = -(-inner // width)
-    expert, place, rows, first_panel, end_panel = _share(task, blocks, panels, task_panels)
-    scratch = np.empty(2 * rows * width, np.float32)
+    out, x, blocks, inner, task_panels, weights, hidden, item_size = arguments[0]
+    stack = Panels(weights, hidden, item_size)
+    panels = -(-inner // WIDE)
+    expert, place, rows, first_panel, end_panel = share_of(task, blocks, panels, task_panels)
+    if not rows:
+        return
+    scratch = np.empty(2 * rows * WIDE, np.float32)
     gate = start_of(scratch)
-    up = advance(gate, rows * width)
+    up = advance(gate, rows * WIDE)
     source = advance(x, place * hidden)
     for index in range(first_panel, end_panel):
         for half in range(2):
-            multiply_panels(up if half else gate, width, source, rows, stack, (2 * expert + half) * panels + index, 1)
-        for at in range(rows * width):
+            multiply_panels(up if half else gate, WIDE, source, rows, stack, (2 * expert + half) * panels + index, 1)
+        for at in range(rows * WIDE):
             gate[at] = silu(gate[at]) * up[at]
         for row in range(rows):
-            target = advance(out, (place + row) * inner + index * width)
-            for column in range(min(width, inner - index * width)):
-                target[column] = gate[row * width + column]
+            target = advance(out, (place + row) * inner + index * WIDE)
+            for column in range(min(WIDE, inner - index * WIDE)):
+                target[column] = gate[row * WIDE + column]
     scratch[0] = 0  # Numba frees an array after its last use, which a pointer is not
 
 
 @kernel(FLOATS, FLOATS, INTS, INT, INT, *PANEL_FIELDS)
 def down(task: int, arguments: Pointer) -> None:
     """Rows of `out` are padded to whole panels."""
-    out, x, blocks, hidden, task_panels, weights, scales, group, inner, item_size = arguments[0]
-    stack = Panels(weights, scales, group, inner, item_size)
-    width = width_of(weights)
-    panels = -(-hidden // width)
-    expert, place, rows, first_panel, end_panel = _share(task, blocks, panels, task_panels)
-    target = advance(out, (place * panels + first_panel) * width)
+    out, x, blocks, hidden, task_panels, weights, inner, item_size = arguments[0]
+    stack = Panels(weights, inner, item_size)
+    panels = -(-hidden // WIDE)
+    expert, place, rows, first_panel, end_panel = share_of(task, blocks, panels, task_panels)
+    if not rows:
+        return
+    target = advance(out, (place * panels + first_panel) * WIDE)
     source = advance(x, place * inner)
-    multiply_panels(target, panels * width, source, rows, stack, expert * panels + first_panel, end_panel - first_panel)
+    multiply_panels(target, panels * WIDE, source, rows, stack, expert * panels + first_panel, end_panel - first_panel)
 
 
 @kernel(FLOATS, FLOATS, INTS, FLOATS, INT, INT, INT)
@@ -107,7 +110,7 @@ def sum_choices(row: int, arguments: Pointer) -> None:
 
 
 @inlined
-def _share(task: int, blocks: Pointer, panels: int, task_panels: int) -> tuple[int, int, int, int, int]:
+def share_of(task: int, blocks: Pointer, panels: int, task_panels: int) -> tuple[int, int, int, int, int]:
     """A task's block, and its range of panels."""
     index, group = divmod(task, -(-panels // task_panels))
     block = advance(blocks, index * BLOCK_FIELDS)

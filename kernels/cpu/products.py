@@ -1,69 +1,45 @@
-"""The operations that read packed weights."""
+"""The operations that read packed weights. Quantized ones are multiplied in integers, by rounded activations."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, float32
 
-from ..block_quantized import BlockQuantized
-from ..interface import Experts, Matrix, Routing, Weight
-from ..quantizing import dequantize
-from . import choosing, matmul, mixture
-from .packing import Packer, panel_fields
+from ..interface import BlockScales, Experts, Matrix, Routing, Scales, Weight
+from . import block_matmul, choosing, elementwise, matmul, mixture, rounding
+from .block_tile import BLOCK
+from .integer_dots import HOST_FEATURES, PlainDots, dots_for
+from .packing import Packer
 from .pool import ThreadPool, addresses_of, optional_address
-
-
-def _unpacked(weight: Weight) -> Weight:
-    return dequantize(weight, float32) if isinstance(weight, BlockQuantized) else weight
+from .tile import WIDE
 
 
 class Products:
-    def __init__(self, pool: ThreadPool) -> None:
+    def __init__(self, pool: ThreadPool, dots: PlainDots | None = None) -> None:
         self._run = pool.run
-        self._packer = Packer(pool)
+        self._dots = dots or dots_for(HOST_FEATURES)
+        self._packer = Packer(pool, self._dots)
 
     def prepare_matrix(self, weight: Weight) -> Matrix:
-        return self._packer.matrix(_unpacked(weight))
+        return self._packer.matrix(weight)
 
     def prepare_experts(self, count: int, load: Callable[[int], tuple[Weight, Weight]]) -> Experts:
-        return self._packer.experts(count, lambda index: tuple(map(_unpacked, load(index))))
+        return self._packer.experts(count, load)
 
     def embed(self, tokens: Tensor, table: Matrix, first: int = 0) -> Tensor:
         rows = tokens.shape[0]
-        packed = table.data
-        out = torch.empty(rows, table.inputs, dtype=float32)
-        fields = panel_fields(packed, table.scales, table.inputs)
-        self._run(matmul.gather, packed.dtype, rows, *addresses_of(out, tokens), first, table.outputs, *fields)
-        return out
+        inputs = table.inputs
+        source = tokens.data_ptr(), first, table.outputs, table.data.data_ptr()
+        if table.scales is None:
+            out = torch.empty(rows, inputs, dtype=float32)
+            self._run(matmul.gather, table.data.dtype, rows, out.data_ptr(), *source, inputs)
+            return out
+        out = torch.empty(rows, inputs + -inputs % BLOCK, dtype=float32)
+        self._run(block_matmul.gather, float32, rows, out.data_ptr(), *source, _description(table.scales))
+        return self._trimmed(out, inputs, None)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-        out = self._padded_product(x, weight)
-        if weight.outputs != out.shape[1]:
-            out = out[:, : weight.outputs].contiguous()
-        if bias is not None:
-            out.numpy()[:] += bias.numpy()  # torch would wake its own threads, which then spin beside ours
-        return out
-
-    def _padded_product(self, x: Tensor, weight: Matrix) -> Tensor:
-        rows = x.shape[0]
-        packed = weight.data
-        panels, inputs, width = packed.shape
-        out = torch.empty(rows, panels * width, dtype=float32)
-        block_rows, task_panels = matmul.task_shape(inputs)
-        tasks = -(-rows // block_rows) * -(-panels // task_panels)
-        self._run(
-            matmul.multiply,
-            packed.dtype,
-            tasks,
-            out.data_ptr(),
-            x.data_ptr(),
-            rows,
-            panels,
-            block_rows,
-            task_panels,
-            *panel_fields(packed, weight.scales, inputs),
-        )
-        return out
+        return self._trimmed(self._padded_product(x, weight), weight.outputs, bias)
 
     def route(self, x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         logits = self._padded_product(x, router)
@@ -88,45 +64,113 @@ class Products:
         return ids, weights
 
     def mix_experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, first: int) -> Tensor:
+        """All is sized for the case that every choice is one of this stack, so that no count is read back."""
         rows, top_k = ids.shape
+        pairs = rows * top_k
+        hidden = experts.hidden
+        block_rows = min(
+            self._task_shape(experts.gate_up, experts.gate_up_scales, hidden)[0],
+            self._task_shape(experts.down, experts.down_scales, experts.inner)[0],
+        )
+        places = torch.empty_like(ids)
+        num_blocks = min(pairs, experts.count + pairs // block_rows)
+        blocks = torch.empty(num_blocks, mixture.BLOCK_FIELDS, dtype=torch.int32)
+        sizes = pairs, first, experts.count, block_rows, num_blocks
+        self._run(mixture.sort_pairs, float32, 1, *addresses_of(places, blocks, ids), *sizes)
+        inputs = torch.empty(pairs, hidden, dtype=float32)
+        self._run(mixture.spread, float32, rows, *addresses_of(inputs, x, places), top_k, hidden)
+        run_experts = self._float_experts if experts.down_scales is None else self._quantized_experts
+        results = run_experts(inputs, blocks, experts)
+        out = torch.empty_like(x)
+        addresses = addresses_of(out, results, places, weights)
+        self._run(mixture.sum_choices, float32, rows, *addresses, top_k, hidden, results.shape[1])
+        return out
+
+    def _float_experts(self, x: Tensor, blocks: Tensor, experts: Experts) -> Tensor:
         hidden = experts.hidden
         inner = experts.inner
-        dtype = experts.down.dtype
-        up_rows, up_panels = matmul.task_shape(hidden)
-        down_rows, down_panels = matmul.task_shape(inner)
-        places = torch.empty_like(ids)
-        sizes = torch.empty(2, dtype=torch.int32)
-        blocks = torch.empty(rows * top_k, mixture.BLOCK_FIELDS, dtype=torch.int32)
-        self._run(
-            mixture.sort_pairs,
-            float32,
-            1,
-            *addresses_of(places, blocks, sizes, ids),
-            rows * top_k,
-            first,
-            experts.count,
-            min(up_rows, down_rows),
-        )
-        pairs, used_blocks = sizes.tolist()
-
-        width = matmul.panel_width(dtype)
-        stride = hidden + -hidden % width
-        wide = torch.empty(pairs, stride, dtype=float32)  # the experts' inputs, and later their outputs
-        activations = torch.empty(pairs, inner, dtype=float32)
-        self._run(mixture.spread, float32, rows, *addresses_of(wide, x, places), top_k, hidden)
-        for kernel, target, source, stack, scales, outputs, inputs, task_panels in (
-            (mixture.gate_and_up, activations, wide, experts.gate_up, experts.gate_up_scales, inner, hidden, up_panels),
-            (mixture.down, wide, activations, experts.down, experts.down_scales, hidden, inner, down_panels),
+        activations = torch.empty(len(x), inner, dtype=float32)
+        out = torch.empty(len(x), hidden + -hidden % WIDE, dtype=float32)
+        for kernel, target, source, stack, outputs, inputs in (
+            (mixture.gate_and_up, activations, x, experts.gate_up, inner, hidden),
+            (mixture.down, out, activations, experts.down, hidden, inner),
         ):
-            self._run(
-                kernel,
-                dtype,
-                used_blocks * -(-outputs // (width * task_panels)),
-                *addresses_of(target, source, blocks),
-                outputs,
-                task_panels,
-                *panel_fields(stack, scales, inputs),
-            )
-        out = torch.empty_like(x)
-        self._run(mixture.sum_choices, float32, rows, *addresses_of(out, wide, places, weights), top_k, hidden, stride)
+            _, task_panels = matmul.task_shape(inputs)
+            tasks = len(blocks) * -(-outputs // (WIDE * task_panels))
+            panels = matmul.Panels(stack.data_ptr(), inputs, stack.itemsize)
+            self._run(kernel, stack.dtype, tasks, *addresses_of(target, source, blocks), outputs, task_panels, *panels)
         return out
+
+    def _quantized_experts(self, x: Tensor, blocks: Tensor, experts: Experts) -> Tensor:
+        gate_up = self._grouped_product(x, blocks, experts.gate_up, experts.gate_up_scales, experts.hidden)
+        padded_inner = gate_up.shape[1] // 2
+        activations = torch.empty(len(x), padded_inner, dtype=float32)
+        self._run(elementwise.silu_mul, float32, len(x), *addresses_of(activations, gate_up), padded_inner)
+        return self._grouped_product(activations, blocks, experts.down, experts.down_scales, experts.inner)
+
+    def _grouped_product(
+        self, x: Tensor, blocks: Tensor, stack: Tensor, scales: Scales | BlockScales | None, inputs: int
+    ) -> Tensor:
+        panels = stack.shape[1:-1].numel()
+        _, task_panels = self._task_shape(stack, scales, inputs)
+        rounded = self._rounded(x, inputs)
+        out = torch.empty(len(x), panels * self._dots.width, dtype=float32)
+        self._run(
+            block_matmul.multiply_experts,
+            float32,
+            len(blocks) * -(-panels // task_panels),
+            *addresses_of(out, rounded),
+            rounded.shape[1],
+            blocks.data_ptr(),
+            panels,
+            task_panels,
+            stack.data_ptr(),
+            _description(scales),
+        )
+        return out
+
+    def _padded_product(self, x: Tensor, weight: Matrix) -> Tensor:
+        rows = x.shape[0]
+        packed = weight.data
+        panels = packed.shape[0]
+        block_rows, task_panels = self._task_shape(packed, weight.scales, weight.inputs)
+        tasks = -(-rows // block_rows) * -(-panels // task_panels)
+        sizes = rows, panels, block_rows, task_panels
+        if weight.scales is None:
+            out = torch.empty(rows, panels * WIDE, dtype=float32)
+            matrix = packed.data_ptr(), weight.inputs, packed.itemsize
+            self._run(matmul.multiply, packed.dtype, tasks, out.data_ptr(), x.data_ptr(), *sizes, *matrix)
+            return out
+        rounded = self._rounded(x, weight.inputs)
+        out = torch.empty(rows, panels * self._dots.width, dtype=float32)
+        operands = out.data_ptr(), rounded.data_ptr(), rounded.shape[1]
+        self._run(
+            block_matmul.multiply, float32, tasks, *operands, *sizes, packed.data_ptr(), _description(weight.scales)
+        )
+        return out
+
+    def _task_shape(self, packed: Tensor, scales: Scales | BlockScales | None, inputs: int) -> tuple[int, int]:
+        if scales is None:
+            return matmul.task_shape(inputs)
+        return block_matmul.task_shape(-(-inputs // BLOCK), packed.shape[-1], self._dots.most_rows)
+
+    def _rounded(self, x: Tensor, inputs: int) -> Tensor:
+        rows, x_stride = x.shape
+        stride = rounding.block_stride(rows)
+        out = torch.empty(-(-inputs // BLOCK), stride, dtype=torch.uint8)
+        tasks = -(-rows // rounding.TASK_ROWS)
+        self._run(rounding.round_rows, float32, tasks, out.data_ptr(), stride, x.data_ptr(), x_stride, rows, inputs)
+        return out
+
+    def _trimmed(self, padded: Tensor, width: int, bias: Tensor | None) -> Tensor:
+        rows, stride = padded.shape
+        if width == stride and bias is None:
+            return padded
+        out = torch.empty(rows, width, dtype=float32)
+        self._run(matmul.trim, float32, rows, out.data_ptr(), width, padded.data_ptr(), stride, *optional_address(bias))
+        return out
+
+
+def _description(scales: Scales | BlockScales | None) -> int:
+    assert isinstance(scales, BlockScales)
+    return scales.data[0].data_ptr()
