@@ -19,17 +19,21 @@ class Replayer:
     """Runs the recorded closure again, so whatever it took from the host goes stale, and reuses its outputs."""
 
     replays = 0
+    most_graphs = 192
 
     def record(self, work):
-        outputs = []
+        outputs = self.run(work)
 
         def replay():
             Replayer.replays += 1
-            fresh = self.run(work)
-            outputs[:] = [old.copy_(new) for old, new in zip(outputs, fresh, strict=True)] if outputs else fresh
-            return tuple(outputs)
+            for old, new in zip(outputs, self.run(work), strict=True):
+                if old is not None:
+                    old.copy_(new)
 
-        return replay
+        return outputs, replay
+
+    def on_host(self, function):
+        function()
 
     def run(self, work):
         return work()

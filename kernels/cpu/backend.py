@@ -1,6 +1,7 @@
 """The ops interface on a CPU: activations and sums are float32, KV and weights not in int8 keep the model's dtype."""
 
 import platform
+from functools import partial
 
 import torch
 from torch import Tensor, float32
@@ -21,6 +22,7 @@ from .memory import Arena
 from .paired_tile import HAS_FAST_DOT
 from .pool import ThreadPool, addresses_of, optional_address
 from .products import Products
+from .replay import CpuGraphBackend
 from .tile import FEATURES
 
 
@@ -33,6 +35,7 @@ class NumbaOps:
         pool = ThreadPool(threads)
         self._threads = threads
         self._run = pool.run
+        self.new_graph_backend = partial(CpuGraphBackend, pool)
         products = Products(pool)
         self.prepare_matrix = products.prepare_matrix
         self.prepare_experts = products.prepare_experts

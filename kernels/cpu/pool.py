@@ -5,9 +5,12 @@ each owns a run of the tasks, and whoever is done takes from the far end of anot
 """
 
 import os
+import struct
 import threading
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numba
@@ -33,6 +36,7 @@ _LINE = 16
 
 _IDLE_SPIN_NS = 200_000  # longer than the gap between two kernels, shorter than the gap between two steps
 _STRAGGLER_SPIN_NS = 50_000  # a thread later than this has probably lost its core, so free ours for it
+_NOTE_HEADER = struct.Struct("qqq")  # the kernel, its tasks, and the number of arguments that follow
 _CLOCK = time.CLOCK_MONOTONIC
 
 _read = types.ExternalFunction("read", INT(types.int32, LONGS, INT))
@@ -45,12 +49,14 @@ class ThreadPool:
 
     def __init__(self, threads: int) -> None:
         with kernel_cache():
-            self._launch = numba.njit(types.void(INT, INT, INT), nogil=True, cache=True)(_launch)
+            self._launch = numba.njit(types.void(INT, INT, INT), nogil=True, cache=True)(_launch_one)
+            self._launch_all = numba.njit(types.void(INT, INT[::1]), nogil=True, cache=True)(_launch_all)
             serve = numba.njit(types.void(INT, INT), nogil=True, cache=True)(_serve)
         memory = torch.zeros(_RUNS + _LINE * threads, dtype=torch.int64)
         self._address = memory.data_ptr()
         self._state = memory.numpy()
         self._buffer = self._state.data
+        self._noted: list[bytes] | None = None
         self._state[[_THREADS, _WAKE_READ, _WAKE_WRITE]] = threads, *os.pipe()
         workers = [
             threading.Thread(target=serve, args=(self._address, index), name=f"outrider-kernel-{index}", daemon=True)
@@ -62,7 +68,24 @@ class ThreadPool:
 
     def run(self, kernel: Kernel, stored: torch.dtype, tasks: int, *arguments: float) -> None:
         kernel.pack_into(self._buffer, 8 * _ARGUMENTS, *arguments)
-        self._launch(self._address, kernel.address(stored), tasks)
+        address = kernel.address(stored)
+        if self._noted is not None:
+            words = self._buffer[_ARGUMENTS : _ARGUMENTS + len(arguments)]
+            self._noted.append(_NOTE_HEADER.pack(address, tasks, len(arguments)) + words.tobytes())
+        self._launch(self._address, address, tasks)
+
+    @contextmanager
+    def noting(self, launches: list[bytes]) -> Iterator[None]:
+        """Meanwhile each launch also joins the list."""
+        self._noted = launches
+        try:
+            yield
+        finally:
+            self._noted = None
+
+    def run_noted(self, launches: np.ndarray) -> None:
+        """`launches` is what `noting` gave, joined, as int64."""
+        self._launch_all(self._address, launches)
 
 
 def addresses_of(*tensors: torch.Tensor) -> list[int]:
@@ -81,8 +104,23 @@ def _stop(state: np.ndarray, workers: list[threading.Thread]) -> None:
     os.close(state[_WAKE_READ])
 
 
-def _launch(address: int, kernel: int, tasks: int) -> None:
+def _launch_one(address: int, kernel: int, tasks: int) -> None:
+    _launch(_as_state(address), kernel, tasks)
+
+
+def _launch_all(address: int, launches: np.ndarray) -> None:
     state = _as_state(address)
+    at = 0
+    while at < len(launches):
+        count = launches[at + 2]
+        for index in range(count):
+            state[_ARGUMENTS + index] = launches[at + 3 + index]
+        _launch(state, launches[at], launches[at + 1])
+        at += 3 + count
+
+
+@inlined
+def _launch(state: Pointer, kernel: int, tasks: int) -> None:
     if tasks == 1:
         _call(kernel, 0, advance(state, _ARGUMENTS))
         return

@@ -10,6 +10,7 @@ import torch
 
 from outrider import SamplingParams
 from outrider.kernels.cpu.backend import NumbaOps
+from outrider.kernels.interface import Ops
 from outrider.workers.engine.engine import Engine
 from tests.captured import NotCapturable, Replayer, StrictReplayer, outside_the_capture
 from tests.heads.formats import save_drafter
@@ -34,7 +35,7 @@ RECYCLING = {"method": "recycling", "num_speculative_tokens": 30, "tree_width": 
 def strict_ops():
     """A CPU kernel may read its tensors. The Triton kernels' own launch code is checked in tests/kernels/gpu."""
     ops = NumbaOps(1)
-    for name in filter(lambda name: not name.startswith("_"), vars(NumbaOps)):
+    for name in filter(lambda name: not name.startswith("_"), vars(Ops)):
         setattr(ops, name, outside_the_capture(getattr(ops, name)))
     return ops
 
@@ -107,7 +108,7 @@ def test_no_captured_pass_reads_from_the_device_or_has_a_shape_that_depends_on_d
 def test_the_stand_in_refuses_what_a_capture_would(work):
     x = torch.arange(4)
     with pytest.raises(NotCapturable):
-        StrictReplayer().record(lambda: [work(x)])()
+        StrictReplayer().record(lambda: [work(x)])
 
 
 def test_a_twin_is_still_always_right(tmp_path):
@@ -143,8 +144,8 @@ def test_an_abort_with_a_step_in_flight_sends_nothing_more_and_ends_clean(tiny_m
 def test_spread_experts_record_together_while_a_rank_drafts_idles_or_opts_out(tmp_path):
     class Noting(Replayer):
         def record(self, work):
-            replay, number = super().record(work), next(self.numbers)
-            return lambda: self.replayed.append(number) or replay()
+            (outputs, replay), number = super().record(work), next(self.numbers)
+            return outputs, lambda: self.replayed.append(number) or replay()
 
         def __init__(self):
             self.numbers, self.replayed = itertools.count(), []
@@ -166,16 +167,15 @@ def test_spread_experts_record_together_while_a_rank_drafts_idles_or_opts_out(tm
 
 @pytest.mark.parametrize("fault", ["stale", "raises"])
 def test_a_faulty_replay_is_found_at_start_up_and_the_engine_runs_eagerly(tiny_model, plain, caplog, fault):
-    class Faulty:
+    class Faulty(Replayer):
         def record(self, work):
             if fault == "raises":
                 raise RuntimeError("capture failed")
-            outputs = work()
-            return lambda: outputs
+            return work(), lambda: None
 
     with caplog.at_level(logging.ERROR):
         engine = engine_for(tiny_model, recorder=Faulty)
-    assert "Running without CUDA graphs" in caplog.text and not engine.findings[0].ok
+    assert "Running without graphs" in caplog.text and not engine.findings[0].ok
     assert answers(run(engine, *JOBS)) == answers(plain)
 
 

@@ -22,6 +22,10 @@ class AsyncOutput:
         self._parts.append(part.flatten())
         self._readers.append((read, part.shape))
 
+    def extend(self, other: "AsyncOutput") -> None:
+        self._parts += other._parts
+        self._readers += other._readers
+
     def send(self) -> None:
         """Into pinned memory, with no wait."""
         if self._parts:

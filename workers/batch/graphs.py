@@ -1,23 +1,30 @@
-"""Replays a pass as a CUDA graph once its shape has come twice."""
+"""Replays a pass as a graph once its shape has come twice."""
 
 from collections.abc import Callable, Hashable
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-Outputs = tuple[Tensor, ...]
-GRAPH_BYTES = 1 << 30  # set aside for all graphs of a rank: their activations, their outputs and the driver's share
-_MOST_GRAPHS = 192  # of one kind of pass; shapes that come later run eagerly
+T = TypeVar("T")
+GRAPH_BYTES = 1 << 30  # set aside for all CUDA graphs of a rank: their activations, outputs and the driver's share
+MOST_UNPADDED_ROWS = 128  # beside more, launching costs a CPU next to nothing
 _MOST_SEEN = 4096
 
 
 class GraphBackend(Protocol):
-    def record(self, work: Callable[[], Outputs]) -> Callable[[], Outputs]:
-        """Returns what replays the device's part of `work`. Its outputs hold until this recorder's next replay."""
+    most_graphs: int  # of one kind of pass; shapes that come later run eagerly
+
+    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        """Does `work`. Returns its outputs, which hold until this backend's next graph runs, and what renews them."""
+
+    def on_host(self, function: Callable[[], None]) -> None:
+        """Calls `function` now, and if a graph is being recorded, at this point of each replay."""
 
 
 class CudaGraphBackend:
+    most_graphs = 192
+
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
@@ -26,7 +33,7 @@ class CudaGraphBackend:
             torch.nn.functional.linear(ones @ ones, ones, ones[0])
         self._stream.synchronize()
 
-    def record(self, work: Callable[[], Outputs]) -> Callable[[], Outputs]:
+    def record(self, work: Callable[[], T]) -> tuple[T, Callable[[], None]]:
         """Unlike `torch.cuda.graph`, it neither waits for the step in flight nor empties the allocator's cache."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
@@ -35,12 +42,13 @@ class CudaGraphBackend:
                 outputs = work()
             finally:
                 graph.capture_end()
+        graph.replay()
+        return outputs, graph.replay
 
-        def replay() -> Outputs:
-            graph.replay()
-            return outputs
-
-        return replay
+    def on_host(self, function: Callable[[], None]) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a CUDA graph cannot call back")
+        function()
 
 
 class GraphRunner:
@@ -49,20 +57,27 @@ class GraphRunner:
     def __init__(self, backend: GraphBackend | None) -> None:
         self._backend = backend
         self._seen: set[Hashable] = set()
-        self._recorded: dict[Hashable, tuple[Tensor, Callable[[], Outputs]]] = {}
+        self._graphs: dict[Hashable, tuple[Tensor, Any, Callable[[], None]]] = {}
 
-    def run(self, key: Hashable | None, work: Callable[[Tensor], Outputs], inputs: Tensor) -> Outputs:
+    def run(self, key: Hashable | None, work: Callable[[], T], inputs: Tensor) -> T:
         """With a key, all that `work` takes from the host must be in `inputs`, or follow from that key."""
-        if key in self._recorded:
-            buffer, replay = self._recorded[key]
-            buffer.copy_(inputs)
-            return replay()
-        if key is None or self._backend is None or len(self._recorded) == _MOST_GRAPHS:
-            return work(inputs)
+        if graph := self._graphs.get(key):
+            recorded_inputs, outputs, replay = graph
+            recorded_inputs.copy_(inputs)
+            replay()
+            return outputs
+        if key is None or self._backend is None or len(self._graphs) == self._backend.most_graphs:
+            return work()
         if key not in self._seen:  # the first run compiles its kernels
             self._seen = {key} if len(self._seen) == _MOST_SEEN else self._seen | {key}
-            return work(inputs)
-        buffer = inputs.clone()
-        replay = self._backend.record(lambda: work(buffer))
-        self._recorded[key] = buffer, replay
-        return replay()
+            return work()
+        outputs, replay = self._backend.record(work)
+        self._graphs[key] = inputs, outputs, replay
+        return outputs
+
+    def on_host(self, function: Callable[[], None]) -> None:
+        """As `GraphBackend.on_host`."""
+        if self._backend:
+            self._backend.on_host(function)
+        else:
+            function()

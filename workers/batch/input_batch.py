@@ -1,6 +1,7 @@
 """A scheduler's output as the model's tensors. The host counts rows, and the device works out where they stand."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -103,7 +104,11 @@ class InputBatch:
         self._tree_sizes = (sizes - num_new_tokens + 1)[:count]
         self.inputs = self._packed.data
         self.row_starts = starts[: count + 1]
-        self._views = self._packed.views(self.inputs)
+
+    @cached_property
+    def _views(self) -> dict[str, Tensor]:
+        """A step that is replayed whole never needs them."""
+        return self._packed.views()
 
     @property
     def has_adapters(self) -> bool:
@@ -114,9 +119,9 @@ class InputBatch:
         grown = upload(np.array(self._grown, np.int64), self._req_states.device)
         self._views["nodes"].index_copy_(1, grown, nodes[:4])
 
-    def lay_out(self, inputs: Tensor) -> tuple[Tensor, AttentionMetadata]:
+    def lay_out(self) -> tuple[Tensor, AttentionMetadata]:
         """Returns the `Rows` as one tensor. It takes only the shape from the host, so it can be captured."""
-        views = self._packed.views(inputs)
+        views = self._views
         tables = self._req_states
         shape = self._shape
         drafted, parents, depths, ancestors = views["nodes"]
@@ -143,12 +148,12 @@ class InputBatch:
             max_kv_length=shape.context,
         )
 
-    def window_layout(self, inputs: Tensor, layout: AttentionMetadata) -> AttentionMetadata | None:
+    def window_layout(self, layout: AttentionMetadata) -> AttentionMetadata | None:
         """What `lay_out` gave, in the blocks of the window pool. It can be captured too."""
         tables = self._req_states
         if tables.window_blocks is None:
             return None
-        req_indices, offsets, _ = self._packed.views(inputs)["rows"]
+        req_indices, offsets, _ = self._views["rows"]
         slots = tables.slots(req_indices, tables.lengths[req_indices] + offsets, tables.window_blocks)
         return replace(layout, slots=slots.int(), block_tables=tables.window_blocks)
 
@@ -168,7 +173,7 @@ class InputBatch:
         columns = PackedInputs(
             self._req_states.device, np.int32, rows=firsts[trees] + places, roots=starts[trees], starts=starts
         )
-        views = columns.views(columns.data)
+        views = columns.views()
         sampled = Rows(*rows.index_select(1, views["rows"]))
         segments = [scheduled.scheduled_reqs[index] for index in sampling.tolist()] if special else []
         return SamplingMetadata(

@@ -12,9 +12,8 @@ class PackedInputs:
         self._sizes = [array.size for array in arrays.values()]
         self.data = upload(np.concatenate(list(arrays.values()), axis=None, dtype=dtype), device)
 
-    def views(self, data: Tensor) -> dict[str, Tensor]:
-        """Of `self.data`, or of a copy of it."""
-        parts = zip(self._shapes.items(), data.split_with_sizes(self._sizes), strict=True)
+    def views(self) -> dict[str, Tensor]:
+        parts = zip(self._shapes.items(), self.data.split_with_sizes(self._sizes), strict=True)
         return {name: part if len(shape) == 1 else part.view(shape) for (name, shape), part in parts}
 
 

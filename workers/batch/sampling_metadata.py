@@ -29,6 +29,10 @@ class SamplingMetadata:
     settings: dict[int, Sampling]  # of those that want more than the table holds
     grammars: dict[int, tuple[TokenFilter, DraftTree]]
 
+    def select(self, states: Tensor) -> Tensor:
+        """Of the states of all the batch's rows."""
+        return states if len(states) == len(self.rows) else states.index_select(0, self.rows)
+
     def of_trees(self, trees: Iterable[int]) -> Tensor:
         """Their rows, counted among the sampled ones."""
         rows = [np.arange(self.tree_starts[tree], self.tree_starts[tree + 1]) for tree in trees]

@@ -70,6 +70,9 @@ def load_models(
     new_graph_backend = overrides.new_graph_backend
     if fast_gpu and mesh.tp.capturable and mesh.dp.capturable:
         new_graph_backend = new_graph_backend or CudaGraphBackend
+    pads_graphs = new_graph_backend is not None
+    if not pads_graphs and mesh.tp.size == 1 and not mesh.layout.passes_are_collective:
+        new_graph_backend = getattr(ops, "new_graph_backend", None)  # the CPU's, which holds no collectives
     models = Models(
         ops=ops,
         target=target,
@@ -78,6 +81,7 @@ def load_models(
         listener=overrides.listener,
         adapters=LoRAManager(target, config.adapter_slots, config.max_lora_rank) if config.adapter_slots else None,
         new_graph_backend=None if config.enforce_eager else new_graph_backend,
+        pads_graphs=pads_graphs,
     )
     return models, checks
 

@@ -31,7 +31,7 @@ def require_sound_kernels(ops: Ops, shapes: list[KernelShape], mesh: Mesh) -> li
 def graphs_are_sound(finding: CheckResult, mesh: Mesh) -> bool:
     """If not, the eager step gives the same tokens."""
     if faults := _faults_of_all_ranks([finding], mesh):
-        logger.error("A START-UP CHECK FAILED: %s. Running without CUDA graphs, which is slower.", faults)
+        logger.error("A START-UP CHECK FAILED: %s. Running without graphs, which is slower.", faults)
     return not faults
 
 

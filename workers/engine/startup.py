@@ -189,7 +189,7 @@ def load_rank(
     del warmup  # its KV cache and its graphs go before the real ones come
     _return_freed_memory()
     runner = ModelRunner(models, mesh, limits, blocks, config.block_size, window_blocks)
-    if models.new_graph_backend and config.role != "prefill":
+    if models.pad_context and config.role != "prefill":
         capture_decodes(runner, limits.max_num_seqs)
     kv_worker = None
     if transport and config.role != "mixed":
@@ -232,7 +232,7 @@ def _summary(config: EngineConfig, loaded: LoadedRank, mesh: Mesh, uses_lookup: 
     facts = {
         "device": device if mesh.layout.ranks == 1 else f"{mesh.layout.ranks} x {device}",
         "dtype": dtype if config.quantization == "none" else f"{dtype}, with {config.quantization} weights",
-        "kernels": f"{models.ops.name}, in CUDA graphs" if models.new_graph_backend else models.ops.name,
+        "kernels": f"{models.ops.name}, in graphs" if models.new_graph_backend else models.ops.name,
         "KV cache": f"{loaded.blocks * config.block_size:,} tokens",
         "drafters": ", ".join(drafters) or "none",
     }

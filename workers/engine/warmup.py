@@ -50,7 +50,7 @@ class Warmup:
 
     def __init__(self, models: Models, mesh: Mesh, limits: BatchLimits, block_size: int, overlap: bool) -> None:
         self._overlap = overlap
-        self._padded = models.new_graph_backend is not None
+        self._padded = models.pad_context > 0
         self._mesh = mesh
         self._device = mesh.device
         self._limits = limits

@@ -1,9 +1,9 @@
 """Runs a scheduler's output on one device: propose, score, sample, accept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from ...parallel.mesh import Mesh
 from ...parallel.sync import ForwardPlan, StepFlags
 from ..batch.async_output import AsyncOutput
 from ..batch.device_timer import DeviceTimer
-from ..batch.graphs import GraphBackend, GraphRunner, Outputs
+from ..batch.graphs import MOST_UNPADDED_ROWS, GraphBackend, GraphRunner
 from ..batch.hidden_states import HiddenStateListener
 from ..batch.image_inputs import ImageInputs
 from ..batch.input_batch import BatchShape, InputBatch, Rows, batch_shape
@@ -47,7 +47,13 @@ class Models:
     drafter: ProposerFactory | None = None
     listener: HiddenStateListener | None = None  # never beside a drafter: a pass has one tap
     adapters: LoRAManager | None = None
-    new_graph_backend: Callable[[], GraphBackend] | None = None  # with none, every pass runs eagerly and unpadded
+    new_graph_backend: Callable[[], GraphBackend] | None = None  # with none, every pass runs eagerly
+    pads_graphs: bool = True  # a GPU needs few shapes. A CPU pays for every row, and its kernels need no upper bounds.
+
+    @property
+    def pad_context(self) -> int:
+        """The context that a padded pass is sized for, or 0 if none is padded."""
+        return self.target.max_length if self.new_graph_backend and self.pads_graphs else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +63,20 @@ class LaunchedStep:
     lost_adapters: dict[bytes, str]
 
 
+class _Forward(NamedTuple):
+    packed_rows: Tensor
+    final_states: Tensor
+    tapped_states: Tensor | None = None
+
+
+class _Verified(NamedTuple):
+    rows: Rows
+    for_drafter: VerifyOutput
+    output: AsyncOutput
+
+
 class ModelRunner:
-    """Only the passes are captured. What follows them varies with the requests, and is queued while they run."""
+    """A graph holds a pass. What follows it varies with the requests, and joins only where the shape settles it."""
 
     def __init__(
         self, models: Models, mesh: Mesh, limits: BatchLimits, blocks: int, block_size: int, window_blocks: int = 0
@@ -82,14 +100,17 @@ class ModelRunner:
         self._scorer = PromptScorer(self._ops, self._model.head.logits, self.req_states, limits.sampled_rows)
         new_graph_backend: Callable[[], GraphBackend | None] = models.new_graph_backend or (lambda: None)
         self._graphs = GraphRunner(new_graph_backend())
-        self._pad_context = self._model.max_length if models.new_graph_backend else 0
+        self._pad_context = models.pad_context
+        self._timer = DeviceTimer(mesh.device)  # of the latest step
         reader = models.listener or models.drafter
         self.tap = reader.tap if reader else None
         self._drafts = None
         if models.drafter:
             # Kept logits would take a graph's memory many times over.
             backend = None if models.acceptance.needs_draft_logits else new_graph_backend()
-            self._drafts = DraftRunner(models.drafter, self._ops, mesh.tp, self.req_states, blocks + 1, backend)
+            self._drafts = DraftRunner(
+                models.drafter, self._ops, mesh.tp, self.req_states, blocks + 1, backend, self._pad_context
+            )
 
     @property
     def pools(self) -> list[Pool]:
@@ -117,7 +138,8 @@ class ModelRunner:
         """Queue the whole step. It waits for the device only if a grammar must see what the drafter grew."""
         self._update_states(scheduled)
         lost_adapters = self._load_adapters(scheduled)
-        step = LaunchedStep(DeviceTimer(self._ops.device), AsyncOutput(), lost_adapters)
+        self._timer = DeviceTimer(self._ops.device)
+        step = LaunchedStep(self._timer, AsyncOutput(), lost_adapters)
         proposal = self._drafts.propose(scheduled, passes) if self._drafts and passes.drafts else None
         step.timer.mark("draft")
         if passes.target:
@@ -176,34 +198,45 @@ class ModelRunner:
         if proposal:
             batch.graft(proposal.nodes)
         images = ImageInputs(scheduled.image_slices, batch.row_starts, self._ops.device)
-        graph_key = (shape, passes.need_hidden_states) if shape.padded else None
         forward = partial(self._forward, batch, shape, images, passes.need_hidden_states)
-        packed_rows, final_states, *tapped = self._graphs.run(graph_key, forward, batch.inputs)
-        batch.advance()
+        finish = partial(self._finish_pass, scheduled, batch, proposal)
+        key = self._graph_key(scheduled, batch, shape, passes.need_hidden_states)
+        if key and self._sampling_follows_from(shape, scheduled, proposal):
+            verified = self._graphs.run((key, "sampled"), lambda: finish(forward()), batch.inputs)
+        else:
+            verified = finish(self._graphs.run(key, forward, batch.inputs))
 
-        rows = Rows(*packed_rows)
-        self._scorer.score(scheduled, batch.row_starts, rows, final_states, step.output)
-        verified = VerifyOutput(rows.slots, tapped[0] if tapped else None)
-        if sampled := batch.sampled_rows(packed_rows):
-            logits = self._model.head.logits(final_states.index_select(0, sampled.rows))
-            step.timer.mark("score")
-            accepted_rows = self._sample(scheduled, logits, sampled, proposal, step.output)
-            verified = replace(verified, sampled=sampled, logits=logits, accepted_rows=accepted_rows)
+        step.output.extend(verified.output)
         if proposal:
             step.output.add(proposal.record, proposal.read)
         step.output.send()
-
+        hidden_states = verified.for_drafter.hidden_states
         if self._drafts:
-            self._drafts.proposer.observe(verified)
-        if self._listener and tapped:
-            self._listener.keep(rows, tapped[0], self.req_states)
-        step.timer.mark("sample" if sampled else "score")
+            self._drafts.proposer.observe(verified.for_drafter)
+        if self._listener and hidden_states is not None:
+            self._listener.keep(verified.rows, hidden_states, self.req_states)
+        step.timer.mark("sample" if verified.for_drafter.sampled else "score")
 
-    def _forward(
-        self, batch: InputBatch, shape: BatchShape, images: ImageInputs, need_hidden_states: bool, inputs: Tensor
-    ) -> Outputs:
+    def _graph_key(
+        self, scheduled: SchedulerOutput, batch: InputBatch, shape: BatchShape, need_hidden_states: bool
+    ) -> Hashable | None:
+        if self._pad_context:
+            return (shape, need_hidden_states) if shape.padded else None
+        if shape.rows > MOST_UNPADDED_ROWS or scheduled.image_slices or not scheduled.only_decodes:
+            return None
+        return shape.rows, len(scheduled.scheduled_reqs), batch.has_adapters, need_hidden_states
+
+    def _sampling_follows_from(self, shape: BatchShape, scheduled: SchedulerOutput, proposal: Proposal | None) -> bool:
+        """Whether the shape tells each tree's size, and the device's tables all else."""
+        if shape.padded or shape.segments not in (1, shape.rows):
+            return False
+        if scheduled.prompt_score_specs or scheduled.grammar_matchers or (proposal and proposal.logits is not None):
+            return False
+        return not any(request.req_index in self.req_states.settings for request in scheduled.scheduled_reqs)
+
+    def _forward(self, batch: InputBatch, shape: BatchShape, images: ImageInputs, need_hidden_states: bool) -> _Forward:
         model = self._model
-        packed_rows, attention = batch.lay_out(inputs)
+        packed_rows, attention = batch.lay_out()
         rows = Rows(*packed_rows)
         adapters = None
         if self._adapters and (shape.padded or batch.has_adapters):  # a graph must serve any requests
@@ -213,12 +246,30 @@ class ModelRunner:
             shifts = self.req_states.rope_shifts[rows.req_indices]
             rotations = images.rotations(model.cos_sin, model.rope_axes, attention, shifts)
         embedded = images.cover(model.embedding.embed(rows.tokens))
-        window_layout = batch.window_layout(inputs, attention)
+        window_layout = batch.window_layout(attention)
         forward_batch = ForwardBatch(attention, self._cache, shape.group_rows, adapters, rotations, window_layout)
         if not (need_hidden_states and self.tap):
-            return packed_rows, model.forward(embedded, forward_batch, ()).final
+            return _Forward(packed_rows, model.forward(embedded, forward_batch, ()).final)
         output = model.forward(embedded, forward_batch, self.tap.layers)
-        return packed_rows, output.final, self.tap.join(output)
+        return _Forward(packed_rows, output.final, self.tap.join(output))
+
+    def _finish_pass(
+        self, scheduled: SchedulerOutput, batch: InputBatch, proposal: Proposal | None, forward: _Forward
+    ) -> _Verified:
+        batch.advance()
+        rows = Rows(*forward.packed_rows)
+        output = AsyncOutput()
+        self._scorer.score(scheduled, batch.row_starts, rows, forward.final_states, output)
+        for_drafter = VerifyOutput(rows.slots, forward.tapped_states)
+        if sampled := batch.sampled_rows(forward.packed_rows):
+            logits = self._model.head.logits(sampled.select(forward.final_states))
+            self._graphs.on_host(self._mark_scored)
+            accepted_rows = self._sample(scheduled, logits, sampled, proposal, output)
+            for_drafter = replace(for_drafter, sampled=sampled, logits=logits, accepted_rows=accepted_rows)
+        return _Verified(rows, for_drafter, output)
+
+    def _mark_scored(self) -> None:
+        self._timer.mark("score")
 
     def _sample(
         self,

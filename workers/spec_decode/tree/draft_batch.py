@@ -67,6 +67,7 @@ def draft_shape(scheduled: SchedulerOutput, passes: ForwardPlan, pad_context: in
         max(request.start + request.num_new_tokens for request, _ in scheduled.drafter_plans)
         + local_form.depth * local_form.width
     )
+    local_form = local_form._replace(host_drafts=local_form.host_drafts and MAX_NODES)  # so that shapes come again
     num_tokens = [plan.tokens for _, plan in scheduled.drafter_plans]
     return DraftShape(local_form, sum(num_tokens), max(num_tokens), context, group_rows)
 
@@ -220,4 +221,4 @@ def idle_rows(req_states: RequestStates) -> DraftBatch:
     """One row of padding, for a pass that only other ranks need."""
     shape = DraftShape(TreeForm(1), 1, 1, 1, ())
     columns = pack_rows(SchedulerOutput([], []), shape, req_states)
-    return DraftBatch(columns.views(columns.data), shape, req_states)
+    return DraftBatch(columns.views(), shape, req_states)

@@ -10,14 +10,14 @@ from ....kernels.interface import Ops
 from ....parallel.group import Group
 from ....parallel.sync import ForwardPlan
 from ...batch.async_output import Reader
-from ...batch.graphs import GraphBackend, GraphRunner, Outputs
+from ...batch.graphs import MOST_UNPADDED_ROWS, GraphBackend, GraphRunner
 from ...batch.packed_inputs import upload
 from ...batch.request_states import RequestStates
 from ...core.scheduler_output import SchedulerOutput
 from ...sample.acceptance import DraftLogits
 from ..device_proposer import ProposerFactory
 from .builder import TreeBuilder
-from .draft_batch import DraftBatch, draft_shape, pack_rows
+from .draft_batch import DraftBatch, DraftShape, draft_shape, pack_rows
 from .pruning import prune
 from .report import TreeReport
 
@@ -40,6 +40,7 @@ class DraftRunner:
         req_states: RequestStates,
         num_blocks: int,
         graph_backend: GraphBackend | None,
+        pad_context: int,
     ) -> None:
         self.proposer = drafter.create(req_states, num_blocks)
         self._drafter = drafter
@@ -47,7 +48,7 @@ class DraftRunner:
         self._tp = tp
         self._req_states = req_states
         self._graphs = GraphRunner(graph_backend)
-        self._pad_context = req_states.max_length if graph_backend else 0
+        self._pad_context = pad_context if graph_backend else 0
 
     def pass_sizes(self, scheduled: SchedulerOutput) -> tuple[int, ...]:
         return self._drafter.spec.passes_for(plan for _, plan in scheduled.drafter_plans)
@@ -56,13 +57,13 @@ class DraftRunner:
         shape = draft_shape(scheduled, passes, self._pad_context)
         packed = pack_rows(scheduled, shape, self._req_states)
 
-        def grow(inputs: Tensor) -> Outputs:
-            batch = DraftBatch(packed.views(inputs), shape, self._req_states)
+        def grow() -> tuple[Tensor, ...]:
+            batch = DraftBatch(packed.views(), shape, self._req_states)
             tree = TreeBuilder(self._ops, batch)
             logits = self.proposer.propose(batch, tree)
             return (*tree.finish(), *logits) if shape.form.depth else ()
 
-        outputs = self._graphs.run(shape if shape.partners else None, grow, packed.data)
+        outputs = self._graphs.run(self._graph_key(shape), grow, packed.data)
         if not outputs:
             return None
         nodes, record, *logits = outputs
@@ -76,6 +77,11 @@ class DraftRunner:
             pruned, nodes, kept = prune(scheduled, nodes, self._tp, keep_all=bool(logits))
         read = TreeReport(scheduled, shape.form, num_nodes, kept).read
         return Proposal(pruned, nodes, record, read, torch.stack(logits) if logits else None)
+
+    def _graph_key(self, shape: DraftShape) -> DraftShape | None:
+        if self._pad_context:
+            return shape if shape.partners else None
+        return shape._replace(widest=0, context=0) if shape.rows <= MOST_UNPADDED_ROWS else None
 
     def chain_logits(self, scheduled: SchedulerOutput, logits: Tensor, vocab_size: int) -> DraftLogits:
         """For each node of trees that are chains, the logits that it was drawn from."""
