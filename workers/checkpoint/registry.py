@@ -49,6 +49,9 @@ QUANT_CONFIGS = {
     "fp8": (f"{_QUANTIZATION}.fp8", "Fp8Config"),
     "fbgemm_fp8": (f"{_QUANTIZATION}.fp8", "Fp8Config"),
     "compressed-tensors": (f"{_QUANTIZATION}.compressed_tensors", "CompressedTensorsConfig"),
+    "awq": (f"{_QUANTIZATION}.awq", "AwqConfig"),
+    "gptq": (f"{_QUANTIZATION}.gptq", "GptqConfig"),
+    "modelopt": (f"{_QUANTIZATION}.modelopt", "ModelOptConfig"),
 }
 
 
@@ -75,7 +78,8 @@ def read_quant_config(hf_config: HFConfig) -> Any:
         return None
     if not isinstance(settings, dict):
         raise unsupported_quantization(settings)
-    method = settings.get("quant_method", "an unknown method")
+    unnamed = "modelopt" if "quant_algo" in settings else "an unknown method"  # ModelOpt long wrote no name
+    method = str(settings.get("quant_method", unnamed)).lower()
     if method not in QUANT_CONFIGS:
         raise unsupported_quantization(method)
     module, name = QUANT_CONFIGS[method]
@@ -83,4 +87,7 @@ def read_quant_config(hf_config: HFConfig) -> Any:
 
 
 def unsupported_quantization(method: object) -> StartupError:
-    return StartupError(f"the checkpoint is quantized with {method}, which is not supported; use a 16-bit or FP8 one")
+    return StartupError(
+        f"the checkpoint is quantized with {method}, which is not supported; "
+        "use a 16-bit one, or plain AWQ, GPTQ, compressed-tensors, ModelOpt, FP8 or GGUF"
+    )

@@ -28,6 +28,9 @@ class Weights(Protocol):
     def are_copies(self, first: str, second: str) -> bool:
         """Whether both modules are stored, with equal tensors. It takes neither."""
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Of a tensor that must be stored. It is not taken."""
+
     def take(
         self,
         name: str,
@@ -80,6 +83,13 @@ class StoredWeights:
             return False
         return all(_are_equal(self._read(first + suffix), self._read(second + suffix)) for suffix in suffixes)
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        file, stored_name = self._find(name)
+        if (tensor := self._unpickled.get(stored_name)) is not None:
+            return tuple(tensor.shape)
+        with safe_open(file, "pt") as tensors:
+            return tuple(tensors.get_slice(stored_name).get_shape())
+
     def take(
         self,
         name: str,
@@ -114,10 +124,13 @@ class StoredWeights:
     def _suffixes_of(self, module: str) -> set[str]:
         return {name.removeprefix(module) for name in self._files if name.startswith(f"{module}.")}
 
-    def _read(self, name: str, shape: tuple[int, ...] | None = None, part: range | None = None, dim: int = 0) -> Tensor:
+    def _find(self, name: str) -> tuple[Path, str]:
         if name not in self._files:
             raise StartupError(f"the checkpoint has no tensor {name}")
-        file, stored_name = self._files[name]
+        return self._files[name]
+
+    def _read(self, name: str, shape: tuple[int, ...] | None = None, part: range | None = None, dim: int = 0) -> Tensor:
+        file, stored_name = self._find(name)
         index = () if shape is None else _index_of(part, dim)  # a scale may have no dimension to index
         if (tensor := self._unpickled.get(stored_name)) is not None:
             _check_shape(stored_name, list(tensor.shape), shape)
@@ -180,6 +193,9 @@ class DummyWeights:
 
     def are_copies(self, first: str, second: str) -> bool:
         return False
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        raise StartupError(f"the checkpoint has no tensor {name}")
 
     def take(
         self,

@@ -1,7 +1,7 @@
 """The two halves of a weight format: a checkpoint's settings, and the method of each linear layer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....kernels.block_quantized import BlockQuantized
+from ....kernels.block_quantized import GROUP_MULTIPLE, BlockQuantized
 from ....kernels.interface import Matrix, Ops, Quantized, Weight
 from ....kernels.quantizing import dequantize
 from ....kernels.weight_rows import form_of, join_rows, pad_rows
-from ...checkpoint.weights import Weights
+from ...checkpoint.weights import FLOAT_TYPES, Weights
 from ...core.config import Quantization
 from ...core.errors import StartupError
 
@@ -35,6 +35,10 @@ class Shard:
     def columns(self) -> range:
         return self.part if self.part is not None and self.dim == 1 else range(self.shape[1])
 
+    def take(self, weights: Weights, suffix: str, dtypes: tuple[torch.dtype, ...] = FLOAT_TYPES) -> Tensor:
+        """Its part of a tensor that has the layer's own shape."""
+        return weights.take(f"{self.name}.{suffix}", self.shape, self.part, self.dim, dtypes)
+
 
 @dataclass(frozen=True)
 class ExpertShards:
@@ -47,8 +51,8 @@ class ExpertShards:
 class LinearMethod(ABC):
     """How a layer's weight is read, kept and multiplied.
 
-    Most methods have only `read`: the kernels keep a `BlockQuantized` packed, and anything else is dequantized. One
-    with kernels of its own overrides `load` and `apply`, `load_experts` and `apply_experts`, and `embed`.
+    Most methods have only `read`: what it gives stays packed if the kernels can multiply it so, and is dequantized if
+    not. One with kernels of its own overrides `load` and `apply`, `load_experts` and `apply_experts`, and `embed`.
     """
 
     def __init__(self, ops: Ops, dtype: torch.dtype) -> None:
@@ -64,10 +68,14 @@ class LinearMethod(ABC):
 
         Shards that are stored differently stay so, in a list of matrices.
         """
-        parts = [self.convert(self.read(weights, shard)) for shard in shards]
-        parts[-1] = pad_rows(parts[-1], padding)
-        matrices = [self.ops.prepare_matrix(join_rows(list(alike))) for _, alike in groupby(parts, form_of)]
+        matrices = self.prepare((self.read(weights, shard) for shard in shards), padding)
         return matrices[0] if len(matrices) == 1 else matrices
+
+    def prepare(self, stored: Iterable[Weight], padding: int) -> list[Matrix]:
+        """A matrix for each run of parts that are stored alike."""
+        parts = [self.convert(part) for part in stored]
+        parts[-1] = pad_rows(parts[-1], padding)
+        return [self.ops.prepare_matrix(join_rows(list(alike))) for _, alike in groupby(parts, form_of)]
 
     def load_experts(self, weights: Weights, experts: Sequence[ExpertShards]) -> Any:
         forms = set()
@@ -88,7 +96,7 @@ class LinearMethod(ABC):
         if isinstance(matrix, Matrix):
             return self.ops.linear(x, matrix, bias)
         biases = [None] * len(matrix) if bias is None else bias.split([part.outputs for part in matrix])
-        return torch.cat([self.ops.linear(x, *part) for part in zip(matrix, biases, strict=True)], 1)
+        return torch.cat([self.apply(x, *part) for part in zip(matrix, biases, strict=True)], 1)
 
     def apply_experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Any, first: int) -> Tensor:
         """As `Ops.mix_experts`."""
@@ -100,7 +108,11 @@ class LinearMethod(ABC):
 
     def convert(self, weight: Weight) -> Weight:
         """What `read` gave, in the form that the default `load` keeps."""
-        return weight if isinstance(weight, BlockQuantized) else dequantize(weight, self.dtype)
+        if isinstance(weight, BlockQuantized) or is_int8_by_row(weight):
+            return weight
+        if self.ops.reads_fp8 and fits_fp8_kernels(weight):
+            return weight
+        return dequantize(weight, self.dtype)
 
     def _stackable(self, gate: Weight, up: Weight, down: Weight) -> tuple[Weight, Weight]:
         """An expert as `Ops.prepare_experts` takes it."""
@@ -108,7 +120,8 @@ class LinearMethod(ABC):
             if gate.layout != up.layout:
                 return join_rows([gate.in_common_layout(), up.in_common_layout()]), down
             return join_rows([gate, up]), down
-        if isinstance(gate, Quantized) and isinstance(down, Quantized) and form_of(gate) == form_of(up):
+        both_in_8_bits = isinstance(gate, Quantized) and isinstance(down, Quantized)
+        if both_in_8_bits and form_of(gate) == form_of(up) and is_int8_by_row(gate) == is_int8_by_row(down):
             return join_rows([gate, up]), down
         return torch.cat([dequantize(gate, self.dtype), dequantize(up, self.dtype)]), dequantize(down, self.dtype)
 
@@ -127,4 +140,18 @@ class QuantConfig(ABC):
 
     def warning(self, ops: Ops, dtype: torch.dtype) -> str | None:
         """What a user should know about running it on these kernels as it is stored."""
-        return None
+        if self.kept_as != "fp8" or ops.reads_fp8:
+            return None
+        name = str(dtype).removeprefix("torch.")
+        return f"a CPU does not run FP8, so such weights are widened to {name}; quantization int8 keeps 8 bits"
+
+
+def is_int8_by_row(weight: Weight) -> bool:
+    return isinstance(weight, Quantized) and weight.values.dtype == torch.int8 and weight.group == weight.shape[1]
+
+
+def fits_fp8_kernels(weight: Weight) -> bool:
+    """A rank's shard may start anywhere in a block, which can leave groups of any size."""
+    if not isinstance(weight, Quantized) or weight.values.dtype != torch.float8_e4m3fn:
+        return False
+    return weight.group % GROUP_MULTIPLE == 0 or weight.group == weight.shape[1]

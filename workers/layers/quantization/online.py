@@ -4,8 +4,7 @@ from ....kernels.interface import Weight
 from ....kernels.quantizing import EIGHT_BIT_TYPES, quantize, quantize_int4
 from ...checkpoint.weights import Weights
 from ...core.config import Quantization
-from .base import LinearMethod, Shard
-from .fp8 import fits_fp8_kernels
+from .base import LinearMethod, Shard, fits_fp8_kernels, is_int8_by_row
 
 
 class OnlineLinearMethod(LinearMethod):
@@ -23,5 +22,7 @@ class OnlineLinearMethod(LinearMethod):
         if self._quantization == "int4":
             return quantize_int4(weight, self.dtype, self.ops.device)
         if self._quantization == "fp8" and fits_fp8_kernels(weight):
+            return weight
+        if self._quantization == "int8" and is_int8_by_row(weight):
             return weight
         return quantize(weight, EIGHT_BIT_TYPES[self._quantization], self.dtype, device=self.ops.device)

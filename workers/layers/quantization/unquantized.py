@@ -8,11 +8,11 @@ from .base import LinearMethod, Shard
 
 class UnquantizedLinearMethod(LinearMethod):
     def read(self, weights: Weights, shard: Shard) -> Weight:
-        return weights.take(f"{shard.name}.weight", shard.shape, shard.part, shard.dim)
+        return shard.take(weights, "weight")
 
 
 class AsStoredLinearMethod(LinearMethod):
-    """For a layer that gains no speed from quantization. It stays packed only if the checkpoint has it in blocks."""
+    """For a layer that gains no speed from quantization. It stays packed only if the checkpoint has it so."""
 
     def __init__(self, stored: LinearMethod) -> None:
         super().__init__(stored.ops, stored.dtype)
