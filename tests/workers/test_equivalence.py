@@ -25,6 +25,7 @@ from tests.tiny import (
     save_model,
     save_tokenizer,
 )
+from tests.workers.layers.published import copy_of
 
 PLAIN = {"speculation": {"method": "none"}, "enable_prefix_caching": False}
 SETTINGS = [
@@ -97,6 +98,21 @@ def test_eight_speculating_requests_in_a_pool_of_256_tokens(model, plain, oracle
     replies = run(engine, *JOBS)
     assert answers(replies) == answers(plain)
     assert engine.stats().preemptions > 0
+    assert_drafts_were_accepted_and_rejected(replies)
+
+
+@pytest.mark.parametrize(
+    ("name", "tp"), [("awq_experts", 1), ("gptq_act_order", 2), ("gptq_dynamic", 1), ("ct_nvfp4", 1)]
+)
+def test_published_quantized_checkpoints(tmp_path, name, tp):
+    jobs = [(prompt, replace(params, max_tokens=20)) for prompt, params in JOBS[:3]]
+    oracle = Oracle()
+    replica = Replica(copy_of(name, tmp_path), oracle, dtype="bfloat16", tensor_parallel_size=tp)
+    alone = [replica.run([(prompt, replace(params, speculation=False))])[0] for prompt, params in jobs]
+    oracle.learn(jobs, alone)
+    replies = replica.run(jobs)
+    assert answers(replies) == answers(alone)
+    assert all(reply.cached_tokens for reply in replies)
     assert_drafts_were_accepted_and_rejected(replies)
 
 

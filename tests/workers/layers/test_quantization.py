@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from outrider.benchmarks import perplexity
-from outrider.kernels.cpu.backend import NumbaOps
-from outrider.kernels.quantizing import dequantize, quantize
+from outrider.kernels.interface import Scales
+from outrider.kernels.quantizing import dequantize, quantize, quantize_int4
 from outrider.kernels.reference import ReferenceOps
 from outrider.parallel.mesh import lone_mesh
 from outrider.workers.checkpoint.checkpoint import Checkpoint
@@ -31,6 +31,7 @@ from tests.tiny import (
     save_model,
     save_tokenizer,
 )
+from tests.workers.layers.published import edit_tensors
 from tests.workers.models.test_decoder import PROMPT, logits_of, our_logits, their_logits
 from tests.workers.spec_decode.test_equivalence import JOBS, TREE, twin
 
@@ -64,10 +65,6 @@ def is_projection(name, tensor):
     return tensor.ndim == 2 and not name.endswith(("embed_tokens.weight", "lm_head.weight", ".gate.weight"))
 
 
-def edit_tensors(folder, edit):
-    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
-
-
 def publish(folder, form, wide=(), also=()):
     """Gives the model in `folder` the values of FP8 weights, and returns a copy of it that is stored so."""
     (settings, suffix, block, shaped), generator = FORMATS[form], torch.Generator().manual_seed(0)
@@ -98,7 +95,7 @@ class Recording(ReferenceOps):
 
     def _note(self, data, scales):
         self.stored.append(data.dtype)
-        if scales:
+        if isinstance(scales, Scales):
             assert scales.group % 16 == 0 or scales.group == data.shape[-1]
             assert scales.data.shape == (*data.shape[:-1], -(-data.shape[-1] // scales.group))
 
@@ -132,7 +129,8 @@ def as_on_a_gpu(folder, tp=1, quantization="none"):
 def test_rounding_at_load_matches_transformers_with_rounded_weights(tmp_path, family, tied):
     save_model(tmp_path, family, tie_word_embeddings=tied)
     original, head = load_file(tmp_path / "model.safetensors"), "model.embed_tokens" if tied else "lm_head"
-    ours = {torch.int8: our_logits(tmp_path, quantization="int8"), FP8: as_on_a_gpu(tmp_path, quantization="fp8")[0]}
+    in_int8 = our_logits(tmp_path, ops=ReferenceOps(CPU), quantization="int8")
+    ours = {torch.int8: in_int8, FP8: as_on_a_gpu(tmp_path, quantization="fp8")[0]}
     for stored, logits in ours.items():
         rounded = {
             name: dequantize(quantize(weight, stored, torch.float32), torch.float32)
@@ -141,6 +139,39 @@ def test_rounding_at_load_matches_transformers_with_rounded_weights(tmp_path, fa
         }
         save_file(original | rounded, tmp_path / "model.safetensors", {"format": "pt"})
         assert_close(logits, their_logits(tmp_path)[: len(logits)], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("family", "tied", "tp"), [("Llama", True, 1), ("Glm4Moe", False, 2)])
+def test_int4_matches_transformers_with_rounded_weights_and_a_head_in_int8(tmp_path, family, tied, tp):
+    """TP cuts between groups, so every rank rounds as one alone would."""
+    sizes = {"intermediate_size": 112, "moe_intermediate_size": 96, "head_dim": 32}
+    save_model(tmp_path, family, tie_word_embeddings=tied, **sizes)
+    logits, stored = as_on_a_gpu(tmp_path, tp, "int4")
+    assert all(rank.count(torch.int8) == 1 and rank.count(torch.uint8) >= 8 for rank in stored)
+
+    def rounded(name, weight):
+        if name == ("model.embed_tokens.weight" if tied else "lm_head.weight"):
+            weight = quantize(weight, torch.int8, torch.float32)
+        elif is_projection(name, weight):
+            weight = quantize_int4(weight, torch.float32)
+        return dequantize(weight, torch.float32)
+
+    edit_tensors(tmp_path, lambda tensors: {name: rounded(name, one) for name, one in tensors.items()})
+    assert_close(logits, their_logits(tmp_path)[:20], atol=3e-4, rtol=0)
+
+
+def test_int4_loses_what_16_levels_must_and_keeps_values_that_lie_on_them():
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(64, 80, generator=generator)
+    weight[3] = 0
+    rounded = quantize_int4(weight, torch.float32).widened()
+    assert 0.06 < (rounded - weight).norm() / weight.norm() < 0.09
+    assert not rounded[3].any()
+
+    levels = torch.randint(-7, 8, (64, 80), generator=generator)
+    levels[:, ::32] = -8
+    on_levels = levels * torch.tensor([[0.25], [-0.125]]).repeat(32, 1)
+    assert torch.equal(quantize_int4(on_levels, torch.float32).widened(), on_levels)
 
 
 @pytest.mark.parametrize(("family", "tp"), [("Llama", 2), ("Glm4Moe", 3)])
@@ -157,17 +188,20 @@ def test_int8_in_uneven_shards(tmp_path, family, tp):
     checkpoint = Checkpoint(config)
 
     def logits(mesh):
-        return logits_of(load_decoder(config, checkpoint, NumbaOps(1), mesh), PROMPT, len(PROMPT))
+        return logits_of(load_decoder(config, checkpoint, ReferenceOps(CPU), mesh), PROMPT, len(PROMPT))
 
     assert_close(together(logits, meshes_for(checkpoint.layout)), [their_logits(tmp_path)] * tp, atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("family", "tp"), [("Glm4Moe", 1), ("Qwen3", 2)])
-def test_int8_gives_the_same_tokens_with_speculation_on_and_off(tmp_path, family, tp):
+@pytest.mark.parametrize(
+    ("quantization", "family", "tp"), [("int8", "Glm4Moe", 1), ("int8", "Qwen3", 2), ("int4", "Glm4Moe", 1)]
+)
+def test_rounded_weights_give_the_same_tokens_with_speculation_on_and_off(tmp_path, quantization, family, tp):
     save_model(tmp_path, family, torch.bfloat16)
     save_tokenizer(tmp_path)
     oracle = Oracle()
-    replica = Replica(tmp_path, oracle, quantization="int8", tensor_parallel_size=tp, enable_prefix_caching=False)
+    settings = {"quantization": quantization, "tensor_parallel_size": tp, "enable_prefix_caching": False}
+    replica = Replica(tmp_path, oracle, **settings)
     plain = [replica.run([job])[0] for job in without_drafts(SHORT_JOBS)]
     oracle.learn(SHORT_JOBS, plain)
     replies = replica.run(SHORT_JOBS)
@@ -251,10 +285,8 @@ def test_a_scale_that_does_not_fit_its_weight_is_named(tmp_path, name, tensor, r
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        (compressed("group", type="int", num_bits=4), "quantized with compressed-tensors int4"),
-        (compressed("tensor_group", num_bits=4), "quantized with compressed-tensors float4"),
         (compressed("channel", symmetric=False), "asymmetric"),
-        (compressed("group", group_size=32), "group strategy"),
+        (compressed("token"), "FP8 and strategy 'token'"),
         (compressed("channel") | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse"),
         (compressed("block"), "size of FP8 blocks"),
         ({"quant_method": "fp8", "weight_block_size": [128, 0]}, "size of FP8 blocks"),
@@ -271,7 +303,7 @@ def test_the_perplexity_report_describes_the_engine_s_own_weights(tmp_path, caps
     save_tokenizer(tmp_path)
     tokens = torch.tensor(PROMPT)
     for quality in list(perplexity.measure(str(tmp_path), tokens, window=100))[:2]:
-        logits = our_logits(tmp_path, PROMPT[:-1], quantization=quality.quantization)
+        logits = our_logits(tmp_path, PROMPT[:-1], ReferenceOps(CPU), quantization=quality.quantization)
         assert quality.perplexity == pytest.approx(float(cross_entropy(logits, tokens[1:]).exp()), rel=1e-5)
     (tmp_path / "text").write_text("A few words to read.")
     perplexity.main([str(tmp_path), "--text", str(tmp_path / "text")])
