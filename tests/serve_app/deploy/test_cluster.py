@@ -68,13 +68,13 @@ def test_tp_2_by_dp_2_with_experts_spread_over_two_nodes(cluster, tmp_path):
 
 START_RANKS = """
 import asyncio, sys, psutil, ray
-from outrider.serve_app.replica.placement import Demand, reserve
-from outrider.serve_app.replica.rank_group import RankGroup
-from outrider.workers.config import EngineConfig
+from outrider.serve_app.deploy.replica.placement import ResourceRequest, reserve
+from outrider.serve_app.deploy.replica.rank_group import RankGroup
+from outrider.workers.core.config import EngineConfig
 
 async def start(config):
-    demand = Demand.of(config)
-    ranks = RankGroup(demand.pin_device(config), demand, await reserve(demand, 60), 60)
+    resources = ResourceRequest.of(config)
+    ranks = RankGroup(resources.pin_device(config), resources, await reserve(resources, 60), 60)
     await ranks._number_ranks()
     print([(site.gpu, psutil.Process(site.pid).environ().get("CUDA_VISIBLE_DEVICES")) for site in ranks.sites])
     await ranks.start()
