@@ -58,11 +58,9 @@ def pool_blocks(config: EngineConfig, mesh: Mesh, memory: int, cost: BlockCost, 
         return blocks
     blocks = fitting
     if mesh.device.type != "cuda":
-        costs = mesh.tp.all_gather_object(cost, "block sizes")
-        whole_cost = cost._replace(
-            block_bytes=sum(one.block_bytes for one in costs),
-            window_block_bytes=sum(one.window_block_bytes for one in costs),
-        )
+        shares = mesh.tp.all_gather_object((cost.block_bytes, cost.window_block_bytes), "block sizes")
+        block_bytes, window_block_bytes = map(sum, zip(*shares, strict=True))
+        whole_cost = BlockCost(block_bytes, window_block_bytes, cost.max_window_blocks)
         blocks = min(fitting // 2, max(whole_cost.num_blocks_in(_CPU_KV_BYTES), max_model_len // config.block_size + 1))
     if blocks < 1:
         raise StartupError(
