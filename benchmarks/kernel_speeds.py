@@ -37,7 +37,12 @@ def measure_kernels(shape: ModelShape, device: torch.device) -> Iterator[Measure
     """The most telling come first, in case time runs out. A case that fails does not stop the others."""
     variants: list[tuple[str, bool, Quantization]] = [("", False, "none"), (", int8", False, "int8")]
     if device.type == "cuda":  # a CPU is always deterministic, and has no fp8
-        variants[1:] = [(", deterministic", True, "none"), (", fp8", False, "fp8"), *variants[1:]]
+        variants[1:] = [
+            (", deterministic", True, "none"),
+            (", int4", False, "int4"),
+            (", fp8", False, "fp8"),
+            *variants[1:],
+        ]
     library: dict[tuple[str, int], float] = {}
     for suffix, deterministic, quantization in variants:
         bench = _KernelBench(
@@ -94,6 +99,8 @@ class _KernelBench:
 
     def products(self) -> _Cases:
         for name in self._shape.matrices:
+            if name == "head" and self._shape.head_quantization != self._shape.quantization:
+                continue  # the variant of that quantization has it
             for rows in (
                 self._row_counts[:-1] if name == "head" else self._row_counts
             ):  # a prefill has one row of logits

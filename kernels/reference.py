@@ -45,7 +45,7 @@ class ReferenceOps:
         return plain_matrix(weight, self.device)
 
     def prepare_experts(self, count: int, load: Callable[[int], tuple[Weight, Weight]]) -> Experts:
-        return stack_experts(count, load, self.device)
+        return stack_experts(count, map(load, range(count)), self.device)
 
     def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache:
         size = (shape.layers, 2, blocks * shape.block_size, shape.heads, shape.head_dim)

@@ -1,6 +1,6 @@
 """The plain layout of weights, which the reference and the GPU share: as loaded, and experts one after another."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -18,9 +18,8 @@ def plain_matrix(weight: Weight, device: torch.device) -> Matrix:
     return Matrix(values, outputs, inputs, _scales(weight, scales))
 
 
-def stack_experts(count: int, load: Callable[[int], tuple[Weight, Weight]], device: torch.device) -> Experts:
-    for index in range(count):
-        gate_up, down = load(index)
+def stack_experts(count: int, experts: Iterable[tuple[Weight, Weight]], device: torch.device) -> Experts:
+    for index, (gate_up, down) in enumerate(experts):
         if index == 0:
             gate_ups, downs = (
                 [tensor.new_empty(count, *tensor.shape, device=device) for tensor in tensors_of(weight)]

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..interface import Ops
+from ..inventory import BlockInventory
 from ..reference import ReferenceOps
-from . import attention, layers, sampling
+from . import attention, blocks, layers, sampling
 from .comparing import Mismatch
 from .shape import KernelShape
 from .specimens import Specimens
@@ -58,6 +59,21 @@ def check_kernels(ops: Ops, *shapes: KernelShape) -> list[CheckResult]:
             if name not in results or results[name].ok:
                 results[name] = _finding(name, partial(check, Specimens(ops, shape), reference))
     return list(results.values())
+
+
+def check_block_kernels(ops: Ops, inventory: BlockInventory, shape: KernelShape) -> list[CheckResult]:
+    """A result for each operation that reads the inventory's weights. It makes up weights of the same kinds."""
+    checks: dict[str, _Check] = {}
+    if inventory.matrices:
+        checks["linear"] = partial(blocks.linear, list(inventory.matrices))
+        checks["embed"] = partial(blocks.embed, list(inventory.matrices))
+    if inventory.experts:
+        checks["mix_experts"] = partial(blocks.mix_experts, list(inventory.experts))
+    reference = ReferenceOps(ops.device)
+    return [
+        _finding(f"{name}, block-quantized", partial(check, Specimens(ops, shape), reference))
+        for name, check in checks.items()
+    ]
 
 
 def one_line(error: BaseException) -> str:

@@ -2,36 +2,51 @@
 
 import torch
 
-from ..interface import LoRAStack, Ops
+from ..block_quantized import BlockQuantized
+from ..interface import LoRAStack, Ops, Weight
 from .comparing import require_close, require_equal
 from .specimens import DISTINCT_ROWS, Specimens
 
 _ROW_COUNTS = (1, 8, 70)  # a decode, a tree and a prefill, which may each take a kernel of their own
-_DISTINCT_EXPERTS = 3
+_BLOCK_ROW_COUNTS = (1, 24, 70, 130)  # how a GPU unpacks a layout is compiled anew for each of its tiles
+DISTINCT_EXPERTS = 3
+_USUAL_TOP_K = 2  # for a drafter's experts, where the model has none
 _NEAR_TIE = 1e-5  # between the scores of two experts
 
 
 def embed(given: Specimens, reference: Ops) -> None:
-    table = given.weight(DISTINCT_ROWS, given.shape.hidden_size)
+    compare_embed(given, reference, given.weight(DISTINCT_ROWS, given.shape.hidden_size, is_head=True))
+
+
+def compare_embed(given: Specimens, reference: Ops, table: Weight, name: str = "the table") -> None:
     first = 100
-    tokens = given.ints([first + 7, first, first - 1, first + DISTINCT_ROWS - 1, first + DISTINCT_ROWS])
+    end = first + table.shape[0]
+    tokens = given.ints([first + 7, first, first - 1, end - 1, end])
     actual, expected = (ops.embed(tokens, ops.prepare_matrix(table), first) for ops in (given.ops, reference))
-    require_close("5 tokens", actual, expected, given.shape.dtype)
+    require_close(f"{name}, 5 tokens", actual, expected, given.shape.dtype)
 
 
 def linear(given: Specimens, reference: Ops) -> None:
     for name, (outputs, inputs) in given.shape.matrices.items():
-        distinct = given.weight(min(outputs, DISTINCT_ROWS), inputs)
-        whole = given.ops.prepare_matrix(given.repeated(distinct, outputs))
-        small = reference.prepare_matrix(distinct)
-        columns = torch.arange(outputs, device=given.device) % small.outputs
-        for rows in _ROW_COUNTS:
-            x = given.activations(rows, inputs)
-            expected = reference.linear(x.float(), small)[:, columns]
-            require_close(f"{name}, {rows} rows", given.ops.linear(x, whole), expected, given.shape.dtype)
-        if name == "qkv":
-            bias = given.normal(outputs)
-            require_close("qkv with a bias", given.ops.linear(x, whole, bias), expected + bias, given.shape.dtype)
+        distinct = given.weight(min(outputs, DISTINCT_ROWS), inputs, is_head=name == "head")
+        compare_linear(given, reference, distinct, outputs, name, with_bias=name == "qkv")
+
+
+def compare_linear(
+    given: Specimens, reference: Ops, distinct: Weight, outputs: int, name: str, with_bias: bool = False
+) -> None:
+    """The back end gets the `distinct` rows over and over, up to `outputs`."""
+    whole = given.ops.prepare_matrix(given.repeated(distinct, outputs))
+    small = reference.prepare_matrix(distinct)
+    columns = torch.arange(outputs, device=given.device) % small.outputs
+    row_counts = _BLOCK_ROW_COUNTS if isinstance(distinct, BlockQuantized) else _ROW_COUNTS
+    for rows in row_counts:
+        x = given.activations(rows, small.inputs)
+        expected = reference.linear(x.float(), small)[:, columns]
+        require_close(f"{name}, {rows} rows", given.ops.linear(x, whole), expected, given.shape.dtype)
+    if with_bias:
+        bias = given.normal(outputs)
+        require_close(f"{name} with a bias", given.ops.linear(x, whole, bias), expected + bias, given.shape.dtype)
 
 
 def add_low_rank(given: Specimens, reference: Ops) -> None:
@@ -104,15 +119,22 @@ def route(given: Specimens, reference: Ops) -> None:
 
 def mix_experts(given: Specimens, reference: Ops) -> None:
     assert given.shape.experts
-    held = given.shape.experts.held
-    top_k = given.shape.experts.routing.top_k
+    distinct = [given.expert() for _ in range(DISTINCT_EXPERTS)]
+    compare_experts(given, reference, distinct, given.shape.experts.held)
+
+
+def compare_experts(
+    given: Specimens, reference: Ops, distinct: list[tuple[Weight, Weight]], held: int, name: str = "the experts"
+) -> None:
+    """The back end gets the `distinct` experts over and over, up to `held`."""
+    top_k = given.shape.experts.routing.top_k if given.shape.experts else _USUAL_TOP_K
     first = 1
-    distinct = [given.expert() for _ in range(_DISTINCT_EXPERTS)]
-    whole = given.ops.prepare_experts(held, lambda index: distinct[index % _DISTINCT_EXPERTS])
-    small = reference.prepare_experts(_DISTINCT_EXPERTS, distinct.__getitem__)
+    whole = given.ops.prepare_experts(held, lambda index: distinct[index % len(distinct)])
+    small = reference.prepare_experts(len(distinct), distinct.__getitem__)
     for rows in _ROW_COUNTS:
-        x = given.activations(rows, given.shape.hidden_size)
+        x = given.activations(rows, small.hidden)
         ids, weights = given.choices(rows, max(top_k, held + 2), top_k)  # some are of other ranks
-        among_small = torch.where((ids >= first) & (ids < first + held), (ids - first) % _DISTINCT_EXPERTS, -1)
+        among_small = torch.where((ids >= first) & (ids < first + held), (ids - first) % len(distinct), -1)
         expected = reference.mix_experts(x.float(), among_small, weights, small, 0)
-        require_close(f"{rows} rows", given.ops.mix_experts(x, ids, weights, whole, first), expected, given.shape.dtype)
+        actual = given.ops.mix_experts(x, ids, weights, whole, first)
+        require_close(f"{name}, {rows} rows", actual, expected, given.shape.dtype)

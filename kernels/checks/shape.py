@@ -7,6 +7,8 @@ import torch
 
 from ..interface import KVShape, Routing
 
+Quantization = Literal["none", "int4", "int8", "fp8"]
+
 
 @dataclass(frozen=True)
 class ExpertShape:
@@ -34,9 +36,13 @@ class KernelShape:
     window: int = 0
     scale: float | None = None  # of attention scores
     activation: Literal["silu", "gelu"] = "silu"
-    quantization: Literal["none", "int4", "int8", "fp8"] = "none"
+    quantization: Quantization = "none"
     scale_group: int = 0  # inputs of a quantized weight that share a scale; 0 is all
     experts: ExpertShape | None = None
+
+    @property
+    def head_quantization(self) -> Quantization:
+        return "int8" if self.quantization == "int4" else self.quantization
 
     @property
     def query_width(self) -> int:

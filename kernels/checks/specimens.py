@@ -1,15 +1,18 @@
 """Made-up arguments for a back end's operations, for checking and timing them with no model."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from ..interface import AttentionMetadata, Ops, QKNorm, Quantized, SamplingTable, Weight
-from ..quantizing import EIGHT_BIT_TYPES, quantize
+from ..interface import AttentionMetadata, Ops, QKNorm, SamplingTable, Weight
+from ..inventory import MatrixKind
+from ..quantizing import EIGHT_BIT_TYPES, quantize, quantize_int4
+from ..weight_rows import take_rows, tensors_of, with_tensors
+from .block_layouts import random_blocks
 from .shape import KernelShape
 
 DISTINCT_ROWS = 251  # a prime, so that a tile in the wrong place meets other values
@@ -56,23 +59,28 @@ class Specimens:
     def activations(self, rows: int, width: int, scale: float = 1.0) -> Tensor:
         return (scale * self.normal(rows, width)).to(self.activation_dtype)
 
-    def weight(self, outputs: int, inputs: int) -> Weight:
+    def weight(self, outputs: int, inputs: int, is_head: bool = False) -> Weight:
         """Quantized as the shape says, with products about as large as their inputs. Only DISTINCT_ROWS rows differ."""
         rows = min(outputs, DISTINCT_ROWS)
         sizes = torch.linspace(0.5, 1.5, rows, device=self.device)[:, None]  # so that the rows' scales differ
         drawn = (self.normal(rows, inputs) * sizes * inputs**-0.5).to(self.shape.dtype)
-        if self.shape.quantization == "none":
+        quantization = self.shape.head_quantization if is_head else self.shape.quantization
+        if quantization == "none":
             return self.repeated(drawn, outputs)
-        stored = EIGHT_BIT_TYPES[self.shape.quantization]
+        if quantization == "int4":
+            return self.repeated(quantize_int4(drawn, self.shape.dtype, self.device), outputs)
+        stored = EIGHT_BIT_TYPES[quantization]
         return self.repeated(quantize(drawn, stored, self.shape.dtype, self.shape.scale_group, self.device), outputs)
+
+    def blocks(self, kind: MatrixKind) -> Weight:
+        """The distinct rows of a block-quantized weight."""
+        rows = min(kind.outputs, DISTINCT_ROWS)
+        return random_blocks(kind.layout, rows, kind.inputs, self.shape.dtype, self._generator)
 
     def repeated(self, weight: Weight, outputs: int) -> Weight:
         """The weight's rows, over and over. It is made on the device: on the host a large one would take seconds."""
         rows = torch.arange(outputs, device=self.device) % weight.shape[0]
-        if not isinstance(weight, Quantized):
-            return weight.to(self.device)[rows]
-        values = weight.values.view(torch.uint8).to(self.device)[rows].view(weight.values.dtype)
-        return replace(weight, values=values, scales=weight.scales.to(self.device)[rows])
+        return take_rows(with_tensors(weight, [tensor.to(self.device) for tensor in tensors_of(weight)]), rows)
 
     def expert(self) -> tuple[Weight, Weight]:
         assert self.shape.experts

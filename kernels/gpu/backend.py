@@ -5,12 +5,15 @@ and the index tensors, which are slices of one buffer and so change their alignm
 """
 
 from collections.abc import Callable
+from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..block_quantized import BlockQuantized
 from ..interface import AttentionMetadata, Experts, KVCache, KVShape, Matrix, SamplingTable, Weight
+from ..inventory import BlockInventory
 from ..stacking import plain_matrix, plain_pages, stack_experts
 from . import (
     attention,
@@ -28,6 +31,7 @@ from . import (
     sampling,
     trees,
 )
+from .block_packing import pack_experts, pack_matrix
 from .tuning import tuning_for
 
 _INTERPRETED_AS = (8, 0)  # the capability of Triton's interpreter, which runs on a CPU
@@ -43,6 +47,7 @@ class TritonOps:
     def __init__(self, device: torch.device, deterministic: bool = False) -> None:
         self.device = device
         self.deterministic = deterministic
+        self.inventory = BlockInventory()
         self.reads_fp8 = device.type == "cuda"
         major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else _INTERPRETED_AS
         self.tuning = tuning_for((major, minor))
@@ -51,10 +56,18 @@ class TritonOps:
             torch.cuda.set_device(device)  # Triton launches on the current device, wherever its arguments live
 
     def prepare_matrix(self, weight: Weight) -> Matrix:
-        return plain_matrix(weight, self.device)
+        if not isinstance(weight, BlockQuantized):
+            return plain_matrix(weight, self.device)
+        self.inventory.note_matrix(weight)
+        return pack_matrix(weight, self.device)
 
     def prepare_experts(self, count: int, load: Callable[[int], tuple[Weight, Weight]]) -> Experts:
-        return stack_experts(count, load, self.device)
+        gate_up, down = load(0)
+        experts = chain([(gate_up, down)], map(load, range(1, count)))
+        if not (isinstance(gate_up, BlockQuantized) and isinstance(down, BlockQuantized)):
+            return stack_experts(count, experts, self.device)
+        self.inventory.note_experts(count, gate_up, down)
+        return pack_experts(count, experts, self.device)
 
     def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache:
         size = (shape.layers, 2, blocks * shape.block_size, shape.heads, shape.head_dim)

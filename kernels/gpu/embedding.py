@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Matrix
+from ..interface import Matrix, Scales
+from .block_packing import packing_of
+from .block_tiles import unpack_tile
 from .tuning import Tuning
-from .weights import readable, widen
+from .widening import readable, widen
 
 _TILE = 1024
 
@@ -14,6 +16,12 @@ _TILE = 1024
 def embed(tokens: Tensor, table: Matrix, first: int, tuning: Tuning) -> Tensor:
     scales = table.scales
     out = table.data.new_empty(len(tokens), table.inputs, dtype=table.data.dtype if scales is None else scales.dtype)
+    if packing := packing_of(scales, table.outputs, table.inputs):
+        _embed_blocks[len(tokens), packing.tiles](
+            tokens, table.data, out, first, WIDTH=table.inputs, PACKING=packing, num_warps=1
+        )
+        return out
+    assert scales is None or isinstance(scales, Scales)
     _embed[len(tokens), triton.cdiv(table.inputs, _TILE)](
         tokens,
         readable(table.data, tuning),
@@ -50,3 +58,16 @@ def _embed(
         groups = index * ((WIDTH + GROUP - 1) // GROUP) + columns // GROUP
         values = widen(values, tl.float32) * tl.load(scales + groups, inside, other=0.0)
     tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["tokens", "first"])
+def _embed_blocks(
+    tokens: tl.tensor, table: tl.tensor, out: tl.tensor, first: tl.int32, WIDTH: tl.constexpr, PACKING: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    depth = tl.program_id(1) * PACKING.depth
+    index = tl.load(tokens + row + tl.arange(0, 1)).to(tl.int64) - first
+    held = (index >= 0) & (index < PACKING.outputs)
+    values = unpack_tile(table, tl.where(held, index, 0), depth, PACKING, tl.float32)
+    columns = depth + tl.arange(0, PACKING.depth)[None, :]
+    tl.store(out + row * WIDTH + columns, tl.where(held[:, None], values, 0.0), columns < WIDTH)

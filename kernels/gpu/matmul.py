@@ -12,9 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Matrix
+from ..interface import BlockScales, Matrix
+from .block_packing import packing_of
 from .tuning import ProductTile, Tuning
-from .weights import add_tile_product, depth_within, readable, scale_group, scale_outputs
+from .weights import add_tile_product, depth_within, scale_data, scale_group, scale_outputs
+from .widening import readable
 
 _FLOAT32_TILE = ProductTile(16, 32, warps=4, stages=3)  # with no tensor cores, a larger tile spills registers
 _FLOAT32_DEPTH = 32
@@ -34,9 +36,15 @@ class Reduction:
 
 
 def plan_reduction(weight: Matrix, dtype: torch.dtype, tuning: Tuning) -> Reduction:
-    depth = tuning.product_depth if weight.scales is None else _QUANTIZED_DEPTH
-    depth = depth_within(scale_group(weight.scales, weight.inputs), _FLOAT32_DEPTH if dtype == torch.float32 else depth)
-    parts_to_fill_gpu = 2 * tuning.processors // triton.cdiv(weight.outputs, tuning.few_rows.outputs)
+    if packing := packing_of(weight.scales, weight.outputs, weight.inputs):
+        depth = packing.depth
+        programs_to_fill_gpu = 4 * tuning.processors  # some unpack while others wait for their products
+    else:
+        depth = tuning.product_depth if weight.scales is None else _QUANTIZED_DEPTH
+        depth = _FLOAT32_DEPTH if dtype == torch.float32 else depth
+        depth = depth_within(scale_group(weight.scales, weight.inputs), depth)
+        programs_to_fill_gpu = 2 * tuning.processors
+    parts_to_fill_gpu = programs_to_fill_gpu // triton.cdiv(weight.outputs, tuning.few_rows.outputs)
     parts = max(1, min(parts_to_fill_gpu, weight.inputs // _LEAST_PART_DEPTH))
     part_depth = triton.cdiv(weight.inputs, parts * depth) * depth
     return Reduction(depth, part_depth, triton.cdiv(weight.inputs, part_depth))
@@ -46,13 +54,13 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, tuning: Tuning) -> Te
     rows = len(x)
     group = scale_group(weight.scales, weight.inputs)
     reduction = plan_reduction(weight, x.dtype, tuning)
-    tile = _pick_tile(x, group, tuning)
+    tile = _pick_tile(x, weight, tuning)
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(weight.outputs, tile.outputs)
     programs = reduction.parts if tiles < tuning.processors else 1
     out = x.new_empty(rows, weight.outputs)
     part_sums = x.new_empty(programs if programs > 1 else 0, rows, weight.outputs, dtype=torch.float32)
     common = {
-        "scales": None if weight.scales is None else weight.scales.data,
+        "scales": scale_data(weight.scales),
         "bias": bias,
         "out": out,
         "part_sums": part_sums,
@@ -67,6 +75,7 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, tuning: Tuning) -> Te
         readable(weight.data, tuning),
         **common,
         INPUTS=weight.inputs,
+        PACKING=packing_of(weight.scales, weight.outputs, weight.inputs),
         PART_DEPTH=reduction.part_depth,
         DEPTH_TILE=reduction.depth,
         ROW_TILE=tile.rows,
@@ -79,13 +88,16 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, tuning: Tuning) -> Te
     return out
 
 
-def _pick_tile(x: Tensor, group: int, tuning: Tuning) -> ProductTile:
+def _pick_tile(x: Tensor, weight: Matrix, tuning: Tuning) -> ProductTile:
     if x.dtype == torch.float32:
         return _FLOAT32_TILE
+    if isinstance(weight.scales, BlockScales) and len(x) <= tuning.fewest_rows.rows:
+        return tuning.fewest_rows
     if len(x) <= tuning.few_rows.rows:
         return tuning.few_rows
     # Groups of scales need a third set of sums, and the largest tile has registers for two.
-    return tuning.some_rows if group or len(x) <= tuning.many_rows.rows else tuning.many_rows
+    grouped = scale_group(weight.scales, weight.inputs) > 0
+    return tuning.some_rows if grouped or len(x) <= tuning.many_rows.rows else tuning.many_rows
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -101,6 +113,7 @@ def _dense_product(
     GROUP: tl.constexpr,
     PARTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    PACKING: tl.constexpr,
     PART_DEPTH: tl.constexpr,
     DEPTH_TILE: tl.constexpr,
     ROW_TILE: tl.constexpr,
@@ -124,7 +137,7 @@ def _dense_product(
             depths = depth + tl.arange(0, DEPTH_TILE)[:, None]
             inside = (rows < row_count) & (depths < INPUTS) if RAGGED else rows < row_count
             columns = tl.load(x + rows * INPUTS + depths, inside, other=0.0)
-            part_sum = add_tile_product(part_sum, matrix, scales, read, depth, columns, INPUTS, GROUP, RAGGED)
+            part_sum = add_tile_product(part_sum, matrix, scales, read, depth, columns, INPUTS, GROUP, PACKING, RAGGED)
         total = total + part_sum if PARTS > 1 else part_sum
 
     offsets = rows * OUTPUTS + outputs[:, None]

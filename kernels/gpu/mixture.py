@@ -12,9 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Experts, Scales
+from ..interface import BlockScales, Experts, Scales
+from .block_packing import packing_of
 from .tuning import Tuning
-from .weights import add_tile_product, depth_within, readable, scale_group, scale_outputs
+from .weights import add_tile_product, depth_within, scale_data, scale_group, scale_outputs
+from .widening import readable
 
 _SORT_TILE = 2048
 _SUM_TILE = 1024
@@ -45,32 +47,36 @@ def mix_experts(
     starts = ids.new_empty(count + 1)
     _sort_pairs[(count,)](ids, order, starts, pairs, first, TILE=_SORT_TILE, num_warps=8)
 
-    narrow = _NARROW_LIKE_WIDE if deterministic else _NARROW
+    in_blocks = isinstance(experts.down_scales, BlockScales)
+    narrow = _NARROW_LIKE_WIDE if deterministic or in_blocks else _NARROW
     tiling = _FLOAT32 if x.dtype == torch.float32 else narrow if rows <= _NARROW.pairs else _WIDE
     most_blocks = (pairs + min(pairs, count) * (tiling.pairs - 1)) // tiling.pairs
 
     def product(
-        source: Tensor, stack: Tensor, scales: Scales | None, outputs: int, columns: int, gated: bool
+        source: Tensor, stack: Tensor, scales: Scales | BlockScales | None, outputs: int, columns: int, gated: bool
     ) -> Tensor:
         out = x.new_empty(pairs, outputs)
-        group = scale_group(scales, source.shape[1])
+        inputs = source.shape[1]
+        group = scale_group(scales, inputs)
+        packing = packing_of(scales, count * (2 * outputs if gated else outputs), inputs)
         _grouped_product[(most_blocks * triton.cdiv(outputs, columns),)](
             source,
             readable(stack, tuning),
-            None if scales is None else scales.data,
+            scale_data(scales),
             out,
             order,
             starts,
             EXPERTS=count,
             OUTPUTS=outputs,
-            INPUTS=source.shape[1],
+            INPUTS=inputs,
             GROUP=group,
+            PACKING=packing,
             PAIRS_PER_ROW=top_k if gated else 1,
             GATED=gated,
             EXPERT_TILE=triton.next_power_of_2(count),
             PAIR_TILE=tiling.pairs,
             COLUMN_TILE=columns,
-            DEPTH_TILE=depth_within(group, tiling.depth),
+            DEPTH_TILE=packing.depth if packing else depth_within(group, tiling.depth),
             num_warps=4,
             num_stages=4,
             enable_fp_fusion=not deterministic,
@@ -119,6 +125,7 @@ def _grouped_product(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
+    PACKING: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     GATED: tl.constexpr,
     EXPERT_TILE: tl.constexpr,
@@ -154,9 +161,9 @@ def _grouped_product(
     for depth in range(0, INPUTS, DEPTH_TILE):
         depths = depth + tl.arange(0, DEPTH_TILE)[:, None]
         source = tl.load(x + pairs // PAIRS_PER_ROW * INPUTS + depths, in_block & (depths < INPUTS), other=0.0)
-        total = add_tile_product(total, stack, scales, read, depth, source, INPUTS, GROUP, RAGGED)
+        total = add_tile_product(total, stack, scales, read, depth, source, INPUTS, GROUP, PACKING, RAGGED)
         if GATED:
-            up = add_tile_product(up, stack, scales, read + OUTPUTS, depth, source, INPUTS, GROUP, RAGGED)
+            up = add_tile_product(up, stack, scales, read + OUTPUTS, depth, source, INPUTS, GROUP, PACKING, RAGGED)
     total = scale_outputs(total, scales, read[:, None], GROUP)
     if GATED:
         total = total * tl.sigmoid(total) * scale_outputs(up, scales, read[:, None] + OUTPUTS, GROUP)

@@ -27,6 +27,7 @@ class Tuning:
     verify: AttentionTile
     prefill: AttentionTile
     product_depth: int  # for 16-bit weights
+    fewest_rows: ProductTile  # for block-quantized weights, whose tiles are small and need more loads in flight
     few_rows: ProductTile  # bound by memory: two programs share a processor, each with several loads in flight
     some_rows: ProductTile
     many_rows: ProductTile
@@ -40,6 +41,7 @@ HOPPER = Tuning(
     verify=AttentionTile(64, 64, warps=4, stages=3),
     prefill=AttentionTile(128, 128, warps=8, stages=3),
     product_depth=128,
+    fewest_rows=ProductTile(16, 64, warps=4, stages=5),
     few_rows=ProductTile(32, 64, warps=4, stages=4),
     some_rows=ProductTile(64, 64, warps=4, stages=3),
     many_rows=ProductTile(128, 128, warps=8, stages=3),
@@ -53,6 +55,7 @@ AMPERE = Tuning(
     verify=AttentionTile(64, 64, warps=4, stages=5),
     prefill=AttentionTile(128, 64, warps=8, stages=5),
     product_depth=64,
+    fewest_rows=ProductTile(16, 64, warps=4, stages=4),
     few_rows=ProductTile(32, 64, warps=4, stages=5),
     some_rows=ProductTile(64, 64, warps=4, stages=4),
     many_rows=ProductTile(128, 128, warps=8, stages=3),

@@ -1,38 +1,27 @@
 """Reading weights, quantized or not: what the host passes for one, and the functions for kernels to call."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Scales
-from .tuning import Tuning
+from ..interface import BlockScales, Scales
+from .block_tiles import unpack_tile
+from .widening import widen
 
 
-def readable(values: Tensor, tuning: Tuning) -> Tensor:
-    """Before Ada, Triton has no type for float8_e4m3fn. `widen` takes unsigned bytes to be its bits."""
-    return values.view(torch.uint8) if values.dtype == torch.float8_e4m3fn and not tuning.converts_float8 else values
+def scale_data(scales: Scales | BlockScales | None) -> Tensor | None:
+    """Those of an 8-bit weight. A block-quantized one is packed together with its scales."""
+    return scales.data if isinstance(scales, Scales) else None
 
 
-def scale_group(scales: Scales | None, inputs: int) -> int:
-    """The inputs that share a scale, or 0 if a whole row does, or there is none."""
-    return scales.group if scales is not None and scales.group < inputs else 0
+def scale_group(scales: Scales | BlockScales | None, inputs: int) -> int:
+    """The inputs that share a scale of an 8-bit weight, or 0 if a whole row does, or there is none."""
+    return scales.group if isinstance(scales, Scales) and scales.group < inputs else 0
 
 
 def depth_within(group: int, depth: int) -> int:
     """The deepest tile, up to `depth`, that never spans two groups."""
     return min(depth, group & -group) if group else depth
-
-
-@triton.jit
-def widen(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Exact for 8-bit values, which every wider type holds. Decoded from bits, float8's NaN comes out as 480."""
-    if values.dtype == tl.uint8:
-        # Line the fields up with float16's, and clear the copy of the sign. The exponents' biases differ by 8.
-        bits = (values.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4080
-        return (bits.to(tl.int16).to(tl.float16, bitcast=True) * 256.0).to(DTYPE)
-    else:  # noqa: RET505 (Triton compiles whatever follows a return)
-        return values.to(DTYPE)
 
 
 @triton.jit
@@ -45,6 +34,7 @@ def add_tile_product(
     columns: tl.tensor,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
+    PACKING: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> tl.tensor:
     """total + matrix[outputs, depth:] @ `columns`, which is [depth tile, rows]. RAGGED tiles may pass INPUTS.
@@ -52,9 +42,12 @@ def add_tile_product(
     The weights are the left operand. Hopper takes that one from registers, where they are widened, and then uses
     the same kind of instruction for any number of rows.
     """
-    depths = depth + tl.arange(0, columns.shape[0])[None, :]
-    pointers = matrix + outputs[:, None] * INPUTS + depths
-    values = widen(tl.load(pointers, depths < INPUTS, other=0.0) if RAGGED else tl.load(pointers), columns.dtype)
+    if PACKING is not None:
+        values = unpack_tile(matrix, outputs, depth, PACKING, columns.dtype)
+    else:
+        depths = depth + tl.arange(0, columns.shape[0])[None, :]
+        pointers = matrix + outputs[:, None] * INPUTS + depths
+        values = widen(tl.load(pointers, depths < INPUTS, other=0.0) if RAGGED else tl.load(pointers), columns.dtype)
     if GROUP > 0:
         GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
         scale = tl.load(scales + outputs * GROUPS + tl.minimum(depth // GROUP, GROUPS - 1))

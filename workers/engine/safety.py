@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from ...kernels.checks.findings import CheckResult, check_kernels
+from ...kernels.checks.findings import CheckResult, check_block_kernels, check_kernels
 from ...kernels.checks.shape import ExpertShape, KernelShape
 from ...kernels.interface import Ops, Routing
+from ...kernels.inventory import KeepsInventory
 from ...parallel.layout import shard, shard_heads
 from ...parallel.mesh import Mesh
 from ..checkpoint.checkpoint import Checkpoint
@@ -22,7 +23,17 @@ _LOGPROB_TOLERANCE = 0.1  # cuBLAS may pick another algorithm inside a graph
 
 
 def require_sound_kernels(ops: Ops, shapes: list[KernelShape], mesh: Mesh) -> list[CheckResult]:
-    findings = check_kernels(ops, *shapes)
+    return _require_sound(check_kernels(ops, *shapes), ops, mesh)
+
+
+def require_sound_block_kernels(ops: Ops, shapes: list[KernelShape], mesh: Mesh) -> list[CheckResult]:
+    """For the block-quantized weights that have been loaded, a drafter's included."""
+    shape = next((shape for shape in shapes if shape.experts), shapes[0])
+    findings = check_block_kernels(ops, ops.inventory, shape) if isinstance(ops, KeepsInventory) else []
+    return _require_sound(findings, ops, mesh)
+
+
+def _require_sound(findings: list[CheckResult], ops: Ops, mesh: Mesh) -> list[CheckResult]:
     if faults := _faults_of_all_ranks(findings, mesh):
         raise StartupError(f"the kernels ({ops.name}) failed their start-up check, so replies would be wrong: {faults}")
     return findings

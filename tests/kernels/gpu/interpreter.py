@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -39,6 +40,7 @@ def interpreted_ops():
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setattr(triton.JITFunction, "run", launch)
         patch.setattr(triton.JITFunction, "__call__", call)
+        patch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", _run_assembly)
         # Outside debug mode it works out every integer overflow and then reports none.
         builder = interpreter.interpreter_builder
         patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
@@ -65,6 +67,14 @@ def multiply_like_tensor_cores(patch):
         return interpreter.TensorHandle(total, start.dtype.scalar)
 
     patch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+
+
+def _run_assembly(builder, code, constraints, operands, *rest):
+    """The interpreter runs no PTX. The kernels have this one instruction, which rounds once."""
+    assert code == "fma.rn.f16x2 $0, $1, $2, $3;"
+    a, b, c = (operand.data.astype(np.float64) for operand in operands)
+    result = replace(operands[0], data=(a * b + c).astype(np.float16))
+    return SimpleNamespace(get_result=lambda index: result)
 
 
 def _mend_loop_bounds(interpreter, patch):
