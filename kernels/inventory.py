@@ -1,6 +1,6 @@
 """The kinds of block-quantized weights that a back end has prepared, for its start-up check.
 
-A file may have another layout for every tensor, and TP's cuts change layouts too, so only loading tells which there are.
+Only loading tells which there are: a file may have another layout for every tensor, and TP's cuts change them too.
 """
 
 from dataclasses import dataclass, field

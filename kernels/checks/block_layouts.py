@@ -48,8 +48,8 @@ REAL_LAYOUTS = {
     "AWQ": _layout(4, _factor(torch.float16, 128), zeros=_factor(torch.uint8, 128)),
     "W4A16": _layout(4, _factor(torch.bfloat16, 128), zero=8),
     "W8A16": _layout(8, _factor(torch.bfloat16), zero=128),
-    "NVFP4": _layout(4, _factor(torch.float8_e4m3fn, 16), _factor(torch.float32), levels=E2M1_DOUBLED),
-    "MXFP4": _layout(4, _factor(torch.float8_e8m0fnu, 32), levels=E2M1_DOUBLED),
+    "NVFP4": _layout(4, _factor(torch.float32), _factor(torch.float8_e4m3fn, 16), levels=E2M1_DOUBLED),
+    "MXFP4": _layout(4, _factor(torch.float32), _factor(torch.float8_e8m0fnu, 32), levels=E2M1_DOUBLED),
 }
 
 

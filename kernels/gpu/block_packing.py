@@ -1,7 +1,7 @@
 """Packs block-quantized weights for a GPU, into one array of 32-bit words. `block_tiles.py` reads it.
 
-Codes come first, as one or two planes of 1, 2, 4 or 8 bits, each [tiles of inputs, outputs, words]. A pair of neighbouring
-inputs takes the same place in both halves of a word, and the pairs that one thread gives a tensor core lie in
+Codes come first, as one or two planes of 1, 2, 4 or 8 bits, each [tiles of inputs, outputs, words]. Two neighbouring
+inputs take the same place in the two halves of a word, and the pairs that one thread gives a tensor core lie in
 consecutive words. So one load, and then a shift and a mask for each pair, put them where they are wanted. Each factor
 follows as [words, outputs], with consecutive groups sharing a word: a GPU copies nothing narrower in the background.
 
@@ -20,6 +20,7 @@ from torch.nn import functional
 
 from ..block_quantized import E2M1_DOUBLED, BlockLayout, BlockQuantized, FactorLayout
 from ..interface import BlockScales, Experts, Matrix, Scales, Weight
+from .tuning import Tuning
 
 _PLANE_BITS = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 _FACTOR_KINDS = {
@@ -35,6 +36,7 @@ _DEPTHS = (128, 64, 32)
 _MOST_PADDING = 1 / 32  # of the inputs, unless even the shallowest tile needs more
 _THREADS_PER_OUTPUT = 4  # in an operand of a tensor core, where they take turns at pairs of inputs
 _SHIFTS = range(0, 32, 4)  # `block_tiles.py` says why a kernel loads these and does not compute them
+_SHIFT_BYTES = 256  # enough for those of one tile
 _CHUNK = 1 << 24  # codes that are packed at a time
 
 
@@ -84,6 +86,15 @@ class Packing:
 def packing_of(scales: Scales | BlockScales | None, outputs: int, inputs: int) -> Packing | None:
     """None for a weight that is not in blocks."""
     return _plan(scales.layout, scales.dtype, outputs, inputs) if isinstance(scales, BlockScales) else None
+
+
+def stages_within(packing: Packing | None, outputs: int, rows: int, stages: int, tuning: Tuning) -> int:
+    """Fewer than `stages`, if the tiles in flight of a wide layout would not fit in shared memory."""
+    if packing is None:
+        return stages
+    words = sum(plane.words for plane in packing.planes) + sum(factor.tile_words for factor in packing.factors)
+    stage_bytes = 4 * words * outputs + 2 * packing.depth * rows + _SHIFT_BYTES
+    return min(stages, 1 + tuning.shared_bytes // stage_bytes)
 
 
 def pack_matrix(weight: BlockQuantized, device: torch.device) -> Matrix:

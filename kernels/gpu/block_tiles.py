@@ -21,7 +21,8 @@ def unpack_tile(
 ) -> tl.tensor:
     """The weights [outputs, PACKING.depth] from input `depth` on. Past the last input they are finite but arbitrary.
 
-    In float32 they are exact. In 16 bits, a group's scale and min may be rounded to DTYPE before the weights are.
+    In float32 they are exact. In 16 bits, a group's scale and min may be rounded to DTYPE before the weights are,
+    and in float16 a scale must be below 128.
     """
     tile = tl.minimum(depth // PACKING.depth, PACKING.tiles - 1)
     pairs = _code_pairs(words, outputs, tile, PACKING)
@@ -35,14 +36,12 @@ def unpack_tile(
     else:
         mins = _product(words, outputs, tile, PACKING, PACKING.mins)
 
-    if DTYPE == tl.float32 or (PACKING.levels is not None and not PACKING.is_e2m1):
+    if DTYPE.is_fp32() or (PACKING.levels is not None and not PACKING.is_e2m1):
         weights = ((_float32_levels(pairs, PACKING) - zeros) * scales - mins).to(DTYPE)
     else:
         if PACKING.is_e2m1:
-            UNIT: tl.constexpr = 1
             pairs = _e2m1_in_place(pairs, DTYPE)
-        else:
-            UNIT: tl.constexpr = 1 << (DTYPE.fp_mantissa_width - 1)
+        UNIT: tl.constexpr = 1 if PACKING.is_e2m1 else 1 << (DTYPE.fp_mantissa_width - 1)
         subnormals = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
         # The largest power of two brings each to its level divided by UNIT, exactly.
         largest = tl.full(scales.shape, 2.0**DTYPE.exponent_bias, DTYPE)

@@ -18,7 +18,7 @@ def embed(tokens: Tensor, table: Matrix, first: int, tuning: Tuning) -> Tensor:
     out = table.data.new_empty(len(tokens), table.inputs, dtype=table.data.dtype if scales is None else scales.dtype)
     if packing := packing_of(scales, table.outputs, table.inputs):
         _embed_blocks[len(tokens), packing.tiles](
-            tokens, table.data, out, first, WIDTH=table.inputs, PACKING=packing, num_warps=1
+            tokens, table.data, out, first, WIDTH=table.inputs, PACKING=packing, num_warps=1, enable_fp_fusion=False
         )
         return out
     assert scales is None or isinstance(scales, Scales)

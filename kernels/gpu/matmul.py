@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import BlockScales, Matrix
-from .block_packing import packing_of
+from .block_packing import packing_of, stages_within
 from .tuning import ProductTile, Tuning
 from .weights import add_tile_product, depth_within, scale_data, scale_group, scale_outputs
 from .widening import readable
@@ -53,6 +53,7 @@ def plan_reduction(weight: Matrix, dtype: torch.dtype, tuning: Tuning) -> Reduct
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None, tuning: Tuning) -> Tensor:
     rows = len(x)
     group = scale_group(weight.scales, weight.inputs)
+    packing = packing_of(weight.scales, weight.outputs, weight.inputs)
     reduction = plan_reduction(weight, x.dtype, tuning)
     tile = _pick_tile(x, weight, tuning)
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(weight.outputs, tile.outputs)
@@ -75,13 +76,13 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, tuning: Tuning) -> Te
         readable(weight.data, tuning),
         **common,
         INPUTS=weight.inputs,
-        PACKING=packing_of(weight.scales, weight.outputs, weight.inputs),
+        PACKING=packing,
         PART_DEPTH=reduction.part_depth,
         DEPTH_TILE=reduction.depth,
         ROW_TILE=tile.rows,
         OUTPUT_TILE=tile.outputs,
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=stages_within(packing, tile.outputs, tile.rows, tile.stages, tuning),
     )
     if programs > 1:
         _add_parts[rows, triton.cdiv(weight.outputs, _SUM_TILE)](**common, TILE=_SUM_TILE)

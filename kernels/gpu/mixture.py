@@ -13,13 +13,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import BlockScales, Experts, Scales
-from .block_packing import packing_of
+from .block_packing import packing_of, stages_within
 from .tuning import Tuning
 from .weights import add_tile_product, depth_within, scale_data, scale_group, scale_outputs
 from .widening import readable
 
 _SORT_TILE = 2048
 _SUM_TILE = 1024
+_STAGES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +79,7 @@ def mix_experts(
             COLUMN_TILE=columns,
             DEPTH_TILE=packing.depth if packing else depth_within(group, tiling.depth),
             num_warps=4,
-            num_stages=4,
+            num_stages=stages_within(packing, 2 * columns if gated else columns, tiling.pairs, _STAGES, tuning),
             enable_fp_fusion=not deterministic,
         )
         return out

@@ -22,6 +22,7 @@ class ProductTile:
 @dataclass(frozen=True, slots=True)
 class Tuning:
     processors: int  # of the family's flagship, not of this GPU: sums must be split alike on all of them
+    shared_bytes: int  # that one program may have
     converts_float8: bool
     decode: AttentionTile
     verify: AttentionTile
@@ -33,9 +34,9 @@ class Tuning:
     many_rows: ProductTile
 
 
-# 227 KB of shared memory.
 HOPPER = Tuning(
     processors=132,
+    shared_bytes=227 << 10,
     converts_float8=True,
     decode=AttentionTile(16, 64, warps=4, stages=5),
     verify=AttentionTile(64, 64, warps=4, stages=3),
@@ -47,9 +48,10 @@ HOPPER = Tuning(
     many_rows=ProductTile(128, 128, warps=8, stages=3),
 )
 
-# Fits the 99 KB of the consumer cards, so it also serves every GPU with no table of its own.
+# Fits the shared memory of the consumer cards, so it also serves every GPU with no table of its own.
 AMPERE = Tuning(
     processors=108,
+    shared_bytes=99 << 10,
     converts_float8=False,
     decode=AttentionTile(16, 64, warps=4, stages=5),
     verify=AttentionTile(64, 64, warps=4, stages=5),

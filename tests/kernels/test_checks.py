@@ -78,9 +78,21 @@ def test_the_cpu_kernels_pass(shape):
     assert failures(ops_for(CPU, 1), shape) == {}
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8", "fp8"])
+@pytest.mark.parametrize("quantization", ["none", "int4", "int8", "fp8"])
 def test_rounding_to_bfloat16_raises_no_alarm(quantization):
     assert failures(RoundingOps(CPU), replace(SHAPE, quantization=quantization)) == {}
+
+
+def test_int4_is_checked_with_its_head_in_int8():
+    ops, forms = ReferenceOps(CPU), {}
+
+    def linear(x, weight, bias=None):
+        forms[weight.outputs] = type(weight.scales).__name__
+        return ReferenceOps(CPU).linear(x, weight, bias)
+
+    ops.linear = linear
+    assert failures(ops, replace(SHAPE, quantization="int4", experts=None)) == {}
+    assert forms == {128: "BlockScales", 64: "BlockScales", 192: "BlockScales", 700: "Scales"}
 
 
 def test_a_tie_may_go_either_way(monkeypatch):

@@ -41,6 +41,7 @@ def interpreted_ops():
         patch.setattr(triton.JITFunction, "run", launch)
         patch.setattr(triton.JITFunction, "__call__", call)
         patch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", _run_assembly)
+        patch.setattr(interpreter.InterpreterBuilder, "get_bf16", _bfloat16_constant, raising=False)
         # Outside debug mode it works out every integer overflow and then reports none.
         builder = interpreter.interpreter_builder
         patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
@@ -71,10 +72,19 @@ def multiply_like_tensor_cores(patch):
 
 def _run_assembly(builder, code, constraints, operands, *rest):
     """The interpreter runs no PTX. The kernels have this one instruction, which rounds once."""
-    assert code == "fma.rn.f16x2 $0, $1, $2, $3;"
-    a, b, c = (operand.data.astype(np.float64) for operand in operands)
-    result = replace(operands[0], data=(a * b + c).astype(np.float16))
+    dtype = {"fma.rn.f16x2 $0, $1, $2, $3;": torch.float16, "fma.rn.bf16x2 $0, $1, $2, $3;": torch.bfloat16}[code]
+    a, b, c = (torch.tensor(operand.data.view(np.int16)).view(dtype).double() for operand in operands)
+    bits = (a * b + c).to(dtype).view(torch.int16).numpy()
+    result = replace(operands[0], data=bits.view(operands[0].data.dtype))
     return SimpleNamespace(get_result=lambda index: result)
+
+
+def _bfloat16_constant(builder, value):
+    """The interpreter has none. It holds a bfloat16 as its bits."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    return interpreter.TensorHandle(torch.tensor([value], dtype=torch.bfloat16).view(torch.uint16).numpy(), tl.bfloat16)
 
 
 def _mend_loop_bounds(interpreter, patch):

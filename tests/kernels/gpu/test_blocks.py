@@ -5,27 +5,28 @@ from dataclasses import replace
 import pytest
 import torch
 
-from outrider.kernels.block_quantized import E2M1_DOUBLED, BlockLayout, FactorLayout
-from outrider.kernels.checks.block_layouts import REAL_LAYOUTS, random_blocks
+from outrider.kernels.block_quantized import FactorLayout
+from outrider.kernels.checks.block_layouts import random_blocks
+from outrider.kernels.checks.comparing import require_close
 from outrider.kernels.checks.findings import check_block_kernels
 from outrider.kernels.inventory import ExpertsKind, MatrixKind
+from outrider.parallel.mesh import lone_mesh
+from outrider.workers.core.errors import StartupError
+from outrider.workers.engine.safety import require_sound_block_kernels
 from tests.kernels.gpu.interpreter import multiply_like_tensor_cores
+from tests.kernels.gpu.quantized import LAYOUTS
 from tests.kernels.gpu.tolerance import assert_close
 from tests.kernels.scenes import ints, random_choices
 from tests.kernels.test_checks import SHAPE
 
-LAYOUTS = REAL_LAYOUTS | {
-    "groups of 96": BlockLayout(
-        3, None, 0, (FactorLayout(torch.float32, 96, False),), FactorLayout(torch.uint8, 160, False), ()
-    ),
-    "one group": BlockLayout(
-        8, None, 0, (FactorLayout(torch.float16, 2048, False),), FactorLayout(torch.uint8, 0, False), ()
-    ),
-    "FP4 with zeros": BlockLayout(
-        4, E2M1_DOUBLED, 0, (FactorLayout(torch.bfloat16, 64, False),), FactorLayout(torch.uint8, 16, False), ()
-    ),
-    "common": random_blocks(REAL_LAYOUTS["Q4_1"], 1, 32, torch.float16).in_common_layout().layout,
-}
+pytest.importorskip("triton")
+
+import triton
+import triton.language as tl
+
+from outrider.kernels.gpu.block_packing import packing_of
+from outrider.kernels.gpu.block_tiles import unpack_tile
+
 WIDTHS = (380, 320, 280)  # in tiles of 128, 64 and 32
 
 
@@ -35,26 +36,35 @@ def half_types(ops):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_layout_is_read_exactly_and_multiplied(ops, name):
-    widths = WIDTHS if ops.device.type == "cuda" and name == "Q5_K" else [WIDTHS[list(LAYOUTS).index(name) % 3]]
-    for inputs in widths:
-        dtype = half_types(ops)[list(LAYOUTS).index(name) // 3 % len(half_types(ops))]
-        weight = random_blocks(LAYOUTS[name], 5, inputs, dtype)
-        matrix, wide = ops.prepare_matrix(weight), weight.widened().to(ops.device)
-        assert torch.equal(ops.embed(ints([4], ops.device), matrix), wide[4:].to(dtype))
-        x = torch.randn(3, inputs).to(ops.device, dtype)
-        assert_close(ops.linear(x, matrix), x.float() @ wide.T, dtype)
+    """The layouts take turns at the depths of tile and, on a GPU, at the 16-bit types."""
+    turn, dtypes = list(LAYOUTS).index(name), half_types(ops)
+    inputs, dtype = WIDTHS[turn % len(WIDTHS)], dtypes[turn % len(dtypes)]
+    weight = random_blocks(LAYOUTS[name], 5, inputs, dtype)
+    matrix, wide = ops.prepare_matrix(weight), weight.widened().to(ops.device)
+    assert torch.equal(ops.embed(ints([4], ops.device), matrix), wide[4:].to(dtype))
+    x = torch.randn(3, inputs).to(ops.device, dtype)
+    assert_close(ops.linear(x, matrix), x.float() @ wide.T, dtype)
 
 
+@triton.jit
+def _store_tile(words, out, PACKING: tl.constexpr):
+    outputs = tl.arange(0, PACKING.outputs)
+    weights = unpack_tile(words, outputs, tl.program_id(0), PACKING, out.dtype.element_ty)
+    tl.store(out + outputs[:, None] * PACKING.depth + tl.arange(0, PACKING.depth)[None, :], weights)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "MXFP4"])
-def test_unpacking_in_16_bits_keeps_every_level(ops, name):
-    for dtype in half_types(ops):
-        weight = random_blocks(LAYOUTS[name], 2, 128, dtype)
-        [scale] = weight.scales
-        powers = (2.0 ** -torch.arange(8).view(2, 4)).to(scale.values.dtype)
-        codes = (torch.arange(256) % 2**weight.bits).to(torch.uint8).view(2, 128)
-        weight = replace(weight, codes=codes, scales=(replace(scale, values=powers),))
-        product = ops.linear(torch.eye(128).to(ops.device, dtype), ops.prepare_matrix(weight))
-        assert torch.equal(product.T.float().cpu(), weight.widened())
+def test_unpacking_in_16_bits_keeps_every_level(ops, name, dtype):
+    """With no product, so that the interpreter can run bfloat16 too."""
+    weight = random_blocks(LAYOUTS[name], 2, 128, dtype)
+    powers = 2.0 ** -torch.arange(8).view(2, 4)
+    scales = [replace(one, values=powers[:, : one.values.shape[1]].to(one.values.dtype)) for one in weight.scales]
+    codes = (torch.arange(256) % 2**weight.bits).to(torch.uint8).view(2, 128)
+    weight = replace(weight, codes=codes, scales=tuple(scales))
+    matrix, out = ops.prepare_matrix(weight), torch.empty(2, 128, dtype=dtype, device=ops.device)
+    _store_tile[(1,)](matrix.data, out, packing_of(matrix.scales, 2, 128))
+    assert torch.equal(out.float().cpu(), weight.widened())
 
 
 @pytest.mark.parametrize("inputs", [576, 736, 960, 2880, 4096])
@@ -101,7 +111,7 @@ def test_experts_in_two_layouts(ops, reference, dtype, monkeypatch):
         multiply_like_tensor_cores(monkeypatch)
     whole = ops.mix_experts(x, *choices, packed, 0)
     few = ops.mix_experts(x[:3].clone(), *(tensor[:3].clone() for tensor in choices), packed, 0)
-    assert_close(whole, reference.mix_experts(x.float(), *choices, plain, 0), dtype)
+    require_close("17 rows", whole, reference.mix_experts(x.float(), *choices, plain, 0), dtype)
     assert torch.equal(few, whole[:3])
 
 
@@ -126,5 +136,5 @@ def test_the_start_up_check_covers_what_was_loaded(ops, monkeypatch):
         ops, "linear", lambda x, weight: right(x, weight) * (1 if weight.scales.layout.bits == 4 else 2)
     )
     ops.inventory.experts.clear()
-    [failure] = [result for result in check_block_kernels(ops, ops.inventory, shape) if not result.ok]
-    assert failure.name == "linear, block-quantized" and failure.detail.startswith("64 by 16 in 8 bits")
+    with pytest.raises(StartupError, match="linear, block-quantized: 64 by 16 in 8 bits"):
+        require_sound_block_kernels(ops, [shape], lone_mesh(ops.device))
