@@ -27,13 +27,14 @@ from .interface import (
     Trees,
     Weight,
 )
-from .stacking import plain_matrix, plain_pages, stack_experts
+from .plain_cache import allocate_plain, codes_and_scales, plain_pages
+from .stacking import plain_matrix, stack_experts
 
 _WORD = 0xFFFFFFFF
 
 
 class ReferenceOps:
-    """Computes in float32. The cache is [layers, key or value, slots, heads, head_dim]."""
+    """Computes in float32."""
 
     name = "plain torch"
 
@@ -48,8 +49,7 @@ class ReferenceOps:
         return stack_experts(count, map(load, range(count)), self.device)
 
     def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache:
-        size = (shape.layers, 2, blocks * shape.block_size, shape.heads, shape.head_dim)
-        return KVCache(torch.empty(size, dtype=shape.dtype, device=self.device), shape)
+        return allocate_plain(shape, blocks, self.device)
 
     pages = staticmethod(plain_pages)
 
@@ -114,8 +114,7 @@ class ReferenceOps:
             queries = _rms_norm(queries, norms.query, norms.eps)
             keys = _rms_norm(keys, norms.key, norms.eps)
         angles = cos_sin[layout.positions, None]
-        cache.data[layer, 0, layout.slots] = _rotate(keys, angles).to(cache.shape.dtype)
-        cache.data[layer, 1, layout.slots] = values.to(cache.shape.dtype)
+        _write_kv(cache, layer, layout.slots, torch.stack([_rotate(keys, angles), values]))
         return _rotate(queries, angles).flatten(1)
 
     def attend(
@@ -141,7 +140,7 @@ class ReferenceOps:
                 drafted = [tree_start + node for node in range(ancestors.bit_length()) if ancestors >> node & 1]
                 seen = torch.tensor([*known, *drafted][-window:], device=self.device)
                 slots = table[seen // shape.block_size] * shape.block_size + seen % shape.block_size
-                keys, values = cache.data[layer, :, slots].float()
+                keys, values = _read_kv(cache, layer, slots)
                 scores = torch.einsum("hgd,khd->hgk", grouped[row], keys) * (scale or shape.head_dim**-0.5)
                 out[row] = torch.einsum("hgk,khd->hgd", scores.softmax(-1), values)
         return out.flatten(1)
@@ -212,7 +211,7 @@ class ReferenceOps:
             path = paths[start:end]
             slots = trees.slots[start:end]
             path = path[path >= 0]
-            cache.data[:, :, slots[: len(path)]] = cache.data[:, :, slots[path]]
+            _move_kv(cache, slots[path], slots[: len(path)])
 
 
 def gumbel_noise(key: int, position: int, tokens: Tensor) -> Tensor:
@@ -221,6 +220,43 @@ def gumbel_noise(key: int, position: int, tokens: Tensor) -> Tensor:
     bits = _mix(_mix(tokens ^ first) + second)
     uniform = ((bits.double() + 0.5) / 2**32).clamp(max=noise.LARGEST_UNIFORM)
     return -(-(-uniform).log1p()).log().float()
+
+
+def _write_kv(cache: KVCache, layer: int, slots: Tensor, vectors: Tensor) -> None:
+    """`vectors` is [key or value, slots, heads, head_dim]. In 8 bits, each one's largest magnitude ends the range."""
+    shape = cache.shape
+    if not shape.quantized:
+        cache.data[layer, :, slots] = vectors.to(shape.dtype)
+        return
+    is_float = shape.quantized.is_floating_point
+    largest = (torch.finfo if is_float else torch.iinfo)(shape.quantized).max
+    peaks = vectors.float().abs().amax(-1, keepdim=True)
+    steps = peaks / torch.full_like(peaks, largest)  # on a GPU, torch would multiply by a number's rounded inverse
+    levels = vectors / steps.clamp(min=torch.finfo(torch.float32).tiny)
+    codes, scales = codes_and_scales(cache)
+    blocks, offsets = _places(cache, slots)
+    codes[layer][:, blocks, offsets] = (levels if is_float else levels.round()).to(shape.quantized).view(torch.uint8)
+    scales[layer][:, blocks, offsets] = steps
+
+
+def _read_kv(cache: KVCache, layer: int, slots: Tensor) -> Tensor:
+    if not cache.shape.quantized:
+        return cache.data[layer, :, slots].float()
+    blocks, offsets = _places(cache, slots)
+    codes, scales = (part[layer][:, blocks, offsets] for part in codes_and_scales(cache))
+    return codes.view(cache.shape.quantized).float() * scales
+
+
+def _move_kv(cache: KVCache, sources: Tensor, targets: Tensor) -> None:
+    if not cache.shape.quantized:
+        cache.data[:, :, targets] = cache.data[:, :, sources]
+        return
+    for part in codes_and_scales(cache):
+        part[:, :, *_places(cache, targets)] = part[:, :, *_places(cache, sources)]
+
+
+def _places(cache: KVCache, slots: Tensor) -> tuple[Tensor, Tensor]:
+    return slots // cache.shape.block_size, slots % cache.shape.block_size
 
 
 def _widened(values: Tensor, scales: Scales | BlockScales | None, index: Tensor | slice | int) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .block_quantized import BlockQuantized
-from .interface import BlockScales, Experts, KVCache, Matrix, Quantized, Scales, Weight
+from .interface import BlockScales, Experts, Matrix, Quantized, Scales, Weight
 from .weight_rows import tensors_of
 
 
@@ -30,12 +30,6 @@ def stack_experts(count: int, experts: Iterable[tuple[Weight, Weight]], device: 
     hidden, inner = down.shape
     scales = _scales(gate_up, gate_ups[1:]), _scales(down, downs[1:])
     return Experts(gate_ups[0], downs[0], count, hidden, inner, *scales)
-
-
-def plain_pages(cache: KVCache) -> Tensor:
-    """Of a cache that is [layers, key or value, slots, heads, head_dim]."""
-    shape = cache.shape
-    return cache.data.view(2 * shape.layers, -1, shape.block_size, shape.heads, shape.head_dim).transpose(2, 3)
 
 
 def _scales(weight: Weight, data: list[Tensor]) -> Scales | BlockScales | None:

@@ -16,12 +16,16 @@ _SHARPNESS = 1.5  # of queries and keys, so that a few keys get most of the weig
 class _Caches:
     """The back end's cache and the reference's, which get the same rows."""
 
-    def __init__(self, given: Specimens, reference: Ops, longest: int) -> None:
+    def __init__(self, given: Specimens, reference: Ops, longest: int, reads_back: bool = True) -> None:
         self._given = given
         self._reference = reference
         self._tables = given.block_tables(_NUM_REQS, longest)
         self._rotations = given.rotations(longest)
         self._norms = given.head_norms()
+        if reads_back and given.shape.kv_dtype:
+            # Keys that differed in their last bit could round to codes a whole step apart. These turn exactly.
+            self._rotations = self._rotations.round()
+            self._norms = None
         shape = given.shape.kv_shape(_LAYERS)
         blocks = self._tables.numel()
         self.actual = given.ops.allocate_kv(shape, blocks)
@@ -46,7 +50,8 @@ class _Caches:
 
 
 def rotate_and_store(given: Specimens, reference: Ops) -> None:
-    _, actual, expected = _Caches(given, reference, 64).store(1, Stretch(1, 13, 20), Stretch(0, 40, 1, TREE))
+    caches = _Caches(given, reference, 64, reads_back=False)
+    _, actual, expected = caches.store(1, Stretch(1, 13, 20), Stretch(0, 40, 1, TREE))
     require_close("the queries", actual, expected, given.shape.dtype)
 
 

@@ -38,6 +38,7 @@ class KernelShape:
     activation: Literal["silu", "gelu"] = "silu"
     quantization: Quantization = "none"
     scale_group: int = 0  # inputs of a quantized weight that share a scale; 0 is all
+    kv_dtype: torch.dtype | None = None  # of an 8-bit cache
     experts: ExpertShape | None = None
 
     @property
@@ -65,4 +66,4 @@ class KernelShape:
         }
 
     def kv_shape(self, layers: int) -> KVShape:
-        return KVShape(layers, self.kv_heads, self.head_dim, self.block_size, self.dtype)
+        return KVShape(layers, self.kv_heads, self.head_dim, self.block_size, self.dtype, quantized=self.kv_dtype)

@@ -3,6 +3,8 @@
 A token's scores are laid out by logical position, with a draft node's ancestors right after the known tokens, and
 every sum runs over exactly the keys that it sees, in that order. So it gets the same bits as a prefill row,
 a decode row or a node on any branch, and whatever lies in other slots never touches it.
+
+An int8 cache is multiplied as it is. A key's scale then goes into its score, and a value's into its weight.
 """
 
 from typing import NamedTuple
@@ -11,8 +13,8 @@ import numpy as np
 
 from .compiling import FLOATS, INT, INTS, LONGS, REAL, STORED, Pointer, called, inlined, kernel
 from .elementwise import sum_of
-from .pages import native_page_layout
-from .scalars import advance, exp, largest, start_of
+from .pages import native_page_layout, page_scales
+from .scalars import advance, exp, item_size, largest, start_of
 from .tile import NARROW, TILE_ROWS, WIDE, narrow_tile, wide_tile
 
 _TASK_TILES = 4  # tiles of lanes that share one pass over a KV head
@@ -26,6 +28,7 @@ class _Lanes(NamedTuple):
     queries: Pointer  # [lanes, head_dim]
     scores: Pointer  # [lanes, stride]
     sums: Pointer  # [lanes, width]
+    value_scales: Pointer  # [stride] by KV index, for an int8 cache
     stride: int
     width: int
 
@@ -36,7 +39,7 @@ def tokens_per_task(row_heads: int, group: int, threads: int) -> int:
     return tiles * TILE_ROWS // group or 1
 
 
-@kernel(FLOATS, FLOATS, STORED, INTS, LONGS, *[INTS] * 6, *[INT] * 11, REAL)
+@kernel(FLOATS, FLOATS, STORED, INTS, LONGS, *[INTS] * 6, *[INT] * 10, REAL)
 def attend(task: int, arguments: Pointer) -> None:
     """There is a task for each KV head and row. One row in `task_tokens` does the work of those after it."""
     (
@@ -60,7 +63,6 @@ def attend(task: int, arguments: Pointer) -> None:
         kv_heads,
         head_dim,
         block_size,
-        item_size,
         window,
         scale,
     ) = arguments[0]
@@ -70,7 +72,7 @@ def attend(task: int, arguments: Pointer) -> None:
         return
     tokens = min(task_tokens, row_starts[segment + 1] - row)
     token_width = group * head_dim
-    _, _, width, page_size = native_page_layout(head_dim, block_size)
+    _, _, width, page_size = native_page_layout(head_dim, block_size, item_size(cache))
     pages = advance(cache, head * page_size)
 
     # KV indices and positions count from `origin`: the first block that one of these tokens sees.
@@ -85,11 +87,12 @@ def attend(task: int, arguments: Pointer) -> None:
     count = tokens * group
     stride = blocks * block_size + NARROW
 
-    floats = np.empty(count * (head_dim + width + stride + 1), np.float32)
+    floats = np.empty(count * (head_dim + width + stride + 1) + stride, np.float32)
     offsets = np.empty(stride + 64, np.int64)
     sums = advance(start_of(floats), count * head_dim)
-    lanes = _Lanes(count, start_of(floats), advance(sums, count * width), sums, stride, width)
-    totals = advance(lanes.scores, count * stride)
+    scores = advance(sums, count * width)
+    totals = advance(scores, count * stride)
+    lanes = _Lanes(count, start_of(floats), scores, sums, advance(totals, count), stride, width)
     value_rows = start_of(offsets)
     for token in range(tokens):
         query = advance(queries, ((row + token) * kv_heads + head) * token_width)
@@ -98,7 +101,7 @@ def attend(task: int, arguments: Pointer) -> None:
     for index in range(count * width):
         sums[index] = 0
 
-    _score(lanes, value_rows, pages, table, blocks, kv_heads, head_dim, block_size, item_size)
+    _score(lanes, value_rows, pages, table, blocks, kv_heads, head_dim, block_size)
     _mix_values(
         lanes,
         totals,
@@ -129,14 +132,13 @@ def _score(
     kv_heads: int,
     head_dim: int,
     block_size: int,
-    item_size: int,
 ) -> None:
     """Score every lane against every slot of the blocks, and note where each slot's value lies."""
-    key_stride, values_at, value_stride, page_size = native_page_layout(head_dim, block_size)
+    key_stride, values_at, value_stride, page_size = native_page_layout(head_dim, block_size, item_size(pages))
     tiles = -(-lanes.total // TILE_ROWS)
     # Each tile's part in fetching the next page.
     share = page_size // tiles
-    step = page_size * item_size // (head_dim * tiles)
+    step = page_size * item_size(pages) // (head_dim * tiles)
     for block in range(blocks):
         page_at = np.int64(table[block]) * kv_heads * page_size
         next_page = advance(pages, np.int64(table[min(block + 1, blocks - 1)]) * kv_heads * page_size)
@@ -161,6 +163,20 @@ def _score(
                     advance(next_page, share * tile),
                     step,
                 )
+        if item_size(pages) == 1:
+            _scale_scores(lanes, advance(pages, page_at), block * block_size, head_dim, block_size)
+
+
+@inlined
+def _scale_scores(lanes: _Lanes, page: Pointer, first: int, head_dim: int, block_size: int) -> None:
+    """Those of one int8 page, whose values' scales are noted for later."""
+    key_scales, value_scales = page_scales(page, head_dim, block_size)
+    for lane in range(lanes.total):
+        scores = advance(lanes.scores, lane * lanes.stride + first)
+        for slot in range(block_size):
+            scores[slot] *= key_scales[slot]
+    for slot in range(block_size):
+        lanes.value_scales[first + slot] = value_scales[slot]
 
 
 @called
@@ -192,6 +208,8 @@ def _mix_values(
             scores = advance(lanes.scores, lane * lanes.stride)
             _follow_path(advance(scores, tree_start), advance(scores, tree_start), ancestors[token])
             totals[lane] = _exponentiate(advance(scores, first), end - first)
+            if item_size(pages) == 1:
+                _scale_weights(scores, lanes.value_scales, first, min(end, tree_start), tree_start, ancestors[token])
         _add_values(lanes, token * group, group, pages, value_rows, first, min(end, tree_start, shared_first))
     _add_values(lanes, np.int64(0), lanes.total, pages, value_rows, shared_first, shared_end)
     for token in range(tokens):
@@ -224,6 +242,21 @@ def _follow_path(by_depth: Pointer, by_node: Pointer, ancestors: int) -> None:
     while ancestors >> node:
         if ancestors >> node & 1:
             by_depth[depth] = by_node[node]
+            depth += 1
+        node += 1
+
+
+@inlined
+def _scale_weights(weights: Pointer, scales: Pointer, first: int, end: int, tree_start: int, ancestors: int) -> None:
+    """Of the known tokens from `first` to `end`, and of the path, whose weights lie by depth and scales by node."""
+    known = advance(weights, first)
+    known_scales = advance(scales, first)
+    for index in range(end - first):
+        known[index] *= known_scales[index]
+    depth = node = 0
+    while ancestors >> node:
+        if ancestors >> node & 1:
+            weights[tree_start + depth] *= scales[tree_start + node]
             depth += 1
         node += 1
 

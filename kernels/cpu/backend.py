@@ -1,4 +1,4 @@
-"""The ops interface on a CPU: activations and sums are float32, KV and weights not in int8 keep the model's dtype."""
+"""The ops interface on a CPU: activations and sums are float32, unquantized KV and weights keep the model's dtype."""
 
 import platform
 
@@ -42,8 +42,11 @@ class NumbaOps:
         self.mix_experts = products.mix_experts
 
     def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache:
-        *_, page_size = pages.page_layout(shape.head_dim, shape.block_size)
-        return KVCache(Arena().zeros((shape.layers, blocks, shape.heads, page_size), shape.dtype), shape)
+        if shape.quantized not in (None, torch.int8):
+            raise ValueError(f"the CPU's kernels keep no KV cache in {shape.quantized}")
+        stored = shape.quantized or shape.dtype
+        *_, page_size = pages.page_layout(shape.head_dim, shape.block_size, stored.itemsize)
+        return KVCache(Arena().zeros((shape.layers, blocks, shape.heads, page_size), stored), shape)
 
     def pages(self, cache: KVCache) -> Tensor:
         return cache.data
@@ -97,7 +100,7 @@ class NumbaOps:
         norm = (0, 0, False, 0.0) if norms is None else (norms.query.data_ptr(), norms.key.data_ptr(), True, norms.eps)
         self._run(
             pages.rotate_and_store,
-            shape.dtype,
+            cache.data.dtype,
             rows,
             out.data_ptr(),
             qkv.data_ptr(),
@@ -129,7 +132,7 @@ class NumbaOps:
         group = width // (shape.heads * shape.head_dim)
         self._run(
             attention.attend,
-            shape.dtype,
+            cache.data.dtype,
             rows * shape.heads,
             out.data_ptr(),
             queries.data_ptr(),
@@ -150,7 +153,6 @@ class NumbaOps:
             shape.heads,
             shape.head_dim,
             shape.block_size,
-            shape.dtype.itemsize,
             window,
             scale or shape.head_dim**-0.5,
         )
@@ -241,7 +243,7 @@ class NumbaOps:
         shape = cache.shape
         self._run(
             pages.compact,
-            shape.dtype,
+            cache.data.dtype,
             shape.layers,
             *addresses_of(cache.data, trees.starts, trees.slots, paths),
             trees.starts.shape[0] - 1,
@@ -253,7 +255,7 @@ class NumbaOps:
 
 
 def _layer_address(cache: KVCache, layer: int) -> int:
-    return cache.data.data_ptr() + layer * cache.data.stride(0) * cache.shape.dtype.itemsize
+    return cache.data.data_ptr() + layer * cache.data.stride(0) * cache.data.itemsize
 
 
 def _instruction_set() -> str:

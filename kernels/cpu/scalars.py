@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from .compiling import BFLOAT16, FLOAT16, INT8, Pointer, inlined
+from .compiling import BFLOAT16, FLOAT16, FLOATS, INT8, Pointer, inlined
 
 _i16 = ir.IntType(16)
 _i32 = ir.IntType(32)
@@ -31,6 +31,17 @@ def start_of(typer: Any, array: Any) -> Any:
         return context.make_array(array)(context, builder, args[0]).data
 
     return types.CPointer(array.dtype)(array), generate
+
+
+@intrinsic
+def as_floats(typer: Any, pointer: Any) -> Any:
+    return FLOATS(pointer), lambda context, builder, signature, args: builder.bitcast(args[0], _f32.as_pointer())
+
+
+@intrinsic
+def item_size(typer: Any, pointer: Any) -> Any:
+    """In bytes. It is a constant, so the compiler drops the branches for other sizes."""
+    return types.int64(pointer), lambda *_: ir.IntType(64)(pointer.dtype.bitwidth // 8)
 
 
 @intrinsic
@@ -82,6 +93,8 @@ def store(typer: Any, pointer: Any, index: Any, value: Any) -> Any:
             stored = builder.select(builder.fcmp_unordered("uno", stored, stored), _i16(0x7FC0), rounded)
         elif pointer.dtype == FLOAT16:
             stored = builder.bitcast(builder.fptrunc(stored, ir.HalfType()), _i16)
+        elif pointer.dtype == INT8:  # for a value within its range
+            stored = builder.trunc(builder.bitcast(builder.fadd(stored, _f32(float(_ROUNDER))), _i32), ir.IntType(8))
         builder.store(stored, builder.gep(args[0], [args[1]]))
 
     return types.void(pointer, types.int64, types.float32), generate

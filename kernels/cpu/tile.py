@@ -122,6 +122,10 @@ class Emitter:
         if self.stored == BFLOAT16:
             bits = builder.load(self.part(pointer, 0, ir.VectorType(ir.IntType(16), self.lanes)), align=2)
             return [builder.bitcast(builder.shl(builder.zext(bits, self.ints), self.ints(16)), self.floats)]
+        if self.stored == INT8:
+            codes = ir.VectorType(ir.IntType(8), self.lanes)
+            parts = tuple(builder.load(self.part(pointer, half, codes), align=1) for half in self.vectors)
+            return [builder.sitofp(builder.sext(part, self.ints), self.floats) for part in parts]
         if self.stored == FLOAT16:
             halves = ir.VectorType(ir.HalfType(), self.lanes)
             parts = tuple(builder.load(self.part(pointer, half, halves), align=2) for half in self.vectors)
@@ -172,8 +176,6 @@ def _tile_of_width(width: int) -> Any:
         """
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            if panel.dtype == INT8:  # never reached: see `is_int8`
-                return
             emitter = Emitter(builder, width, panel.dtype)
             for count in range(1, TILE_ROWS + 1):
                 with builder.if_then(builder.icmp_signed("==", args[0], _i64(count))):

@@ -34,7 +34,7 @@ def attend(
 ) -> Tensor:
     shape = cache.shape
     group = queries.shape[1] // (shape.heads * shape.head_dim)
-    inputs = input_arguments(queries, layout, cache, layer, window, scale)
+    inputs = input_arguments(queries, layout, cache, layer, window, scale, tuning)
     out = torch.empty_like(queries)
     for launch in plan_launches(layout, shape, queries.dtype, group, window or NO_WINDOW, tuning):
         tile = launch.tile

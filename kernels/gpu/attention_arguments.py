@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ..interface import AttentionMetadata, KVCache, KVShape
 from .attention_plan import Launch
+from .tuning import Tuning
+from .widening import readable
 
 NO_WINDOW = 2**30
 
@@ -26,9 +28,9 @@ CHANGING_INPUTS = [
 
 
 def input_arguments(
-    queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int, scale: float
+    queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int, scale: float, tuning: Tuning
 ) -> dict[str, Any]:
-    keys, values = cache.data[layer]
+    keys, values = readable(cache.data[layer].view(cache.shape.quantized or cache.shape.dtype), tuning)
     return {
         "queries": queries,
         "keys": keys,

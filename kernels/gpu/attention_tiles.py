@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+from .kv_pages import locate_slots
+from .widening import widen
+
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a lane that sees none of a tile stays clear of NaN
 
 _INFINITY = tl.constexpr(float("inf"))
@@ -62,12 +65,36 @@ def load_kv(
     DIM_TILE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Keys and values of an 8-bit cache come as float32."""
     blocks = tl.load(table + indices // BLOCK_SIZE, present, other=0)
-    slots = blocks.to(tl.int64) * BLOCK_SIZE + indices % BLOCK_SIZE
     dims = tl.arange(0, DIM_TILE)[None, :]
-    offsets = (slots[:, None] * KV_HEADS + tl.program_id(1)) * HEAD_DIM + dims
     mask = present[:, None] & (dims < HEAD_DIM)
-    return tl.load(keys + offsets, mask, other=0.0), tl.load(values + offsets, mask, other=0.0)
+    if keys.dtype.element_ty.primitive_bitwidth == 8:
+        key = _load_scaled(keys, blocks, indices % BLOCK_SIZE, present, KV_HEADS, HEAD_DIM, DIM_TILE, BLOCK_SIZE)
+        value = _load_scaled(values, blocks, indices % BLOCK_SIZE, present, KV_HEADS, HEAD_DIM, DIM_TILE, BLOCK_SIZE)
+    else:
+        slots = blocks.to(tl.int64) * BLOCK_SIZE + indices % BLOCK_SIZE
+        offsets = (slots[:, None] * KV_HEADS + tl.program_id(1)) * HEAD_DIM + dims
+        key = tl.load(keys + offsets, mask, other=0.0)
+        value = tl.load(values + offsets, mask, other=0.0)
+    return key, value
+
+
+@triton.jit
+def _load_scaled(
+    plane: tl.tensor,
+    blocks: tl.tensor,
+    offsets: tl.tensor,
+    present: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:
+    codes, scales = locate_slots(plane, blocks, offsets, tl.program_id(1), KV_HEADS, HEAD_DIM, BLOCK_SIZE)
+    dims = tl.arange(0, DIM_TILE)[None, :]
+    levels = widen(tl.load(codes[:, None] + dims, present[:, None] & (dims < HEAD_DIM), other=0.0), tl.float32)
+    return levels * tl.load(scales, present, other=0.0)[:, None]
 
 
 @triton.jit

@@ -14,7 +14,8 @@ from torch.nn import functional
 from ..block_quantized import BlockQuantized
 from ..interface import AttentionMetadata, Experts, KVCache, KVShape, Matrix, SamplingTable, Weight
 from ..inventory import BlockInventory
-from ..stacking import plain_matrix, plain_pages, stack_experts
+from ..plain_cache import allocate_plain, plain_pages
+from ..stacking import plain_matrix, stack_experts
 from . import (
     attention,
     choosing,
@@ -40,8 +41,7 @@ _INTERPRETED_AS = (8, 0)  # the capability of Triton's interpreter, which runs o
 class TritonOps:
     """Activations have the weights' dtype and sums are float32.
 
-    The cache is [layers, key or value, slots, heads, head_dim]. If `deterministic`, every operation gives a row the
-    same bits whatever its batch, on GPUs that share a `tuning`.
+    If `deterministic`, every operation gives a row the same bits whatever its batch, on GPUs that share a `tuning`.
     """
 
     def __init__(self, device: torch.device, deterministic: bool = False) -> None:
@@ -70,8 +70,7 @@ class TritonOps:
         return pack_experts(count, experts, self.device)
 
     def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache:
-        size = (shape.layers, 2, blocks * shape.block_size, shape.heads, shape.head_dim)
-        return KVCache(torch.empty(size, dtype=shape.dtype, device=self.device), shape)
+        return allocate_plain(shape, blocks, self.device)
 
     def embed(self, tokens: Tensor, table: Matrix, first: int = 0) -> Tensor:
         return embedding.embed(tokens, table, first, self.tuning)

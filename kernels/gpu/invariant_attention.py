@@ -49,7 +49,7 @@ def attend(
     tile = launch.tile
     grid = grid_arguments(out, layout, shape, group, launch) | {"enable_fp_fusion": False}
     _attend_by_position[launch.tiles, shape.heads, launch.splits](
-        **input_arguments(queries, layout, cache, layer, window, scale),
+        **input_arguments(queries, layout, cache, layer, window, scale, tuning),
         **grid,
         KEY_TILE=tile.keys,
         num_warps=tile.warps,

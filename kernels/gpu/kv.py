@@ -1,10 +1,12 @@
 """The two writers of the KV cache: new rows going in, and accepted draft nodes moving up."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..interface import AttentionMetadata, KVCache, QKNorm, Trees
+from .kv_pages import encode, locate_slots, scale_for
 
 _HEAD_TILE = 16
 _COPY_TILE = 1024
@@ -18,7 +20,7 @@ def rotate_and_store(
     heads = qkv.shape[1] // shape.head_dim
     query_heads = heads - 2 * shape.heads
     queries = qkv.new_empty(rows, query_heads * shape.head_dim)
-    keys, values = cache.data[layer]
+    keys, values = cache.data[layer].view(torch.int8) if shape.quantized == torch.int8 else cache.data[layer]
     _rotate_and_store[rows, triton.cdiv(heads, _HEAD_TILE)](
         qkv,
         queries,
@@ -31,6 +33,7 @@ def rotate_and_store(
         QUERY_HEADS=query_heads,
         KV_HEADS=shape.heads,
         HEAD_DIM=shape.head_dim,
+        BLOCK_SIZE=shape.block_size,
         ROTARY_DIM=cos_sin.shape[1],
         HEAD_TILE=_HEAD_TILE,
         PAIR_TILE=triton.next_power_of_2(shape.head_dim // 2),
@@ -42,7 +45,18 @@ def compact_kv(cache: KVCache, trees: Trees, paths: Tensor) -> None:
     shape = cache.shape
     width = shape.heads * shape.head_dim
     grid = (len(trees.starts) - 1, 2 * shape.layers, triton.cdiv(width, _COPY_TILE))
-    _compact_kv[grid](cache.data, cache.data.shape[2], trees.starts, trees.slots, paths, WIDTH=width, TILE=_COPY_TILE)
+    _compact_kv[grid](
+        cache.data,
+        cache.data.shape[2],
+        trees.starts,
+        trees.slots,
+        paths,
+        KV_HEADS=shape.heads,
+        HEAD_DIM=shape.head_dim,
+        BLOCK_SIZE=shape.block_size,
+        ROW_SIZE=cache.data.stride(2),
+        TILE=_COPY_TILE,
+    )
 
 
 @triton.jit(do_not_specialize=["positions", "slots"])
@@ -60,6 +74,7 @@ def _rotate_and_store(
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     PAIR_TILE: tl.constexpr,
@@ -89,9 +104,9 @@ def _rotate_and_store(
     source = qkv + (row * (QUERY_HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM
     left = tl.load(source + lefts, inside, other=0.0).to(tl.float32)
     right = tl.load(source + rights, inside, other=0.0).to(tl.float32)
-    first_cached_head = tl.load(slots + row).to(tl.int64) * KV_HEADS
-    target = values + (first_cached_head + value_heads) * HEAD_DIM
-    _store_halves(target, lefts, rights, left, right, inside & (value_heads >= 0))
+    slot = tl.load(slots + row).to(tl.int64)
+    is_value = (value_heads >= 0) & (value_heads < KV_HEADS)
+    _store_heads(values, slot, value_heads, is_value, lefts, rights, left, right, KV_HEADS, HEAD_DIM, BLOCK_SIZE)
 
     if query_norm is not None:
         scale = tl.rsqrt(tl.sum(left * left + right * right, axis=1) / HEAD_DIM + eps)[:, None]
@@ -103,7 +118,7 @@ def _rotate_and_store(
     sin = tl.load(angles + TURNING, turns, other=0.0)
     left, right = left * cos - right * sin, right * cos + left * sin
     _store_halves(queries + (row * QUERY_HEADS + heads) * HEAD_DIM, lefts, rights, left, right, inside & is_query)
-    _store_halves(keys + (first_cached_head + key_heads) * HEAD_DIM, lefts, rights, left, right, inside & is_key)
+    _store_heads(keys, slot, key_heads, is_key, lefts, rights, left, right, KV_HEADS, HEAD_DIM, BLOCK_SIZE)
 
 
 @triton.jit
@@ -114,6 +129,36 @@ def _norm_weights(
 
 
 @triton.jit
+def _store_heads(
+    plane: tl.tensor,
+    slot: tl.tensor,
+    heads: tl.tensor,
+    wanted: tl.tensor,
+    lefts: tl.tensor,
+    rights: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """Into one layer's keys or values."""
+    STORED: tl.constexpr = plane.dtype.element_ty
+    in_half = tl.arange(0, left.shape[1])[None, :] < HEAD_DIM // 2
+    if STORED.primitive_bitwidth == 8:
+        target, scales = locate_slots(
+            plane, slot // BLOCK_SIZE, slot % BLOCK_SIZE, heads, KV_HEADS, HEAD_DIM, BLOCK_SIZE
+        )
+        scale = scale_for(tl.where(in_half, left, 0.0), tl.where(in_half, right, 0.0), STORED)
+        tl.store(scales, scale, wanted)
+        left = encode(left, scale, STORED)
+        right = encode(right, scale, STORED)
+    else:
+        target = plane + (slot * KV_HEADS + heads) * HEAD_DIM
+    _store_halves(target, lefts, rights, left, right, wanted & in_half)
+
+
+@triton.jit
 def _store_halves(
     head: tl.tensor, lefts: tl.tensor, rights: tl.tensor, left: tl.tensor, right: tl.tensor, mask: tl.tensor
 ) -> None:
@@ -121,22 +166,24 @@ def _store_halves(
     tl.store(head + rights, right, mask)
 
 
-@triton.jit(do_not_specialize=["slot_count", "starts", "slots", "paths"])
+@triton.jit(do_not_specialize=["row_count", "starts", "slots", "paths"])
 def _compact_kv(
     cache: tl.tensor,
-    slot_count: tl.int32,
+    row_count: tl.int32,
     starts: tl.tensor,
     slots: tl.tensor,
     paths: tl.tensor,
-    WIDTH: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROW_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One tree's path, for some columns of one layer's keys or values."""
+    """One tree's path, for some columns of one layer's keys or values. Their rows are slots, or in 8 bits blocks."""
     start = tl.load(starts + tl.program_id(0))
     size = tl.load(starts + tl.program_id(0) + 1) - start
     columns = tl.program_id(2) * TILE + tl.arange(0, TILE)
-    inside = columns < WIDTH
-    plane = cache + tl.program_id(1).to(tl.int64) * slot_count * WIDTH + columns
+    plane = cache + tl.program_id(1).to(tl.int64) * row_count * ROW_SIZE
 
     # The row accepted at depth d is row d or a later one, so going down the path overwrites nothing still needed.
     depth = 1
@@ -145,6 +192,34 @@ def _compact_kv(
         if accepted != depth:
             source = tl.load(slots + start + accepted).to(tl.int64)
             target = tl.load(slots + start + depth).to(tl.int64)
-            tl.store(plane + target * WIDTH, tl.load(plane + source * WIDTH, inside), inside)
+            _move_slot(plane, source, target, columns, KV_HEADS, HEAD_DIM, BLOCK_SIZE)
         depth += 1
         accepted = tl.load(paths + start + depth, depth < size, other=-1)
+
+
+@triton.jit
+def _move_slot(
+    plane: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    columns: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = KV_HEADS * HEAD_DIM
+    inside = columns < WIDTH
+    if plane.dtype.element_ty.primitive_bitwidth == 8:
+        heads = columns // HEAD_DIM
+        dims = columns % HEAD_DIM
+        old, old_scale = locate_slots(
+            plane, source // BLOCK_SIZE, source % BLOCK_SIZE, heads, KV_HEADS, HEAD_DIM, BLOCK_SIZE
+        )
+        new, new_scale = locate_slots(
+            plane, target // BLOCK_SIZE, target % BLOCK_SIZE, heads, KV_HEADS, HEAD_DIM, BLOCK_SIZE
+        )
+        tl.store(new + dims, tl.load(old + dims, inside), inside)
+        moves_scale = inside & (dims == 0)
+        tl.store(new_scale, tl.load(old_scale, moves_scale), moves_scale)
+    else:
+        tl.store(plane + columns + target * WIDTH, tl.load(plane + columns + source * WIDTH, inside), inside)

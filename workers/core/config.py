@@ -95,7 +95,7 @@ class EngineConfig:
     tokenizer: str | None = setting(None, "Folder or hub id to take the tokenizer from. Default: the model.")
     download_dir: str | None = setting(None, "Where hub models are cached. Default: Hugging Face's cache.")
     device: Device = setting("auto", "auto, cpu or cuda. Default: a GPU if there is one.")
-    dtype: DType = setting("auto", "Type of the weights and the KV cache. Default: the checkpoint's.")
+    dtype: DType = setting("auto", "Type of the weights and, by default, the KV cache. Default: the checkpoint's.")
     quantization: Quantization = setting("none", "int4, int8, or fp8 on a GPU: round the weights as they load.")
     kv_cache_dtype: KVCacheDType = setting("auto", "int8 or fp8: keep keys and values in 8 bits. Default: dtype.")
     deterministic: bool = setting(True, "Give the same tokens in any batch. Default: on; off is faster on a GPU.")

@@ -55,7 +55,9 @@ def _faults_of_all_ranks(findings: list[CheckResult], mesh: Mesh) -> str:
     return "; ".join(dict.fromkeys(everyone))
 
 
-def kernel_shapes(config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtype, mesh: Mesh) -> list[KernelShape]:
+def kernel_shapes(
+    config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtype, mesh: Mesh, kv_dtype: torch.dtype | None = None
+) -> list[KernelShape]:
     """One for each kind of layer that the model has."""
     model = checkpoint.model_config
     quantization = config.quantization
@@ -65,7 +67,7 @@ def kernel_shapes(config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dty
         quantization = stored.kept_as
         scale_group = stored.scale_group
     shapes = dict.fromkeys(layer_shape(model, layer, dtype, config.block_size, mesh) for layer in model.layers)
-    return [replace(shape, quantization=quantization, scale_group=scale_group) for shape in shapes]
+    return [replace(shape, quantization=quantization, scale_group=scale_group, kv_dtype=kv_dtype) for shape in shapes]
 
 
 def layer_shape(model: ModelConfig, layer: LayerConfig, dtype: torch.dtype, block_size: int, mesh: Mesh) -> KernelShape:

@@ -43,7 +43,8 @@ class ModelCache:
         tp = loader.mesh.tp
         for spec, names in names_by_spec.items():
             _, heads = shard_heads(spec.num_kv_heads, spec.num_kv_heads, tp.rank, tp.size)
-            shape = KVShape(len(names), len(heads), spec.head_dim, block_size, getattr(torch, spec.dtype), heads.start)
+            dtype = getattr(torch, spec.dtype)
+            shape = KVShape(len(names), len(heads), spec.head_dim, block_size, dtype, heads.start, loader.kv_dtype)
             in_window_pool = bool(spec.window and num_window_blocks)
             group = self._ops.allocate_kv(shape, num_window_blocks if in_window_pool else num_blocks)
             self.groups[spec] = group

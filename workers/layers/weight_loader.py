@@ -34,6 +34,7 @@ class WeightLoader:
     dtype: torch.dtype
     max_length: int
     quantization: Quantization = "none"  # what the user asked for, whatever the checkpoint holds
+    kv_dtype: torch.dtype | None = None  # the 8-bit type of the KV cache, if it has one
     rotary_tables: RotaryTables = field(default_factory=RotaryTables)
 
     def reading(self, weights: Weights) -> "WeightLoader":

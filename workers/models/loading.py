@@ -25,8 +25,11 @@ def load_decoder(config: EngineConfig, checkpoint: Checkpoint, ops: Ops, mesh: M
     runs_as_stored = checkpoint.quant_config and config.quantization == "none"
     if runs_as_stored and mesh.world.rank == 0 and (warning := checkpoint.quant_config.warning(ops, dtype)):
         logger.warning(warning)
+    kv_type = kv_dtype(config, ops)
+    if kv_type == torch.int8 and config.kv_cache_dtype.startswith("fp8") and mesh.world.rank == 0:
+        logger.warning("kv_cache_dtype is %s, which needs a GPU: using int8, which is as small", config.kv_cache_dtype)
     weights = open_weights(checkpoint, config.load_format)
-    loader = WeightLoader(weights, ops, mesh, dtype, checkpoint.max_model_len, config.quantization)
+    loader = WeightLoader(weights, ops, mesh, dtype, checkpoint.max_model_len, config.quantization, kv_type)
     return build_model(checkpoint, loader)
 
 
@@ -44,3 +47,10 @@ def model_dtype(config: EngineConfig, checkpoint: Checkpoint) -> torch.dtype:
     if (dtype := getattr(torch, name, None)) not in (torch.bfloat16, torch.float16, torch.float32):
         raise StartupError(f"the checkpoint's dtype {name} is not supported; set dtype to bfloat16, float16 or float32")
     return cast(torch.dtype, dtype)
+
+
+def kv_dtype(config: EngineConfig, ops: Ops) -> torch.dtype | None:
+    """The 8-bit type of the KV cache, or None if it has the model's dtype."""
+    if config.kv_cache_dtype == "auto":
+        return None
+    return torch.float8_e4m3fn if config.kv_cache_dtype.startswith("fp8") and ops.reads_fp8 else torch.int8

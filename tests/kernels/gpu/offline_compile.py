@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import product
@@ -26,6 +27,7 @@ from outrider.kernels.gpu import matmul
 from outrider.kernels.gpu.backend import TritonOps
 from outrider.kernels.gpu.tuning import tuning_for
 from outrider.kernels.interface import (
+    BlockScales,
     Candidates,
     Experts,
     Frontier,
@@ -36,6 +38,7 @@ from outrider.kernels.interface import (
     Routing,
     Scales,
 )
+from tests.kernels.gpu.quantized import LAYOUTS
 from tests.kernels.scenes import Piece, layout_of, random_parents, sampling_table, shuffled_tables, trees_of
 
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # an A100 has more, but the consumer cards of its family do not
@@ -121,18 +124,33 @@ class Compiler:
                 "cubin_bytes": len(kernel.asm["cubin"]),
                 **resources_of(kernel.asm["cubin"]),
                 "tensor_cores": any(op in kernel.asm["ptx"] for op in ("mma.sync", "wgmma.mma_async")),
+                "loop": product_loop(kernel.asm["cubin"]) if kernel.name.endswith("_product") else {},
             }
             for key, kernel in self.kernels.items()
             if key not in known
         ]
 
 
-def resources_of(cubin):
-    """No kernel has arrays of its own, so a thread's stack holds only spilled registers."""
+def dump(cubin, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def product_loop(cubin):
+    """How often each instruction occurs in the innermost loop that uses tensor cores."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\w+)(.*);", dump(cubin, "-sass"))
+    program = [(int(address, 16), name, operands) for address, name, operands in lines]
+    jumps = [(int(operands.split("0x")[-1], 16), at) for at, name, operands in program if name == "BRA"]
+    loops = [Counter(name for at, name, _ in program if start <= at <= end) for start, end in jumps]
+    return min((loop for loop in loops if loop["HMMA"] or loop["HGMMA"]), key=Counter.total, default={})
+
+
+def resources_of(cubin):
+    """No kernel has arrays of its own, so a thread's stack holds only spilled registers."""
+    usage = dump(cubin, "-res-usage")
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     return {"registers": int(registers), "spilled_bytes": int(stack)}
 
@@ -182,6 +200,9 @@ def launch_step(ops, pieces, shift=0, layer=0, window=0, model=LLAMA_8B):
 
 
 def unread_matrix(outputs, inputs, form):
+    if form in LAYOUTS:
+        scales = BlockScales((), LAYOUTS[form], torch.bfloat16)
+        return Matrix(torch.empty(1, dtype=torch.int32), outputs, inputs, scales)
     dtype, group = FORMS[form]
     scales = Scales(torch.empty(1), group or inputs, torch.bfloat16) if dtype.itemsize == 1 else None
     return Matrix(torch.empty(1, dtype=dtype), outputs, inputs, scales)
@@ -250,8 +271,8 @@ def launch_later_steps(ops, deterministic_ops):
         launch_step(mode, pieces, shift=step, layer=step, window=(0, 1, 4096, 4095, 0)[step])
 
 
-def launch_attention(ops, head_dim, dtype):
-    cache = ops.allocate_kv(replace(KV_SHAPE, head_dim=head_dim, dtype=dtype), blocks=1)
+def launch_attention(ops, head_dim, dtype, kv_dtype=None):
+    cache = ops.allocate_kv(replace(KV_SHAPE, head_dim=head_dim, dtype=dtype, quantized=kv_dtype), blocks=1)
     for rows in (1, 2048):
         ops.attend(torch.empty(rows, QUERY_HEADS * head_dim, dtype=dtype), layout_for([Piece(0, 0, rows)]), cache, 0, 0)
 
@@ -267,6 +288,21 @@ def launch_float8(ops):
     launch_stacks(ops, "float8", [])
 
 
+def launch_blocks(ops):
+    for form in ("AWQ", "Q4_K", "NVFP4"):
+        launch_products(ops, [(28672, 4096)], form, [1])
+    launch_stacks(ops, "MXFP4", [])
+
+
+def launch_8_bit_cache(ops, kv_dtype):
+    pieces = WARM_UP[0]
+    layout, cache = layout_for(pieces), ops.allocate_kv(replace(KV_SHAPE, quantized=kv_dtype), blocks=1)
+    qkv = torch.empty(1, (QUERY_HEADS + 2 * KV_SHAPE.heads) * KV_SHAPE.head_dim, dtype=KV_SHAPE.dtype)
+    queries = ops.rotate_and_store(qkv, torch.empty(8, KV_SHAPE.head_dim), None, layout, cache, 0)
+    ops.attend(queries, layout, cache, 0, 0)
+    ops.compact_kv(cache, trees_of(pieces, layout), layout.slots)
+
+
 def sweep_cases(ops, deterministic_ops):
     modes = {"default": ops, "deterministic": deterministic_ops}
     for name, model in MODELS.items():
@@ -274,7 +310,14 @@ def sweep_cases(ops, deterministic_ops):
             yield f"{name}, {mode}", partial(launch_step, its_ops, pieces, model=model)
         for form, rows in product(FORMS, (1, 64, 2048)):
             yield f"{name}, {form}, {rows} rows", partial(launch_products, ops, model.matrices, form, [rows])
+    for form in LAYOUTS:
+        for rows in (1, 32, 64, 2048):
+            yield f"{form}, {rows} rows", partial(launch_products, ops, [(4096, 14336)], form, [rows])
+        yield f"experts, {form}", partial(launch_stacks, ops, form, (1, 64))
     for mode, its_ops in modes.items():
+        for kv_dtype in (torch.int8, torch.float8_e4m3fn):
+            yield f"KV in {kv_dtype}, {mode}", partial(launch_8_bit_cache, its_ops, kv_dtype)
+            yield f"KV in {kv_dtype}, {mode}", partial(launch_attention, its_ops, 128, torch.bfloat16, kv_dtype)
         yield f"drafter, {mode}", partial(launch_drafter, its_ops, trees=2, places=3, count=3, width=3)
         yield f"router, {mode}", partial(launch_experts, its_ops, 1)
         for form in FORMS:
@@ -285,11 +328,11 @@ def sweep_cases(ops, deterministic_ops):
 
 def sweep(compiler, cases, most_shared_bytes):
     fits = True
-    print(f"{'case':50}{'kernel':22}{'shared':>8}{'registers':>11}{'spilled':>9}")
+    print(f"{'case':50}{'kernel':22}{'shared':>8}{'registers':>11}{'spilled':>9}{'loop':>7}")
     for case, launch in cases:
         for kernel in compiler.report_on(launch):
             numbers = "{shared_bytes:8}{registers:11}{spilled_bytes:9}".format(**kernel)
-            print(f"{case:50}{kernel['name']:22}{numbers}", flush=True)
+            print(f"{case:50}{kernel['name']:22}{numbers}{sum(kernel['loop'].values()) or '':7}", flush=True)
             fits &= kernel["shared_bytes"] <= most_shared_bytes
     if not fits:
         sys.exit(f"a kernel needs more than {most_shared_bytes} bytes of shared memory")
@@ -306,6 +349,7 @@ def main():
     if arguments.sweep:
         sweep(compiler, sweep_cases(ops, deterministic_ops), SHARED_BYTES[arguments.capability])
         return
+    kv_dtype = torch.int8 if ops.tuning.converts_float8 else torch.float8_e4m3fn
     report = {
         "warm_up": compiler.report_on(lambda: launch_warm_up(ops, deterministic_ops)),
         "later_steps": compiler.report_on(lambda: launch_later_steps(ops, deterministic_ops)),
@@ -314,6 +358,8 @@ def main():
         "float32": compiler.report_on(lambda: launch_attention(ops, 256, torch.float32)),
         "float32_experts": compiler.report_on(lambda: launch_experts(ops, 1, dtype=torch.float32, routing=Routing(8))),
         "partial_rotation": compiler.report_on(lambda: launch_partial_rotation(ops)),
+        "blocks": compiler.report_on(lambda: launch_blocks(ops)),
+        "8_bit_cache": compiler.report_on(lambda: launch_8_bit_cache(ops, kv_dtype)),
     }
     print(json.dumps(report))
 

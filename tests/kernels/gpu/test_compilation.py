@@ -87,6 +87,19 @@ def test_float8_compiles_with_or_without_a_type_for_it(report):
     ]
 
 
+def test_4_bit_weights_are_unpacked_in_registers(report):
+    *products, embedding = report["blocks"]
+    assert [kernel["name"] for kernel in products] == ["_dense_product"] * 3 and embedding["name"] == "_embed_blocks"
+    for kernel in products:
+        assert kernel["loop"] and not kernel["spilled_bytes"]
+        assert not {"STS", "STSM", "LDG"} & set(kernel["loop"])  # every load is a copy in the background
+        assert sum(kernel["loop"].values()) < 8 * 64  # a thread takes 64 weights in a pass
+
+
+def test_an_8_bit_cache_compiles(report):
+    assert [kernel["name"] for kernel in report["8_bit_cache"]] == ["_rotate_and_store", "_attend", "_compact_kv"]
+
+
 def test_every_tile_of_attention_uses_tensor_cores(report):
     assert [kernel["tensor_cores"] for kernel in report["warm_up"] if "_attend" in kernel["name"]] == [True] * 5
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from outrider import SamplingParams
+from outrider.kernels.reference import ReferenceOps
 from tests.captured import Replayer, StrictReplayer, outside_the_capture
 from tests.heads.formats import save_drafter
 from tests.kernels.gpu.interpreter import available_ops
@@ -28,6 +29,18 @@ def test_speculation_on_triton_gives_the_tokens_of_plain_decoding_on_numba(tmp_p
     ours, theirs = ([one.logprob for one in reply.logprobs] for reply in (replies[0], expected[0]))
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
     assert_drafts_were_accepted_and_rejected(replies)
+
+
+def test_int4_weights_and_an_int8_cache_give_the_tokens_of_the_reference(tmp_path):
+    save_model(tmp_path, num_hidden_layers=1)
+    job = (random_prompt(5), SamplingParams(temperature=0, max_tokens=4, ignore_eos=True))
+    settings = {"quantization": "int4", "kv_cache_dtype": "int8", "max_num_batched_tokens": 8, "max_model_len": 16}
+    settings |= {"speculation": {"method": "none"}}
+    [expected] = run(engine_for(tmp_path, ops=ReferenceOps(torch.device("cpu")), **settings), job)
+    with available_ops() as ops:
+        [reply] = run(engine_for(tmp_path, ops=ops, device=ops.device.type, **settings), job)
+    assert reply.tokens == expected.tokens
+    assert [kind.inputs for kind in ops.inventory.matrices] == [48, 96, 80]  # qkv and gate_up are of one size
 
 
 def test_mtp_with_experts_grows_the_same_trees_on_triton_and_nothing_captured_needs_the_host(tmp_path):
