@@ -15,6 +15,8 @@ def settings_facts(config: ServerConfig, checkpoint: Checkpoint) -> dict[str, An
     """By the names that an error shows. They take no weights, which a cluster's driver may lack."""
     engine = config.engine
     facts = model_facts(engine, checkpoint)
+    if engine.kv_cache_dtype != "auto":
+        facts["--kv-cache-dtype"] = engine.kv_cache_dtype
     facts["--generation-config"] = engine.generation_config
     facts["--max-model-len"] = checkpoint.max_model_len  # a reply is cut to it
     facts["--chat-template"] = config.chat_template and digest_of(config.chat_template)

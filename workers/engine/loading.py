@@ -17,7 +17,7 @@ from ..core.errors import StartupError
 from ..core.scheduler_output import BatchLimits
 from ..lora.slots import LoRAManager
 from ..models.interfaces import CausalLM
-from ..models.loading import load_decoder, model_dtype
+from ..models.loading import kv_dtype, load_decoder, model_dtype
 from ..runner.model_runner import Models
 from ..sample.acceptance import acceptance_for
 from ..scheduler.encoder_cache import EncoderCacheManager
@@ -26,7 +26,7 @@ from ..spec_decode.device_proposer import ProposerFactory
 from ..spec_decode.loading import find_drafter
 from ..spec_decode.recycling import recycling_factory
 from ..spec_decode.tree.autoregressive import autoregressive_factory
-from .safety import kernel_shapes, require_sound_kernels
+from .safety import kernel_shapes, require_sound_block_kernels, require_sound_kernels
 
 NewGraphBackend = Callable[[], GraphBackend]
 ProposerLoader = Callable[[CausalLM, int, int], ProposerFactory]  # for the target, its block size and a pass's tokens
@@ -51,8 +51,8 @@ def load_models(
     fast_gpu = ops.device.type == "cuda" and not isinstance(ops, ReferenceOps)  # the reference reads from the device
     checks = []
     if fast_gpu:
-        shape = kernel_shapes(config, checkpoint, model_dtype(config, checkpoint), mesh)
-        checks = require_sound_kernels(ops, shape, mesh)
+        shapes = kernel_shapes(config, checkpoint, model_dtype(config, checkpoint), mesh, kv_dtype(config, ops))
+        checks = require_sound_kernels(ops, shapes, mesh)
     target = load_decoder(config, checkpoint, ops, mesh)
 
     speculation = config.speculative_config
@@ -66,6 +66,8 @@ def load_models(
     elif speculation.method == "recycling" or (speculation.method == "auto" and fast_gpu):
         vocab_size = target.model_config.vocab_size
         drafter = recycling_factory(ops, vocab_size, target.max_length, config.block_size, limits.rows)
+    if fast_gpu:
+        checks += require_sound_block_kernels(ops, shapes, mesh)
 
     new_graph_backend = overrides.new_graph_backend
     if fast_gpu and mesh.tp.capturable and mesh.dp.capturable:

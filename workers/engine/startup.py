@@ -163,7 +163,7 @@ def load_rank(
     speculation = config.speculative_config
     images = load_image_feed(config, checkpoint, models.target, mesh)
     settings = config.hf_overrides, loader.dtype, config.quantization, mesh.device.type, config.deterministic
-    description = repr((checkpoint.config, *settings))
+    description = repr((checkpoint.config, *settings, loader.kv_dtype))
     fingerprint = _fingerprint(description, loader.weights.checksums, models.ops, mesh)
 
     warmup = Warmup(models, mesh, limits, config.block_size, _overlaps(config, mesh))
@@ -226,6 +226,9 @@ def _summary(config: EngineConfig, loaded: LoadedRank, mesh: Mesh, uses_lookup: 
     models = loaded.models
     device = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "CPU"
     dtype = str(models.target.loader.dtype).removeprefix("torch.")
+    kv_cache = f"{loaded.blocks * config.block_size:,} tokens"
+    if kv_dtype := models.target.loader.kv_dtype:
+        kv_cache += " in fp8" if kv_dtype.is_floating_point else " in int8"
     drafters = ["lookup"] if uses_lookup else []
     if models.drafter:
         drafters.append(models.drafter.name)
@@ -233,7 +236,7 @@ def _summary(config: EngineConfig, loaded: LoadedRank, mesh: Mesh, uses_lookup: 
         "device": device if mesh.layout.ranks == 1 else f"{mesh.layout.ranks} x {device}",
         "dtype": dtype if config.quantization == "none" else f"{dtype}, with {config.quantization} weights",
         "kernels": f"{models.ops.name}, in CUDA graphs" if models.new_graph_backend else models.ops.name,
-        "KV cache": f"{loaded.blocks * config.block_size:,} tokens",
+        "KV cache": kv_cache,
         "drafters": ", ".join(drafters) or "none",
     }
     return "; ".join(f"{name}: {fact}" for name, fact in facts.items())
