@@ -1,12 +1,12 @@
 """The plain layout of weights, which the reference and the GPU share: as loaded, and experts one after another."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from .block_quantized import BlockQuantized
-from .interface import BlockScales, Experts, KVCache, Matrix, Quantized, Scales, Weight
+from .interface import BlockScales, Experts, Matrix, Quantized, Scales, Weight
 from .weight_rows import tensors_of
 
 
@@ -18,9 +18,8 @@ def plain_matrix(weight: Weight, device: torch.device) -> Matrix:
     return Matrix(values, outputs, inputs, _scales(weight, scales))
 
 
-def stack_experts(count: int, load: Callable[[int], tuple[Weight, Weight]], device: torch.device) -> Experts:
-    for index in range(count):
-        gate_up, down = load(index)
+def stack_experts(count: int, experts: Iterable[tuple[Weight, Weight]], device: torch.device) -> Experts:
+    for index, (gate_up, down) in enumerate(experts):
         if index == 0:
             gate_ups, downs = (
                 [tensor.new_empty(count, *tensor.shape, device=device) for tensor in tensors_of(weight)]
@@ -31,12 +30,6 @@ def stack_experts(count: int, load: Callable[[int], tuple[Weight, Weight]], devi
     hidden, inner = down.shape
     scales = _scales(gate_up, gate_ups[1:]), _scales(down, downs[1:])
     return Experts(gate_ups[0], downs[0], count, hidden, inner, *scales)
-
-
-def plain_pages(cache: KVCache) -> Tensor:
-    """Of a cache that is [layers, key or value, slots, heads, head_dim]."""
-    shape = cache.shape
-    return cache.data.view(2 * shape.layers, -1, shape.block_size, shape.heads, shape.head_dim).transpose(2, 3)
 
 
 def _scales(weight: Weight, data: list[Tensor]) -> Scales | BlockScales | None:

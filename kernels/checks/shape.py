@@ -7,6 +7,8 @@ import torch
 
 from ..interface import KVShape, Routing
 
+Quantization = Literal["none", "int4", "int8", "fp8"]
+
 
 @dataclass(frozen=True)
 class ExpertShape:
@@ -34,9 +36,14 @@ class KernelShape:
     window: int = 0
     scale: float | None = None  # of attention scores
     activation: Literal["silu", "gelu"] = "silu"
-    quantization: Literal["none", "int4", "int8", "fp8"] = "none"
+    quantization: Quantization = "none"
     scale_group: int = 0  # inputs of a quantized weight that share a scale; 0 is all
+    kv_dtype: torch.dtype | None = None  # of an 8-bit cache
     experts: ExpertShape | None = None
+
+    @property
+    def head_quantization(self) -> Quantization:
+        return "int8" if self.quantization == "int4" else self.quantization
 
     @property
     def query_width(self) -> int:
@@ -59,4 +66,4 @@ class KernelShape:
         }
 
     def kv_shape(self, layers: int) -> KVShape:
-        return KVShape(layers, self.kv_heads, self.head_dim, self.block_size, self.dtype)
+        return KVShape(layers, self.kv_heads, self.head_dim, self.block_size, self.dtype, quantized=self.kv_dtype)

@@ -5,13 +5,17 @@ and the index tensors, which are slices of one buffer and so change their alignm
 """
 
 from collections.abc import Callable
+from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..block_quantized import BlockQuantized
 from ..interface import AttentionMetadata, Experts, KVCache, KVShape, Matrix, SamplingTable, Weight
-from ..stacking import plain_matrix, plain_pages, stack_experts
+from ..inventory import BlockInventory
+from ..plain_cache import allocate_plain, plain_pages
+from ..stacking import plain_matrix, stack_experts
 from . import (
     attention,
     choosing,
@@ -28,6 +32,7 @@ from . import (
     sampling,
     trees,
 )
+from .block_packing import pack_experts, pack_matrix
 from .tuning import tuning_for
 
 _INTERPRETED_AS = (8, 0)  # the capability of Triton's interpreter, which runs on a CPU
@@ -36,13 +41,13 @@ _INTERPRETED_AS = (8, 0)  # the capability of Triton's interpreter, which runs o
 class TritonOps:
     """Activations have the weights' dtype and sums are float32.
 
-    The cache is [layers, key or value, slots, heads, head_dim]. If `deterministic`, every operation gives a row the
-    same bits whatever its batch, on GPUs that share a `tuning`.
+    If `deterministic`, every operation gives a row the same bits whatever its batch, on GPUs that share a `tuning`.
     """
 
     def __init__(self, device: torch.device, deterministic: bool = False) -> None:
         self.device = device
         self.deterministic = deterministic
+        self.inventory = BlockInventory()
         self.reads_fp8 = device.type == "cuda"
         major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else _INTERPRETED_AS
         self.tuning = tuning_for((major, minor))
@@ -51,14 +56,21 @@ class TritonOps:
             torch.cuda.set_device(device)  # Triton launches on the current device, wherever its arguments live
 
     def prepare_matrix(self, weight: Weight) -> Matrix:
-        return plain_matrix(weight, self.device)
+        if not isinstance(weight, BlockQuantized):
+            return plain_matrix(weight, self.device)
+        self.inventory.note_matrix(weight)
+        return pack_matrix(weight, self.device)
 
     def prepare_experts(self, count: int, load: Callable[[int], tuple[Weight, Weight]]) -> Experts:
-        return stack_experts(count, load, self.device)
+        gate_up, down = load(0)
+        experts = chain([(gate_up, down)], map(load, range(1, count)))
+        if not (isinstance(gate_up, BlockQuantized) and isinstance(down, BlockQuantized)):
+            return stack_experts(count, experts, self.device)
+        self.inventory.note_experts(count, gate_up, down)
+        return pack_experts(count, experts, self.device)
 
     def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache:
-        size = (shape.layers, 2, blocks * shape.block_size, shape.heads, shape.head_dim)
-        return KVCache(torch.empty(size, dtype=shape.dtype, device=self.device), shape)
+        return allocate_plain(shape, blocks, self.device)
 
     def embed(self, tokens: Tensor, table: Matrix, first: int = 0) -> Tensor:
         return embedding.embed(tokens, table, first, self.tuning)
