@@ -46,8 +46,11 @@ def train_head(config: TrainingConfig, prompts: Prompts | None, ray_address: str
     try:
         require_free(config.output)
         target = Checkpoint(config.engine)
-        require_tokenizer(target.folder)
-        config = replace(config, engine=replace(config.engine, model=target.pinned_name, revision=target.revision))
+        require_tokenizer(target.tokenizer_folder)
+        engine = replace(
+            config.engine, model=target.pinned_name, revision=target.revision, tokenizer=target.pinned_tokenizer
+        )
+        config = replace(config, engine=engine)
         config.output.parent.mkdir(parents=True, exist_ok=True)
         if not os.access(config.output.parent, os.W_OK):
             raise StartupError(f"cannot write to {config.output.parent}")

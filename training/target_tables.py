@@ -8,7 +8,7 @@ from torch import Tensor
 from ..kernels.quantizing import dequantize
 from ..kernels.reference import ReferenceOps
 from ..workers.checkpoint.checkpoint import Checkpoint
-from ..workers.checkpoint.weights import open_weights
+from ..workers.checkpoint.opening import open_weights
 from ..workers.layers.quantization.base import Shard
 from ..workers.layers.weight_loader import stored_method
 

@@ -59,7 +59,7 @@ class Worker:
         model = self._target.model_config
 
         self._longest = text_limit(config, self._target)
-        tokenizer = Tokenizer(self._target.folder, self._target.max_model_len, config.chat_template)
+        tokenizer = Tokenizer(self._target.tokenizer_folder, self._target.max_model_len, config.chat_template)
         longest_prompt = min(MAX_PROMPT_TOKENS, self._longest - min(config.max_tokens, self._longest // 4))
         self._questions = Questions(prompts, tokenizer, longest_prompt, rank, workers)
         self._ledger = self._folder.read_ledger(rank)

@@ -54,6 +54,7 @@ def fetch_model(server: ServerConfig) -> ServerConfig:
         server.engine,
         model=checkpoint.pinned_name,
         revision=checkpoint.revision,
+        tokenizer=checkpoint.pinned_tokenizer,
         download_dir=cache and str(Path(cache).expanduser().resolve()),
         speculative_config=speculation,
     )

@@ -28,7 +28,7 @@ from .flags import OFFLINE_SETTINGS, given_settings, with_settings
 @with_settings([*OFFLINE_SETTINGS, "reasoning_parser", "ray_address", "num_replicas", "placement_timeout"])
 def generate(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    model: Annotated[str, typer.Argument(help="A hub id, a folder or a GGUF file.")],
     prompt: Annotated[list[str] | None, typer.Option(help="A text to complete; may be repeated.")] = None,
     input: Annotated[Path | None, typer.Option(help="JSONL with `prompt` or `messages` on each line.")] = None,
     output: Annotated[Path | None, typer.Option(help="Write JSONL results to this new file.")] = None,

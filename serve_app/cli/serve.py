@@ -34,7 +34,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @with_settings(SETTINGS)
 def serve(
     context: typer.Context,
-    model: Annotated[str | None, typer.Argument(help="A hub id or a folder.", show_default=False)] = None,
+    model: Annotated[str | None, typer.Argument(help="A hub id, a folder or a GGUF file.", show_default=False)] = None,
     config: Annotated[Path | None, typer.Option(help="A YAML file of these flags. The command line wins.")] = None,
     detach: Annotated[bool, typer.Option("--detach", help="With --ray-address: exit, and leave it running.")] = False,
     **settings: Any,

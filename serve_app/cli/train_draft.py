@@ -16,7 +16,7 @@ from ..settings.options import read_options
 from .flags import given_settings, with_settings
 
 _SETTINGS = [
-    *("revision", "download_dir", "device", "dtype", "quantization", "hf_overrides", "chat_template"),
+    *("revision", "download_dir", "device", "dtype", "quantization", "hf_overrides", "tokenizer", "chat_template"),
     *("max_model_len", "max_num_seqs", "kv_cache_tokens", "cpu_threads", "tensor_parallel_size"),
 ]
 
@@ -24,7 +24,7 @@ _SETTINGS = [
 @with_settings(_SETTINGS)
 def train_draft(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    model: Annotated[str, typer.Argument(help="A hub id, a folder or a GGUF file.")],
     output: Annotated[Path, typer.Option(help="A new folder for the head.")],
     data: Annotated[Path | None, typer.Option(help="JSONL of prompts. Default: the model writes its own.")] = None,
     minutes: Annotated[float, typer.Option(help="For the whole run, over all its resumptions.")] = 30,

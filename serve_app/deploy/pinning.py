@@ -25,7 +25,7 @@ def _with_pinned_prompts(config: ServerConfig) -> ServerConfig:
     if not config.tasks:
         return config
     checkpoint = Checkpoint(config.engine)
-    tokenizer = Tokenizer(checkpoint.folder, checkpoint.max_model_len, config.chat_template)
+    tokenizer = Tokenizer(checkpoint.tokenizer_folder, checkpoint.max_model_len, config.chat_template)
     context = checkpoint.max_model_len
     prompts: dict[tuple[int, ...], None] = {}
     for task, text in config.tasks.items():

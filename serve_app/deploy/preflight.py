@@ -7,7 +7,7 @@ from ..text.tokenizer import require_tokenizer
 
 def check_model(config: ServerConfig) -> Checkpoint:
     checkpoint = Checkpoint(config.engine)
-    require_tokenizer(checkpoint.folder)
+    require_tokenizer(checkpoint.tokenizer_folder)
     if config.prefill_engine:
         checkpoint.model_config.fit(config.prefill_engine.layout)
     for files in (checkpoint, checkpoint.drafter):

@@ -72,7 +72,7 @@ class ServedModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.checkpoint.folder, self.checkpoint.max_model_len, self._chat_template)
+        return Tokenizer(self.checkpoint.tokenizer_folder, self.checkpoint.max_model_len, self._chat_template)
 
     @cached_property
     def token_bytes(self) -> list[bytes]:
@@ -80,7 +80,9 @@ class ServedModel:
 
     @cached_property
     def grammar_checker(self) -> GrammarChecker:
-        return GrammarChecker(self.checkpoint.folder, self.token_bytes, self.checkpoint.defaults.eos_token_ids)
+        return GrammarChecker(
+            self.checkpoint.tokenizer_folder, self.token_bytes, self.checkpoint.defaults.eos_token_ids
+        )
 
     @cached_property
     def reasoning_parser(self) -> ReasoningParser | None:

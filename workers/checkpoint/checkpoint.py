@@ -10,12 +10,12 @@ from ..core.errors import StartupError
 from ..core.input_processor import GenerationDefaults
 from .files import ModelFiles, read_json
 from .generation_config import generation_defaults, generation_notices
-from .registry import find_family, read_model_config, read_quant_config
+from .registry import find_family, read_model_config
+from .repository import Repository
+from .tokenizer_files import fetch_tokenizer, open_tokenizer
 from .vision_families import split_config
 from .vocabulary import Vocabulary, read_vocabulary
 
-_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-_OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 # Beside a vision tower, or in a model that was saved without its head, the decoder's tensors have other names.
 _RENAMED = re.compile(r"^model\.(?:text|language)_model\.|^(?=layers\.|embed_tokens\.|norm\.)")
@@ -33,7 +33,7 @@ class Checkpoint(ModelFiles):
             hf_config, self.vision = split_config(_override(self.config, config.hf_overrides or {}))
             self.family = find_family(hf_config)
             self.model_config = read_model_config(hf_config)
-            self.quant_config = read_quant_config(hf_config)
+            self.quant_config = self._quant_config_of(hf_config)
         except (TypeError, AttributeError, KeyError, ZeroDivisionError) as error:
             raise StartupError(f"{self.folder / 'config.json'} has a value of the wrong kind: {error}") from None
         self.layout = self.model_config.fit(config.layout)
@@ -50,8 +50,9 @@ class Checkpoint(ModelFiles):
             generation = {"eos_token_id": generation.get("eos_token_id")}
         self._defaults = generation_defaults(generation, hf_config, self.model_config.vocab_size)
         self.notices += generation_notices(generation, self.max_model_len)
-        for name in _TOKENIZER_FILES + (() if self._file("tokenizer.json") else _OLDER_TOKENIZER_FILES):
-            self._file(name)
+        tokenizer = self._find_tokenizer(config)
+        self.tokenizer_folder = tokenizer.folder
+        self.pinned_tokenizer = config.tokenizer and tokenizer.pinned_name  # the setting, for any process
         for name in _PROCESSOR_FILES if self.vision else ():
             self._file(name)
 
@@ -67,7 +68,7 @@ class Checkpoint(ModelFiles):
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return read_vocabulary(self.folder, self.model_config.vocab_size)
+        return read_vocabulary(self.tokenizer_folder, self.model_config.vocab_size)
 
     @property
     def token_bytes(self) -> list[bytes]:
@@ -77,6 +78,17 @@ class Checkpoint(ModelFiles):
     def defaults(self) -> GenerationDefaults:
         """A chat fine-tune often names the end of its turns only in its tokenizer, and keeps its base's configs."""
         return replace(self._defaults, eos_token_ids=self._defaults.eos_token_ids | self.vocabulary.eos_token_ids)
+
+    def _find_tokenizer(self, config: EngineConfig) -> Repository:
+        if config.tokenizer:
+            tokenizer = open_tokenizer(config.tokenizer, config.download_dir)
+            self.notices += tokenizer.notices
+            return tokenizer
+        if self.gguf and self.gguf.tokenizer_problem:
+            advice = "set tokenizer to the folder or hub id of the model that it was made from"
+            raise StartupError(f"cannot load {self.gguf.parts[0]}: {self.gguf.tokenizer_problem}; {advice}")
+        fetch_tokenizer(self._small_files)
+        return self._small_files
 
 
 def _override(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 from ..core.config import EngineConfig
 from ..core.errors import StartupError
 from .checkpoint import Checkpoint
-from .files import ModelFiles, read_json
+from .files import QUANTIZATION_FILES, ModelFiles, read_json
+from .tokenizer_files import OLDER_TOKENIZER_FILES, TOKENIZER_FILES
 
 _PIECE_BYTES = 32 << 10
 _PIECES = 8192  # shared among the tensors, of which each gets at least one
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _BOOKKEEPING = ("_name_or_path", "_from_model_config", "transformers_version")
-_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-_OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 
 
@@ -46,20 +45,21 @@ def model_facts(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:
         "--quantization": config.quantization,
         "--hf-overrides": config.hf_overrides or None,
     }
-    for file in _present(checkpoint, "config.json", "generation_config.json"):
+    for file in _present(checkpoint.folder, "config.json", "generation_config.json", *QUANTIZATION_FILES):
         settings = {key: value for key, value in read_json(file).items() if key not in _BOOKKEEPING}
         facts[f"the model's {file.name}"] = digest_of(settings)
     # Only files that are used: a whole copy of a hub model has more than the cache does.
-    vocabulary = _present(checkpoint, "tokenizer.json") or _present(checkpoint, *_OLDER_TOKENIZER_FILES)
-    processor = _present(checkpoint, *_PROCESSOR_FILES) if checkpoint.vision else []
-    for file in [*vocabulary, *_present(checkpoint, *_TOKENIZER_FILES), *processor]:
+    tokenizer = checkpoint.tokenizer_folder
+    vocabulary = _present(tokenizer, "tokenizer.json") or _present(tokenizer, *OLDER_TOKENIZER_FILES)
+    processor = _present(checkpoint.folder, *_PROCESSOR_FILES) if checkpoint.vision else []
+    for file in [*vocabulary, *_present(tokenizer, *TOKENIZER_FILES), *processor]:
         facts[f"the model's {file.name}"] = digest_of(file.read_bytes())
     return facts
 
 
 def weights_digest(model: ModelFiles, allow_pickle: bool = False) -> str:
     """Reads evenly spaced pieces of every tensor, since a fine-tune may change only a few. Sharding plays no part."""
-    tensors = sorted(tensor for file in model.weight_files(allow_pickle) for tensor in _tensors_in(file))
+    tensors = sorted(_tensors_of(model, allow_pickle))
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(tensor.label.encode())
@@ -68,8 +68,18 @@ def weights_digest(model: ModelFiles, allow_pickle: bool = False) -> str:
     return f"sha256:{digest.hexdigest()}"
 
 
-def _present(model: ModelFiles, *names: str) -> list[Path]:
-    return [model.folder / name for name in names if (model.folder / name).is_file()]
+def _present(folder: Path, *names: str) -> list[Path]:
+    return [folder / name for name in names if (folder / name).is_file()]
+
+
+def _tensors_of(model: ModelFiles, allow_pickle: bool) -> Iterator[_StoredTensor]:
+    files = model.weight_files(allow_pickle)
+    if model.gguf:
+        for name, entry in model.gguf.tensors().items():
+            yield _StoredTensor(json.dumps([name, entry.type, entry.shape]), files[entry.part], entry.start, entry.size)
+    else:
+        for file in files:
+            yield from _tensors_in(file)
 
 
 def _tensors_in(file: Path) -> Iterator[_StoredTensor]:

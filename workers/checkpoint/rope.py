@@ -40,6 +40,10 @@ def read_rope(config: dict[str, Any], head_dim: int, partial: bool) -> Rope:
     original = "original_max_position_embeddings"
     trained = config.get(original) or settings.get(original) or context
     frequencies = float(theta) ** -(np.arange(0, width, 2) / width)
+    if divisors := settings.get("frequency_divisors"):  # how a GGUF file states Llama 3's scaling
+        if len(divisors) != len(frequencies) or not all(divisor > 0 for divisor in divisors):
+            raise StartupError(f"the rope needs a positive divisor for each of its {len(frequencies)} frequencies")
+        frequencies /= divisors
     sections = (settings.get("mrope_section") or config["mrope_section"]) if "mrope_section" in config else ()
     axes = tuple(index % 3 for index, size in enumerate(sections) for _ in range(size))
     if axes and len(axes) != len(frequencies):

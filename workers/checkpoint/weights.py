@@ -10,7 +10,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..core.errors import StartupError
-from .files import ModelFiles
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a matrix are alike
@@ -44,13 +43,6 @@ class Weights(Protocol):
         """Tensors whose names start so are not this rank's to take."""
 
     def check_all_taken(self, prefix: str = "") -> None: ...
-
-
-def open_weights(files: ModelFiles, load_format: str, allow_pickle: bool = False) -> Weights:
-    quant_config = files.quant_config  # first, so that nothing is fetched for a format that is refused
-    if load_format == "dummy":
-        return DummyWeights()
-    return StoredWeights(files.weight_files(allow_pickle), quant_config, files.tensor_name)
 
 
 class StoredWeights:

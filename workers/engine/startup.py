@@ -106,7 +106,7 @@ def start_engine(
     scheduler = Scheduler(
         kv_cache_manager,
         limits,
-        StructuredOutputManager(checkpoint.folder, token_bytes, checkpoint.defaults.eos_token_ids),
+        StructuredOutputManager(checkpoint.tokenizer_folder, token_bytes, checkpoint.defaults.eos_token_ids),
         token_bytes,
         on_end,
         pinned_prompts=pinned,
@@ -123,7 +123,7 @@ def start_engine(
         generates=model_config.has_head,
         remember_replies=speculation.remember_replies,
     )
-    summary = _summary(config, loaded, mesh, uses_lookup=controller is not None and proposer is not None)
+    summary = _summary(config, checkpoint, loaded, mesh, uses_lookup=controller is not None and proposer is not None)
     provenance = Provenance(loaded.fingerprint, vocabulary_digest(token_bytes), loaded.findings, summary)
     connector: KVConnector = NullConnector()
     if loaded.kv_worker and config.role == "decode":
@@ -222,16 +222,19 @@ def _measure_costs(config: EngineConfig, checkpoint: Checkpoint, models: Models,
     return Costs(target, warmup.drafter_costs(target) if models.drafter else None)
 
 
-def _summary(config: EngineConfig, loaded: LoadedRank, mesh: Mesh, uses_lookup: bool) -> str:
+def _summary(config: EngineConfig, checkpoint: Checkpoint, loaded: LoadedRank, mesh: Mesh, uses_lookup: bool) -> str:
     models = loaded.models
     device = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "CPU"
     dtype = str(models.target.loader.dtype).removeprefix("torch.")
+    weight_types = checkpoint.gguf.types if checkpoint.gguf and config.load_format != "dummy" else []
+    if config.quantization != "none":
+        weight_types = [config.quantization]
     drafters = ["lookup"] if uses_lookup else []
     if models.drafter:
         drafters.append(models.drafter.name)
     facts = {
         "device": device if mesh.layout.ranks == 1 else f"{mesh.layout.ranks} x {device}",
-        "dtype": dtype if config.quantization == "none" else f"{dtype}, with {config.quantization} weights",
+        "dtype": f"{dtype}, with {', '.join(weight_types)} weights" if weight_types else dtype,
         "kernels": f"{models.ops.name}, in CUDA graphs" if models.new_graph_backend else models.ops.name,
         "KV cache": f"{loaded.blocks * config.block_size:,} tokens",
         "drafters": ", ".join(drafters) or "none",

@@ -8,8 +8,8 @@ import torch
 from ...kernels.interface import Ops
 from ...parallel.mesh import Mesh
 from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.opening import open_weights
 from ..checkpoint.vision_families import TOWER_PREFIXES
-from ..checkpoint.weights import open_weights
 from ..core.config import EngineConfig
 from ..core.errors import StartupError
 from ..layers.weight_loader import WeightLoader

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.weights import open_weights
+from ..checkpoint.opening import open_weights
 from ..core.encoding import Encoding
 from ..core.request import Image
 from ..layers.weight_loader import WeightLoader

@@ -8,7 +8,8 @@ from functools import partial
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.files import ModelFiles
 from ..checkpoint.model_config import HFConfig
-from ..checkpoint.weights import Weights, open_weights
+from ..checkpoint.opening import open_weights
+from ..checkpoint.weights import Weights
 from ..core.config import EngineConfig, SpeculativeConfig
 from ..core.errors import StartupError
 from ..layers.weight_loader import WeightLoader
@@ -70,6 +71,7 @@ def _find_named(config: EngineConfig, checkpoint: Checkpoint, files: ModelFiles)
         config,
         model=files.pinned_name,
         revision=files.revision,
+        tokenizer=config.tokenizer if files.gguf and files.gguf.tokenizer_problem else None,
         hf_overrides=None,
         max_model_len=None,
         generation_config="vllm",

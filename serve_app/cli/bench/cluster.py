@@ -37,7 +37,7 @@ _Layout = Annotated[
 @with_settings([name for name in SETTINGS if name not in _CHOSEN_HERE])
 def bench_cluster(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    model: Annotated[str, typer.Argument(help="A hub id, a folder or a GGUF file.")],
     output: Annotated[Path, typer.Option(help="Write the results here as JSON, and a report beside it as .html.")],
     layout: _Layout = None,
     dataset: bench.Datasets = None,

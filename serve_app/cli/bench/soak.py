@@ -34,7 +34,7 @@ _REPORT_PERIOD_S = 30
 @with_settings([name for name in SETTINGS if name not in _CHOSEN_HERE])
 def bench_soak(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    model: Annotated[str, typer.Argument(help="A hub id, a folder or a GGUF file.")],
     minutes: Annotated[float, typer.Option(min=0, max=10_000)] = 20,
     requests: Annotated[int, typer.Option(min=1, max=10**8, help="It goes on until it has sent so many, too.")] = 2000,
     clients: Annotated[int, typer.Option(min=1, max=256)] = 16,
