@@ -267,6 +267,12 @@ def test_sampling_defaults_stop_tokens_and_pooling_come_from_the_keys(twins, tmp
     assert read_pooling(checkpoint, "auto") == read_pooling(checkpoint, "mean")
 
 
+@pytest.mark.parametrize(("mlp_size", "multiple"), [(8192, 256), (768, 32), (8224, 32)])
+def test_ranks_take_whole_large_blocks_if_an_mlp_has_many(twins, tmp_path, mlp_size, multiple):
+    file = twins.write(tmp_path / "a.gguf", {"llama.feed_forward_length": mlp_size})
+    assert opened(file).quant_config.input_multiple == multiple
+
+
 def test_a_header_is_converted_once_and_again_when_it_changes(twins, file, cache, monkeypatch):
     assert {checkpoint.folder for checkpoint in together(opened, [file] * 3)} == set(cache.iterdir())
     assert list(file.parent.iterdir()) == [file]

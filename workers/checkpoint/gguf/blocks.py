@@ -137,17 +137,19 @@ def _five_bit_blocks(blocks: Blocks) -> Fields:
 
 
 def _six_bit_groups(blocks: Blocks) -> Fields:
-    """Four groups' values lie whole in a byte. The other four have a nibble in `last`, and those bytes' top bits."""
     last = _bytes(blocks["last"])
-
-    def groups(first: Bytes, last_nibbles: Bytes) -> Factor:
-        halves = (first & 63, _join(last_nibbles, first >> 6, shift=4))
-        return _factor(_bytes(np.stack([half.view(np.uint32) for half in halves], axis=-1)).reshape(len(first), -1), 32)
-
     return {
-        "scales": (_factor(blocks["scale"], 256), groups(_bytes(blocks["first_scales"]), last & 15)),
-        "mins": (_factor(blocks["min"], 256), groups(_bytes(blocks["first_mins"]), last >> 4)),
+        "scales": (_factor(blocks["scale"], 256), _eight_groups(_bytes(blocks["first_scales"]), last & 15)),
+        "mins": (_factor(blocks["min"], 256), _eight_groups(_bytes(blocks["first_mins"]), last >> 4)),
     }
+
+
+def _eight_groups(first: Bytes, last_nibbles: NDArray[Any]) -> Factor:
+    """Four groups' values lie whole in `first`. The other four have a nibble each, under its top two bits."""
+    first_four = first & 63
+    last_four = last_nibbles | first >> 6 << 4
+    both = np.stack([first_four.view(np.uint32), last_four.view(np.uint32)], axis=-1)
+    return _factor(both.reshape(len(first), -1).view(np.uint8), 32)
 
 
 def _split(field: Blocks, bits: int, run: int) -> Bytes:
