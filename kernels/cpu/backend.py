@@ -1,4 +1,4 @@
-"""The ops interface on a CPU: activations and sums are float32, unquantized KV and weights keep the model's dtype."""
+"""The ops interface on a CPU. Activations and sums are float32."""
 
 import platform
 from functools import partial

@@ -60,7 +60,7 @@ def kernel_shapes(
 ) -> list[KernelShape]:
     """One for each kind of layer that the model has."""
     model = checkpoint.model_config
-    quantization = config.quantization
+    quantization = config.rounding
     scale_group = 0
     stored = checkpoint.quant_config
     if stored and quantization in ("none", stored.kept_as):

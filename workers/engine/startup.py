@@ -106,7 +106,7 @@ def start_engine(
     scheduler = Scheduler(
         kv_cache_manager,
         limits,
-        StructuredOutputManager(checkpoint.folder, token_bytes, checkpoint.defaults.eos_token_ids),
+        StructuredOutputManager(checkpoint.tokenizer_folder, token_bytes, checkpoint.defaults.eos_token_ids),
         token_bytes,
         on_end,
         pinned_prompts=pinned,
@@ -123,7 +123,7 @@ def start_engine(
         generates=model_config.has_head,
         remember_replies=speculation.remember_replies,
     )
-    summary = _summary(config, loaded, mesh, uses_lookup=controller is not None and proposer is not None)
+    summary = _summary(config, checkpoint, loaded, mesh, uses_lookup=controller is not None and proposer is not None)
     provenance = Provenance(loaded.fingerprint, vocabulary_digest(token_bytes), loaded.findings, summary)
     connector: KVConnector = NullConnector()
     if loaded.kv_worker and config.role == "decode":
@@ -162,7 +162,7 @@ def load_rank(
     loader = models.target.loader
     speculation = config.speculative_config
     images = load_image_feed(config, checkpoint, models.target, mesh)
-    settings = config.hf_overrides, loader.dtype, config.quantization, mesh.device.type, config.deterministic
+    settings = config.hf_overrides, loader.dtype, config.rounding, mesh.device.type, config.deterministic
     description = repr((checkpoint.config, *settings, loader.kv_dtype))
     fingerprint = _fingerprint(description, loader.weights.checksums, models.ops, mesh)
 
@@ -222,19 +222,22 @@ def _measure_costs(config: EngineConfig, checkpoint: Checkpoint, models: Models,
     return Costs(target, warmup.drafter_costs(target) if models.drafter else None)
 
 
-def _summary(config: EngineConfig, loaded: LoadedRank, mesh: Mesh, uses_lookup: bool) -> str:
+def _summary(config: EngineConfig, checkpoint: Checkpoint, loaded: LoadedRank, mesh: Mesh, uses_lookup: bool) -> str:
     models = loaded.models
     device = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "CPU"
     dtype = str(models.target.loader.dtype).removeprefix("torch.")
     kv_cache = f"{loaded.blocks * config.block_size:,} tokens"
     if kv_dtype := models.target.loader.kv_dtype:
         kv_cache += " in fp8" if kv_dtype.is_floating_point else " in int8"
+    weight_types = checkpoint.gguf.types if checkpoint.gguf and config.load_format != "dummy" else []
+    if config.rounding != "none":
+        weight_types = [config.rounding]
     drafters = ["lookup"] if uses_lookup else []
     if models.drafter:
         drafters.append(models.drafter.name)
     facts = {
         "device": device if mesh.layout.ranks == 1 else f"{mesh.layout.ranks} x {device}",
-        "dtype": dtype if config.quantization == "none" else f"{dtype}, with {config.quantization} weights",
+        "dtype": f"{dtype}, with {', '.join(weight_types)} weights" if weight_types else dtype,
         "kernels": f"{models.ops.name}, in graphs" if models.new_graph_backend else models.ops.name,
         "KV cache": kv_cache,
         "drafters": ", ".join(drafters) or "none",

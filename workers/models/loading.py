@@ -8,8 +8,8 @@ import torch
 from ...kernels.interface import Ops
 from ...parallel.mesh import Mesh
 from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.opening import open_weights
 from ..checkpoint.vision_families import TOWER_PREFIXES
-from ..checkpoint.weights import open_weights
 from ..core.config import EngineConfig
 from ..core.errors import StartupError
 from ..layers.weight_loader import WeightLoader
@@ -20,16 +20,16 @@ logger = logging.getLogger(__name__)
 
 def load_decoder(config: EngineConfig, checkpoint: Checkpoint, ops: Ops, mesh: Mesh) -> CausalLM:
     dtype = model_dtype(config, checkpoint)
-    if config.quantization == "fp8" and not ops.reads_fp8:
+    if config.rounding == "fp8" and not ops.reads_fp8:
         raise StartupError("quantization fp8 needs a GPU; on a CPU, use int8")
-    runs_as_stored = checkpoint.quant_config and config.quantization == "none"
+    runs_as_stored = checkpoint.quant_config and config.rounding == "none"
     if runs_as_stored and mesh.world.rank == 0 and (warning := checkpoint.quant_config.warning(ops, dtype)):
         logger.warning(warning)
     kv_type = kv_dtype(config, ops)
     if kv_type == torch.int8 and config.kv_cache_dtype.startswith("fp8") and mesh.world.rank == 0:
         logger.warning("kv_cache_dtype is %s, which needs a GPU: using int8, which is as small", config.kv_cache_dtype)
     weights = open_weights(checkpoint, config.load_format)
-    loader = WeightLoader(weights, ops, mesh, dtype, checkpoint.max_model_len, config.quantization, kv_type)
+    loader = WeightLoader(weights, ops, mesh, dtype, checkpoint.max_model_len, config.rounding, kv_type)
     return build_model(checkpoint, loader)
 
 

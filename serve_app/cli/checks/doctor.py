@@ -33,7 +33,7 @@ def doctor(
     from ....workers.engine.startup import pick_device
 
     found = pick_device(config)
-    if found.type != "cuda" and config.quantization == "fp8":
+    if found.type != "cuda" and config.rounding == "fp8":
         raise StartupError("fp8 needs a GPU; on a CPU, use int8")
     for name, fact in describe(found).items():
         print(f"{name:<14}{fact}")
@@ -56,7 +56,7 @@ def _findings(shape: ModelShape, config: EngineConfig) -> Iterator["CheckResult"
     from .two_ranks import check_collectives
 
     device = pick_device(config)
-    kernels = check_kernels(back_end(device, config.deterministic), kernel_shape(shape, config.quantization))
+    kernels = check_kernels(back_end(device, config.deterministic), kernel_shape(shape, config.rounding))
     yield from kernels
     if device.type == "cuda":  # an engine compares a graph's replay with an eager run as it starts
         try:

@@ -6,7 +6,7 @@ from llvmlite import binding
 from torch.nn import functional
 from torch.testing import assert_close
 
-from outrider.kernels.checks._tmp_layouts import LAYOUTS, random_weight
+from outrider.kernels.checks.block_layouts import REAL_LAYOUTS, random_blocks
 from outrider.kernels.cpu.backend import NumbaOps
 from outrider.kernels.cpu.block_tile import write_module
 from outrider.kernels.cpu.integer_dots import HOST_FEATURES, Avx2Dots, AvxVnniDots, PlainDots, dots_for
@@ -46,6 +46,10 @@ def test_rounding_is_to_the_nearest_whatever_a_row_s_size(stored, group):
     assert torch.equal(weight, before)
 
 
+def random_weight(name, outputs, inputs):
+    return random_blocks(REAL_LAYOUTS[name], outputs, inputs, torch.bfloat16)
+
+
 def rounded(x):
     blocks = functional.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
     largest = blocks.abs().amax(-1, keepdim=True)
@@ -75,10 +79,10 @@ def check_linear(weight):
     assert not embedded[3:].any()
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", REAL_LAYOUTS)
 def test_each_layout_multiplies_its_exact_values_with_the_same_bits_in_any_batch(name):
     for shape in (64, 512), (37, 19), (70, 3000):
-        check_linear(random_weight(LAYOUTS[name], *shape))
+        check_linear(random_weight(name, *shape))
 
 
 @pytest.mark.parametrize("group", [0, 48])
@@ -86,16 +90,16 @@ def test_so_does_int8(group):
     check_linear(int8(torch.randn(160, 970), group))
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", REAL_LAYOUTS)
 def test_packing_adds_nothing_to_a_weight_s_size(name):
-    weight = random_weight(LAYOUTS[name], 64, 1024)
+    weight = random_weight(name, 64, 1024)
     assert weight.nbytes <= ours.prepare_matrix(weight).data.nbytes <= 1.01 * weight.nbytes
 
 
 @pytest.mark.parametrize("dots", OTHER_DOTS)
 @pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "Q6_K", "Q8_0", "IQ4_NL", "NVFP4"])
 def test_every_instruction_set_gives_the_same_bits_even_at_the_extremes(name, dots):
-    weight = random_weight(LAYOUTS[name], 40, 300)
+    weight = random_weight(name, 40, 300)
     weight.codes[:8], weight.codes[8:16] = 0, 2**weight.bits - 1
     weight.codes[16:24] = 7
     x = torch.randn(7, 300)
@@ -119,13 +123,13 @@ def test_other_processors_get_their_own_instruction(triple, features, instructio
         machine = binding.Target.from_triple(triple).create_target_machine(features=features)
     except RuntimeError:
         pytest.skip(f"this build of LLVM cannot compile for {triple}")
-    module = binding.parse_assembly(str(write_module(LAYOUTS["IQ4_NL"], dots_for(features))))
+    module = binding.parse_assembly(str(write_module(REAL_LAYOUTS["IQ4_NL"], dots_for(features))))
     assert instruction in machine.emit_assembly(module)
 
 
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf])
 def test_a_broken_input_spoils_its_row_and_no_other(fault):
-    matrix, x = ours.prepare_matrix(random_weight(LAYOUTS["Q4_0"], 40, 70)), torch.randn(3, 70)
+    matrix, x = ours.prepare_matrix(random_weight("Q4_0", 40, 70)), torch.randn(3, 70)
     clean = ours.linear(x, matrix)
     x[1, 66] = fault
     out = ours.linear(x, matrix)
@@ -135,12 +139,9 @@ def test_a_broken_input_spoils_its_row_and_no_other(fault):
 
 @pytest.mark.parametrize(("rows", "hidden", "inner"), [(1, 64, 32), (9, 37, 1), (150, 2100, 45), (70, 50, 1100)])
 def test_experts_of_two_layouts_mix_with_the_same_bits_in_any_batch(rows, hidden, inner):
-    stack = [
-        (random_weight(LAYOUTS["Q4_K"], 2 * inner, hidden), random_weight(LAYOUTS["Q6_K"], hidden, inner))
-        for _ in range(4)
-    ]
+    stack = [(random_weight("Q4_K", 2 * inner, hidden), random_weight("Q6_K", hidden, inner)) for _ in range(4)]
     experts = ours.prepare_experts(4, stack.__getitem__)
-    x, ids, weights = batch = (torch.randn(rows, hidden) / hidden**0.5, *random_choices(rows, 3, 7))
+    x, ids, weights = batch = (torch.randn(rows, hidden), *random_choices(rows, 3, 7))
     expected = torch.zeros(rows, hidden)
     for index, (gate_up, down) in enumerate(stack):
         gate, up = product(x, gate_up).chunk(2, 1)
