@@ -38,7 +38,7 @@ class Checkpoint(ModelFiles):
             raise StartupError(f"{self.folder / 'config.json'} has a value of the wrong kind: {error}") from None
         if config.quantization != config.rounding and self.quant_config is None:
             raise StartupError(
-                f"quantization is {config.quantization}, but the checkpoint is not quantized; int4 rounds it as it loads"
+                f"quantization is {config.quantization}, but the checkpoint is not quantized; int4 can round it"
             )
         self.layout = self.model_config.fit(config.layout)
         if config.enable_expert_parallel and not self.layout.expert_parallel:
