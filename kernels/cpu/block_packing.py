@@ -1,5 +1,6 @@
 """Lays block-quantized weights out in the panels that `block_tile.py` describes."""
 
+import math
 from functools import cache, partial
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn import functional
 
 from ..block_quantized import BlockLayout, BlockQuantized, Factor, FactorLayout, as_integers
 from ..interface import BlockScales, Matrix, Quantized
-from .block_tile import BLOCK, CODES_AT, FACTORS_AT, STEPS, write_module
+from .block_tile import BLOCK, STEPS, write_module
 from .compiling import INT, INTS, Pointer, inlined, kernel
 from .integer_dots import PlainDots
 from .memory import Arena
@@ -16,11 +17,11 @@ from .native import NativeModule
 from .pool import ThreadPool
 from .scalars import advance
 
-_ALIGNMENT = 64
+_SLACK = 64  # bytes, since `widen` reads whole vectors from any output on
 
 
 class BlockPacker:
-    """A matrix's `data` is [..., panels, bytes], and its scales' is the words that describe it."""
+    """A matrix's `data` is [..., panels, bytes], and its scales' is the words that describe it and then its factors."""
 
     def __init__(self, pool: ThreadPool, arena: Arena, dots: PlainDots) -> None:
         self._run = pool.run
@@ -31,37 +32,37 @@ class BlockPacker:
         outputs, inputs = weight.shape
         dots = self._dots
         blocks = -(-inputs // BLOCK)
-        offsets = [0]
+        panels = (*stack, -(-outputs // dots.width))
+        sizes = [blocks * weight.bits * 4]
         for factor in weight.layout.factors:
-            size = _num_groups(factor, blocks) // (1 + factor.nibbles) * dots.width * factor.dtype.itemsize
-            offsets.append(offsets[-1] + size + -size % _ALIGNMENT)
-        codes_at = offsets.pop()
-        panel_bytes = codes_at + blocks * weight.bits * 4 * dots.width
+            sizes.append(_num_groups(factor, blocks) // (1 + factor.nibbles) * factor.dtype.itemsize)
+        codes, *factors = streams = [self._zeros((*panels, size * dots.width)) for size in sizes]
         code = _compiled(weight.layout, type(dots))
-        functions = code.address("tile"), code.address("widen")
-        description = torch.tensor([*functions, dots.width, dots.most_rows, blocks, panel_bytes, codes_at, *offsets])
-        shape = torch.Size((*stack, -(-outputs // dots.width), panel_bytes))
-        memory = self._arena.zeros((shape.numel() + _ALIGNMENT,), torch.uint8)  # `widen` reads past the last output
-        scales = BlockScales((description,), weight.layout, weight.dtype)
-        return Matrix(memory[: shape.numel()].view(shape), outputs, inputs, scales)
+        words = [code.address("tile"), code.address("widen"), dots.width, dots.most_rows, blocks]
+        for stream in streams:
+            words += stream.data_ptr(), stream.shape[-1]
+        description = torch.tensor(words)
+        return Matrix(codes, outputs, inputs, BlockScales((description, *factors), weight.layout, weight.dtype))
 
     def fill(self, room: Matrix, place: tuple[int, ...], weight: BlockQuantized) -> None:
         assert isinstance(room.scales, BlockScales)
         _check_factors(weight)
         panels = room.data[place]
-        description = room.scales.data[0].tolist()
         blocks = -(-room.inputs // BLOCK)
         width = self._dots.width
-        for factor, offset in zip(weight.factors, description[FACTORS_AT:], strict=True):
+        for factor, stream in zip(weight.factors, room.scales.data[1:], strict=True):
             values = _padded(as_integers(factor.values), len(panels) * width, _num_groups(factor.layout, blocks))
             if factor.nibbles:
                 values = values[:, 0::2] | values[:, 1::2] << 4
-            target = panels[:, offset : offset + values.nbytes // len(panels)].view(values.dtype)
-            target.unflatten(1, (-1, width)).copy_(values.unflatten(0, (-1, width)).transpose(1, 2))
+            target = stream[place].view(values.dtype).unflatten(1, (-1, width))
+            target.copy_(values.unflatten(0, (-1, width)).transpose(1, 2))
         codes = _padded(weight.codes, room.outputs, blocks * BLOCK).contiguous()
-        addresses = panels.data_ptr() + description[CODES_AT], codes.data_ptr()
-        sizes = panels.shape[1] // 4, room.outputs, blocks, weight.bits, width
-        self._run(pack_codes, torch.float32, len(panels), *addresses, *sizes)
+        sizes = room.outputs, blocks, weight.bits, width
+        self._run(pack_codes, torch.float32, len(panels), panels.data_ptr(), codes.data_ptr(), *sizes)
+
+    def _zeros(self, shape: tuple[int, ...]) -> Tensor:
+        size = math.prod(shape)
+        return self._arena.zeros((size + _SLACK,), torch.uint8)[:size].view(shape)
 
 
 def int8_as_blocks(weight: Quantized) -> BlockQuantized:
@@ -72,13 +73,13 @@ def int8_as_blocks(weight: Quantized) -> BlockQuantized:
     return BlockQuantized(codes=codes, bits=8, zero=128, scales=(scales,), dtype=weight.dtype)
 
 
-@kernel(INTS, INTS, INT, INT, INT, INT, INT)
+@kernel(INTS, INTS, INT, INT, INT, INT)
 def pack_codes(panel: int, arguments: Pointer) -> None:
-    packed, codes, panel_words, outputs, blocks, bits, width = arguments[0]
+    packed, codes, outputs, blocks, bits, width = arguments[0]
     for column in range(min(width, outputs - panel * width)):
         for block in range(blocks):
             source = advance(codes, ((panel * width + column) * blocks + block) * STEPS)
-            target = advance(packed, panel * panel_words + block * bits * width + column)
+            target = advance(packed, (panel * blocks + block) * bits * width + column)
             _pack_plane(target, width, source, bits, 8)
             _pack_plane(target, width, source, bits, 4)
             _pack_plane(target, width, source, bits, 2)

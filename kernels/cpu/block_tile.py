@@ -3,9 +3,9 @@
 A block is 32 inputs. Its sum is an exact integer, and an output is one float32 chain over the blocks in order. So its
 bits depend neither on the number of rows nor on the instructions.
 
-A panel holds a few outputs: each factor as [groups, width], and then the codes as [blocks, bits, width] words. A block
-is 8 steps of 4 inputs, one to each byte of a word. A code is cut into planes of 8, 4, 2 or 1 bits, and each word of a
-plane holds as many steps as fit its bytes. Rounded activations lie as [blocks, rows, ROUNDED_BYTES].
+A panel is a few outputs. Each factor lies as [panels, groups, width], and the codes as [panels, blocks, bits, width]
+words. A block is 8 steps of 4 inputs, one to each byte of a word. A code is cut into planes of 8, 4, 2 or 1 bits, and
+each word of a plane holds as many steps as fit its bytes. Rounded activations lie as [blocks, rows, ROUNDED_BYTES].
 """
 
 from functools import reduce
@@ -28,10 +28,13 @@ SUM_AT = 36
 HALF_SUMS_AT = 40
 ROUNDED_BYTES = 48
 
-# The words that describe a packed weight. From FACTORS_AT on, each factor has its offset in a panel.
-TILE, WIDEN, WIDTH, MOST_ROWS, BLOCKS, PANEL_BYTES, CODES_AT, FACTORS_AT = range(8)
+# The words that describe a packed weight. From STREAMS on, the codes and then each factor have two: their address, and
+# their bytes for each panel.
+TILE, WIDEN, WIDTH, MOST_ROWS, BLOCKS, STREAMS, PANEL_BYTES = range(7)
 
 _CACHE_LINE = 64
+_FACTOR_PREFETCH_DISTANCE = 256  # bytes
+_INTO_L2 = 2  # a prefetch's locality. L2 can wait for more lines at once than L1, which is worth a tenth on Zen 4.
 _SPARE_REGISTERS = 8  # for weights, inputs, scales and masks
 
 _i8 = ir.IntType(8)
@@ -56,11 +59,11 @@ def write_module(layout: BlockLayout, dots: PlainDots) -> ir.Module:
     """Has two functions, whose strides and offsets count bytes.
 
     tile(rows, out, out_stride, x, x_stride, panel, description, ahead, ahead_step) writes out[:rows, :width], and
-    meanwhile prefetches from `ahead`, `ahead_step` further for each block.
+    meanwhile prefetches codes from `ahead` past the panel's start, `ahead_step` further for each block.
     widen(out, panel, description, column) writes one output's weights, in whole blocks.
     """
     module = ir.Module()
-    arguments = (_i64, _pointer, _i64, _pointer, _i64, _pointer, _pointer, _pointer, _i64)
+    arguments = (_i64, _pointer, _i64, _pointer, _i64, _i64, _pointer, _i64, _i64)
     tile = ir.Function(module, ir.FunctionType(ir.VoidType(), arguments), "tile")
     builder = ir.IRBuilder(tile.append_basic_block())
     rows, out, out_stride, x, x_stride, panel, description, ahead, ahead_step = tile.args
@@ -72,7 +75,7 @@ def write_module(layout: BlockLayout, dots: PlainDots) -> ir.Module:
             builder.ret_void()
     builder.ret_void()
 
-    widen = ir.Function(module, ir.FunctionType(ir.VoidType(), (_pointer, _pointer, _pointer, _i64)), "widen")
+    widen = ir.Function(module, ir.FunctionType(ir.VoidType(), (_pointer, _i64, _pointer, _i64)), "widen")
     builder = ir.IRBuilder(widen.append_basic_block())
     out, panel, description, column = widen.args
     _write_widen(_PanelReader(builder, layout, dots, panel, description), out, column)
@@ -88,10 +91,12 @@ class _PanelReader:
         self.layout = layout
         self.dots = dots
         self.floats = ir.VectorType(_f32, dots.lanes)
-        words = [self.load(_i64, description, 8 * index) for index in range(FACTORS_AT + len(layout.factors))]
-        self.blocks = words[BLOCKS]
-        self._codes = self.at(panel, words[CODES_AT])
-        self._factors = [self.at(panel, offset) for offset in words[FACTORS_AT:]]
+        self.blocks = self.load(_i64, description, 8 * BLOCKS)
+        starts = []
+        for stream in range(1 + len(layout.factors)):
+            address, panel_bytes = (self.load(_i64, description, 8 * (STREAMS + 2 * stream + at)) for at in range(2))
+            starts.append(builder.inttoptr(builder.add(address, builder.mul(panel, panel_bytes)), _pointer))
+        self._codes, *self._factors = starts
         self.in_halves = any(factor.group % BLOCK for factor in layout.factors)
 
         # The bytes that get multiplied are the levels plus `self.zero`.
@@ -145,17 +150,34 @@ class _PanelReader:
         minimum = reduce(self.builder.fmul, values[-len(layout.mins) :]) if layout.mins else None
         return scale, zero, minimum
 
-    def _factor(self, factor: FactorLayout, start: Any, block: Any, half: int, column: Any) -> Any:
+    def prefetch(self, block: Any, ahead: Any) -> None:
+        """A block's worth of each stream."""
+        addresses = []
+        for offset in range(0, 4 * self.layout.bits * self.dots.width, _CACHE_LINE):
+            addresses.append(self.at(self.at(self._codes, ahead), offset))
+        for factor, start in zip(self.layout.factors, self._factors, strict=True):
+            row_bytes = self.dots.width * factor.dtype.itemsize * (2 if factor.group % BLOCK else 1)
+            current = self._factor_address(factor, start, block, 0, _i64(0))
+            for offset in range(0, row_bytes, _CACHE_LINE):
+                addresses.append(self.at(current, _FACTOR_PREFETCH_DISTANCE + offset))
+        for address in addresses:
+            call_intrinsic(self.builder, "prefetch.p0", ir.VoidType(), address, _i32(0), _i32(_INTO_L2), _i32(1))
+
+    def _factor_address(self, factor: FactorLayout, start: Any, block: Any, half: int, column: Any) -> Any:
         builder = self.builder
-        size = factor.dtype.itemsize
         if factor.nibbles:
             index = block
         elif factor.group % BLOCK:
             index = builder.udiv(builder.add(builder.mul(block, _i64(2)), _i64(half)), _i64(factor.group // 16))
         else:
             index = builder.udiv(block, _i64(factor.group // BLOCK)) if factor.group else _i64(0)
-        offset = builder.mul(builder.add(builder.mul(index, _i64(self.dots.width)), column), _i64(size))
-        stored = self.load(ir.VectorType(ir.IntType(8 * size), self.dots.lanes), start, offset)
+        index = builder.add(builder.mul(index, _i64(self.dots.width)), column)
+        return self.at(start, builder.mul(index, _i64(factor.dtype.itemsize)))
+
+    def _factor(self, factor: FactorLayout, start: Any, block: Any, half: int, column: Any) -> Any:
+        builder = self.builder
+        address = self._factor_address(factor, start, block, half, column)
+        stored = self.load(ir.VectorType(ir.IntType(8 * factor.dtype.itemsize), self.dots.lanes), address, 0)
         if factor.nibbles:
             ints = self.dots.ints
             nibble = builder.and_(builder.lshr(builder.zext(stored, ints), ints(4 * half)), ints(15))
@@ -215,7 +237,7 @@ class _Tile:
         carried = {place: builder.phi(reader.floats) for place in self._totals}
         self._totals |= carried
 
-        self._prefetch(reader.at(ahead, builder.mul(block, ahead_step)))
+        reader.prefetch(block, builder.add(ahead, builder.mul(block, ahead_step)))
         inputs = reader.at(x, builder.mul(block, x_stride))
         for half in range(2 if reader.in_halves else 1):
             self._add_group(block, half, inputs)
@@ -269,13 +291,6 @@ class _Tile:
                     partials[row, vector] = dots.add(builder, partial, weights[vector], four, reader.signed)
             sums = {place: dots.end(builder, partials[place], total) for place, total in sums.items()}
         return sums
-
-    def _prefetch(self, start: Any) -> None:
-        layout = self._reader.layout
-        factor_bytes = sum(factor.dtype.itemsize * BLOCK / factor.group for factor in layout.factors if factor.group)
-        for offset in range(0, int(self._dots.width * (4 * layout.bits + factor_bytes)), _CACHE_LINE):
-            address = self._reader.at(start, offset)
-            call_intrinsic(self._builder, "prefetch.p0", ir.VoidType(), address, _i32(0), _i32(3), _i32(1))
 
     def _total(self, place: tuple[int, int]) -> Any:
         return self._totals[place] if self._in_registers else self._builder.load(self._slots[place])

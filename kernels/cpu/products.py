@@ -29,10 +29,10 @@ class Products:
     def embed(self, tokens: Tensor, table: Matrix, first: int = 0) -> Tensor:
         rows = tokens.shape[0]
         inputs = table.inputs
-        source = tokens.data_ptr(), first, table.outputs, table.data.data_ptr()
+        source = tokens.data_ptr(), first, table.outputs
         if table.scales is None:
             out = torch.empty(rows, inputs, dtype=float32)
-            self._run(matmul.gather, table.data.dtype, rows, out.data_ptr(), *source, inputs)
+            self._run(matmul.gather, table.data.dtype, rows, out.data_ptr(), *source, table.data.data_ptr(), inputs)
             return out
         out = torch.empty(rows, inputs + -inputs % BLOCK, dtype=float32)
         self._run(block_matmul.gather, float32, rows, out.data_ptr(), *source, _description(table.scales))
@@ -124,7 +124,6 @@ class Products:
             blocks.data_ptr(),
             panels,
             task_panels,
-            stack.data_ptr(),
             _description(scales),
         )
         return out
@@ -144,9 +143,7 @@ class Products:
         rounded = self._rounded(x, weight.inputs)
         out = torch.empty(rows, panels * self._dots.width, dtype=float32)
         operands = out.data_ptr(), rounded.data_ptr(), rounded.shape[1]
-        self._run(
-            block_matmul.multiply, float32, tasks, *operands, *sizes, packed.data_ptr(), _description(weight.scales)
-        )
+        self._run(block_matmul.multiply, float32, tasks, *operands, *sizes, _description(weight.scales))
         return out
 
     def _task_shape(self, packed: Tensor, scales: Scales | BlockScales | None, inputs: int) -> tuple[int, int]:

@@ -43,17 +43,17 @@ class CpuGraphBackend:
                 outputs = work()
         finally:
             self._recorder = None
-        return outputs, partial(_replay, recorder.finish())
+        return outputs, partial(self._replay, recorder.finish())
 
     def on_host(self, function: Callable[[], None]) -> None:
         function()
         if self._recorder:
             self._recorder.add(function)
 
-
-def _replay(steps: list[Callable[[], Any]]) -> None:
-    for step in steps:
-        step()
+    def _replay(self, steps: list[Callable[[], Any]]) -> None:
+        """As a method, it keeps the regions alive."""
+        for step in steps:
+            step()
 
 
 class _Allocator:

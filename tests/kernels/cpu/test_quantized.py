@@ -93,7 +93,8 @@ def test_so_does_int8(group):
 @pytest.mark.parametrize("name", REAL_LAYOUTS)
 def test_packing_adds_nothing_to_a_weight_s_size(name):
     weight = random_weight(name, 64, 1024)
-    assert weight.nbytes <= ours.prepare_matrix(weight).data.nbytes <= 1.01 * weight.nbytes
+    matrix = ours.prepare_matrix(weight)
+    assert weight.nbytes <= sum(part.nbytes for part in (matrix.data, *matrix.scales.data)) <= 1.01 * weight.nbytes
 
 
 @pytest.mark.parametrize("dots", OTHER_DOTS)
