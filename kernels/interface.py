@@ -183,6 +183,26 @@ class AttentionMetadata:
 
 
 @dataclass(frozen=True, slots=True)
+class SequenceTables:
+    """What the device knows of each request. Tensors are int32 and contiguous."""
+
+    tokens: Tensor  # [requests, blocks * block_size]
+    blocks: Tensor  # [requests, blocks]
+    lengths: Tensor  # [requests] how many of the tokens have KV
+    block_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class RowPlan:
+    """What the host knows of a batch. Tensors are int64 and contiguous."""
+
+    nodes: Tensor  # [4, rows] as the first rows of `fill_trees`; a known token is -1, with the parent -2
+    rows: Tensor  # [3, rows] the request, and how far past its length lie the row and the last known token up to it
+    segments: Tensor  # [2, segments] the request, and its number of known tokens
+    starts: Tensor  # [segments + 1] of their rows
+
+
+@dataclass(frozen=True, slots=True)
 class SamplingTable:
     """Each request's sampling settings."""
 
@@ -250,6 +270,16 @@ class Ops(Protocol):
 
     def pages(self, cache: KVCache) -> Tensor:
         """A view of the cache as [planes, blocks, heads, ...], for moving whole blocks."""
+
+    def lay_out(self, plan: RowPlan, tables: SequenceTables) -> tuple[Tensor, Tensor, Tensor]:
+        """Where the rows stand, all as int32.
+
+        [6, rows]: the token, position, slot, request, parent as in `Trees`, and the position after.
+        [3, segments]: `req_indices`, `kv_starts` and `tree_starts` of `AttentionMetadata`. And then its `row_starts`.
+        """
+
+    def advance(self, tables: SequenceTables, req_indices: Tensor, counts: Tensor) -> None:
+        """Add to the requests' lengths. Both tensors are int64."""
 
     def embed(self, tokens: Tensor, table: Matrix, first: int = 0) -> Tensor:
         """The table holds the ids from `first` on. Tokens outside it give rows of zeros."""
@@ -364,6 +394,21 @@ class Ops(Protocol):
         """Walk down each tree while a child holds the token sampled at its parent.
 
         Entry `start + d` of the int32 result is the row reached at depth d, counted from the root, or -1 past the end.
+        """
+
+    def append_accepted(
+        self,
+        tables: SequenceTables,
+        req_indices: Tensor,
+        positions: Tensor,
+        roots: Tensor,
+        tokens: Tensor,
+        paths: Tensor,
+    ) -> Tensor:
+        """Put the tokens along the paths into the tables, and count the accepted drafts into the lengths.
+
+        Each tensor is int32, with an entry for each sampled row. Returns the paths counted among those rows, with
+        the root past a path's end. NO_TOKEN is stored as 0.
         """
 
     def compact_kv(self, cache: KVCache, trees: Trees, paths: Tensor) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import noise, reference_candidates
+from . import noise, reference_candidates, sequences
 from .block_quantized import BlockQuantized, as_integers
 from .interface import (
     DRAFT_SHARPNESS,
@@ -190,6 +190,9 @@ class ReferenceOps:
             probs[row, : len(best)] = (DRAFT_SHARPNESS * scores).softmax(0)[best]
         return tokens, probs
 
+    lay_out = staticmethod(sequences.lay_out)
+    advance = staticmethod(sequences.advance)
+    append_accepted = staticmethod(sequences.append_accepted)
     grow_trees = staticmethod(reference_candidates.grow_trees)
     fill_trees = staticmethod(reference_candidates.fill_trees)
 

@@ -23,6 +23,7 @@ from .paired_tile import HAS_FAST_DOT
 from .pool import ThreadPool, addresses_of, optional_address
 from .products import Products
 from .replay import CpuGraphBackend
+from .sequences import Sequences
 from .tile import FEATURES
 
 
@@ -36,6 +37,10 @@ class NumbaOps:
         self._threads = threads
         self._run = pool.run
         self.new_graph_backend = partial(CpuGraphBackend, pool)
+        sequences = Sequences(pool)
+        self.lay_out = sequences.lay_out
+        self.advance = sequences.advance
+        self.append_accepted = sequences.append_accepted
         products = Products(pool)
         self.prepare_matrix = products.prepare_matrix
         self.prepare_experts = products.prepare_experts

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .. import sequences
 from ..block_quantized import BlockQuantized
 from ..interface import AttentionMetadata, Experts, KVCache, KVShape, Matrix, SamplingTable, Weight
 from ..inventory import BlockInventory
@@ -119,6 +120,9 @@ class TritonOps:
         return logits
 
     pages = staticmethod(plain_pages)
+    lay_out = staticmethod(sequences.lay_out)
+    advance = staticmethod(sequences.advance)
+    append_accepted = staticmethod(sequences.append_accepted)
     add_low_rank = staticmethod(low_rank.add_low_rank)
     add_rms_norm = staticmethod(elementwise.add_rms_norm)
     silu_mul = staticmethod(elementwise.silu_mul)

@@ -5,10 +5,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ...kernels.interface import AttentionMetadata, Trees
+from ...kernels.interface import AttentionMetadata, Ops, RowPlan, Trees
 from ...parallel.sync import ForwardPlan
 from ..core.scheduler_output import SchedulerOutput
 from .buckets import BUCKETS, bucket
@@ -55,10 +54,12 @@ class Rows(NamedTuple):
     slots: Tensor
     req_indices: Tensor
     parents: Tensor  # counted from its tree's root, which has -1
+    next_positions: Tensor
 
 
 class InputBatch:
-    def __init__(self, scheduled: SchedulerOutput, shape: BatchShape, req_states: RequestStates) -> None:
+    def __init__(self, scheduled: SchedulerOutput, shape: BatchShape, req_states: RequestStates, ops: Ops) -> None:
+        self._ops = ops
         self._scheduled = scheduled
         self._shape = shape
         self._req_states = req_states
@@ -121,31 +122,20 @@ class InputBatch:
 
     def lay_out(self) -> tuple[Tensor, AttentionMetadata]:
         """Returns the `Rows` as one tensor. It takes only the shape from the host, so it can be captured."""
-        views = self._views
-        tables = self._req_states
-        shape = self._shape
-        drafted, parents, depths, ancestors = views["nodes"]
-        req_indices, offsets, known_offsets = views["rows"]
-        first = tables.lengths[req_indices]
-        indices = first + offsets
-        tokens = torch.where(drafted < 0, tables.tokens[req_indices, indices], drafted)
-        columns = Rows(
-            tokens, first + known_offsets + depths, tables.slots(req_indices, indices), req_indices, parents + 1
-        )
-        rows = torch.stack(columns).int()
-        owners, num_new_tokens = views["segments"].int()
-        kv_starts = tables.lengths[owners]
+        plan = RowPlan(**self._views)
+        rows, (req_indices, kv_starts, tree_starts), row_starts = self._ops.lay_out(plan, self._req_states.tables)
+        columns = Rows(*rows)
         return rows, AttentionMetadata(
-            positions=rows[1],
-            slots=rows[2],
-            ancestors=ancestors,
-            row_starts=views["starts"].int(),
+            positions=columns.positions,
+            slots=columns.slots,
+            ancestors=plan.nodes[3],
+            row_starts=row_starts,
             kv_starts=kv_starts,
-            tree_starts=kv_starts + num_new_tokens,
-            req_indices=owners,
-            block_tables=tables.blocks,
-            max_segment_rows=shape.widest,
-            max_kv_length=shape.context,
+            tree_starts=tree_starts,
+            req_indices=req_indices,
+            block_tables=self._req_states.blocks,
+            max_segment_rows=self._shape.widest,
+            max_kv_length=self._shape.context,
         )
 
     def window_layout(self, layout: AttentionMetadata) -> AttentionMetadata | None:
@@ -174,12 +164,12 @@ class InputBatch:
             self._req_states.device, np.int32, rows=firsts[trees] + places, roots=starts[trees], starts=starts
         )
         views = columns.views()
-        sampled = Rows(*rows.index_select(1, views["rows"]))
+        sampled = Rows(*(rows if len(trees) == rows.shape[1] else rows.index_select(1, views["rows"])))
         segments = [scheduled.scheduled_reqs[index] for index in sampling.tolist()] if special else []
         return SamplingMetadata(
             rows=views["rows"],
             req_indices=sampled.req_indices,
-            positions=sampled.positions + 1,
+            positions=sampled.next_positions,
             roots=views["roots"],
             trees=Trees(views["starts"], sampled.tokens, sampled.parents, sampled.slots),
             table=self._req_states.sampling,
@@ -202,4 +192,4 @@ class InputBatch:
     def advance(self) -> None:
         """The known tokens have KV now."""
         owners, num_new_tokens = self._views["segments"][:, : len(self._owners)]
-        self._req_states.lengths.index_add_(0, owners, num_new_tokens.int())
+        self._ops.advance(self._req_states.tables, owners, num_new_tokens)

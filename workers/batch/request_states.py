@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.interface import SamplingTable
+from ...kernels.interface import SamplingTable, SequenceTables
+from ...kernels.sequences import slots_of
 from ..core.draft_tree import MAX_NODES
 from ..core.request import Sampling
 from ..core.scheduler_output import NewRequestData, SchedulerOutput
@@ -38,6 +39,7 @@ class RequestStates:
         self.tokens = column(torch.int32, blocks * block_size)
         self.blocks = column(torch.int32, blocks)
         self.lengths = column(torch.int32)  # how many of the tokens have KV
+        self.tables = SequenceTables(self.tokens, self.blocks, self.lengths, block_size)
         self.sampling = SamplingTable(*map(column, (torch.float32, torch.int32, *[torch.float32] * 2, torch.int64)))
         self.adapters = column(torch.int32) - 1
         self.rope_shifts = column(torch.int32)
@@ -71,8 +73,7 @@ class RequestStates:
 
     def slots(self, req_indices: Tensor, indices: Tensor, table: Tensor | None = None) -> Tensor:
         """By the main block table, unless another is given."""
-        table = self.blocks if table is None else table
-        return table[req_indices, indices // self.block_size] * self.block_size + indices % self.block_size
+        return slots_of(self.blocks if table is None else table, self.block_size, req_indices, indices)
 
     def _write_blocks(self, table: Tensor, entries: list[tuple[int, int, int]]) -> None:
         req_indices, places, blocks = upload(np.array(entries, np.int32), self.device).unbind(1)

@@ -194,7 +194,7 @@ class ModelRunner:
     ) -> None:
         pruned = proposal.pruned if proposal else scheduled
         shape = batch_shape(pruned, passes, self._pad_context)
-        batch = InputBatch(pruned, shape, self.req_states)
+        batch = InputBatch(pruned, shape, self.req_states, self._ops)
         if proposal:
             batch.graft(proposal.nodes)
         images = ImageInputs(scheduled.image_slices, batch.row_starts, self._ops.device)
@@ -286,11 +286,8 @@ class ModelRunner:
         tokens, paths = self._sampler.sample(logits, sampled, draft_logits, output)
         if any(draft.rows > 1 for _, draft in scheduled.drafted):  # a lone draft is already in its slot
             self._cache.commit(sampled.trees, paths, self._window_trees(sampled))
-        accepted_rows = sampled.roots + paths.clamp(min=0)
-        positions = sampled.positions[accepted_rows]
-        self.req_states.tokens[sampled.req_indices, positions] = tokens[accepted_rows].clamp(min=0)
-        self.req_states.lengths.index_add_(0, sampled.req_indices, paths.clamp(0, 1))
-        return accepted_rows
+        tables = self.req_states.tables
+        return self._ops.append_accepted(tables, sampled.req_indices, sampled.positions, sampled.roots, tokens, paths)
 
     def _window_trees(self, sampled: SamplingMetadata) -> Trees | None:
         """The trees with their slots in the window pool. A tree's rows have consecutive KV indices."""
