@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 CONCURRENCY_GROUPS = {"watch": 1, "kv_transfer": 2}  # threads beside the loop's
 # NCCL wants the ranks of a node to see each other's GPUs.
 RUNTIME_ENV = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+# A chunk costs Serve some 3 ms on the kernels' cores, and a reader sees no more than 20 of them a second.
+_CPU_STREAM_INTERVAL_S = 0.05
 
 
 class RankActor:
@@ -66,7 +68,7 @@ class RankActor:
             return None
         engine = start_engine(config, checkpoint, mesh, transport=self._transport)
         self._summary = engine.summary
-        self._loop = RankLoop(engine, mesh, info.host)
+        self._loop = RankLoop(engine, mesh, info.host, _CPU_STREAM_INTERVAL_S if device.type == "cpu" else 0.0)
         self._run = self._loop.run
         return self._loop.endpoint
 

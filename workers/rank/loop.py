@@ -20,7 +20,11 @@ _METRICS_PERIOD_S = 1.0
 
 
 class RankLoop:
-    def __init__(self, engine: Engine, mesh: Mesh, host: str) -> None:
+    def __init__(self, engine: Engine, mesh: Mesh, host: str, stream_interval: float = 0.0) -> None:
+        """While requests only decode, their tokens are sent no more often than every `stream_interval` seconds."""
+        self._stream_interval = stream_interval
+        self._send_at = 0.0  # outputs may wait until then
+        self._is_holding = False
         self._engine = engine
         self._heartbeat = mesh.heartbeat
         self._secret = secrets.token_bytes(SECRET_BYTES)
@@ -32,6 +36,7 @@ class RankLoop:
             self._selector.register(sock, selectors.EVENT_READ)
         self._connections: list[Connection] = []
         self._owners: dict[str, Connection] = {}  # by request id
+        self._unanswered: set[str] = set()  # a first token never waits
         self._profilers: list[tuple[Connection, StepProfiler]] = []  # only the first runs
         self._metrics_sent_at = 0.0
         self._draining = False
@@ -61,8 +66,12 @@ class RankLoop:
 
     def run_once(self, idle_timeout: float | None = None) -> None:
         self._poll_sockets(idle_timeout)
+        if self._is_holding and self._unanswered:
+            self._send_outputs()  # what was held back must not wait for a prefill
         self._step()
-        self._send_outputs()
+        self._is_holding = self._engine.has_work and not self._unanswered and time.monotonic() < self._send_at
+        if not self._is_holding:
+            self._send_outputs()
 
     def _poll_sockets(self, timeout: float | None) -> None:
         if self._engine.has_work:
@@ -87,6 +96,9 @@ class RankLoop:
         for output in engine.step():
             if owner := self._owners.get(output.id):  # a prefill replica answers to the decode side alone
                 output.merge_into(owner.outputs)
+                if output.id in self._unanswered or output.finish:
+                    self._unanswered.discard(output.id)
+                    self._send_at = 0.0
                 if output.finish:
                     self._disown(output.id)
         steps_before = self.stats.steps
@@ -99,6 +111,7 @@ class RankLoop:
 
     def _send_outputs(self) -> None:
         now = time.monotonic()
+        self._send_at = now + self._stream_interval
         with_metrics = not self._engine.has_work or now - self._metrics_sent_at > _METRICS_PERIOD_S
         if with_metrics:
             self._metrics_sent_at = now
@@ -148,6 +161,7 @@ class RankLoop:
                 waited = transit_seconds if 0 < transit_seconds < _MAX_TRANSIT_S else 0.0
                 for request in requests:
                     self._owners[request.id] = connection
+                    self._unanswered.add(request.id)
                     connection.request_ids.add(request.id)
                     self._engine.add(request, waited, routes.get(request.id))
             case Prefill(request, route):
@@ -168,6 +182,7 @@ class RankLoop:
             self._engine.abort(request_id)
 
     def _disown(self, request_id: str) -> None:
+        self._unanswered.discard(request_id)
         if owner := self._owners.pop(request_id, None):
             owner.request_ids.discard(request_id)
 
