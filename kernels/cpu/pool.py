@@ -34,13 +34,16 @@ _SLEEPERS = 80
 _RUNS = 96
 _LINE = 16
 
-_IDLE_SPIN_NS = 200_000  # longer than the gap between two kernels, shorter than the gap between two steps
-_STRAGGLER_SPIN_NS = 50_000  # a thread later than this has probably lost its core, so free ours for it
+# A thread that waits spins, then offers its core to others between looks, and at last sleeps.
+_IDLE_SPIN_NS = 20_000
+_STRAGGLER_SPIN_NS = 50_000  # a thread later than this has probably lost its core, so offer it ours
+_AWAKE_NS = 2_000_000  # longer than the gap between two steps: a thread that is woken often lands on the waker's core
 _NOTE_HEADER = struct.Struct("qqq")  # the kernel, its tasks, and the number of arguments that follow
 _CLOCK = time.CLOCK_MONOTONIC
 
 _read = types.ExternalFunction("read", INT(types.int32, LONGS, INT))
 _write = types.ExternalFunction("write", INT(types.int32, LONGS, INT))
+_sched_yield = types.ExternalFunction("sched_yield", types.int32())
 _usleep = types.ExternalFunction("usleep", types.int32(types.int32))
 
 
@@ -133,10 +136,13 @@ def _launch(state: Pointer, kernel: int, tasks: int) -> None:
     if _peek(state, _SLEEPERS):
         _write(state[_WAKE_WRITE], state, _exchange(state, _SLEEPERS, 0))  # a byte each; their values mean nothing
     _work(state, 0)
-    patience = _now() + _STRAGGLER_SPIN_NS
+    since = _now()
     while _peek(state, _UNFINISHED):
-        if _now() > patience:
+        waited = _now() - since
+        if waited > _AWAKE_NS:
             _usleep(1)
+        elif waited > _STRAGGLER_SPIN_NS:
+            _sched_yield()
 
 
 def _serve(address: int, thread: int) -> None:
@@ -144,13 +150,16 @@ def _serve(address: int, thread: int) -> None:
     while not _peek(state, _STOP):
         generation = _peek(state, _GENERATION)
         _work(state, thread)
-        patience = _now() + _IDLE_SPIN_NS
+        since = _now()
         while _peek(state, _GENERATION) == generation:
-            if _now() > patience:
+            waited = _now() - since
+            if waited > _AWAKE_NS:
                 # A launch may slip in before this. It then runs without us, and the next one wakes us.
                 _add(state, _SLEEPERS, 1)
                 _read(state[_WAKE_READ], advance(state, _RUNS + _LINE * thread + 1), 1)
                 break
+            if waited > _IDLE_SPIN_NS:
+                _sched_yield()
 
 
 @inlined

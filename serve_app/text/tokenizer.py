@@ -26,11 +26,12 @@ def require_tokenizer(folder: Path) -> None:
 
 class Tokenizer:
     def __init__(self, folder: Path, max_model_len: int, chat_template: str | None = None) -> None:
-        from transformers import AutoTokenizer, PreTrainedTokenizerFast  # takes seconds
+        import transformers  # takes seconds, and each of its classes more
 
         require_tokenizer(folder)
         # A family's own class keeps the file's vocabulary, but splits a text by that family's rules.
-        loader: Any = PreTrainedTokenizerFast if (folder / "tokenizer.json").is_file() else AutoTokenizer
+        has_json = (folder / "tokenizer.json").is_file()
+        loader: Any = transformers.PreTrainedTokenizerFast if has_json else transformers.AutoTokenizer
         try:
             self._tokenizer: Any = loader.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:

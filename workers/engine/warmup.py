@@ -37,6 +37,7 @@ _CHECKED_TOKENS = 24
 _LINEAR_FROM = 3.0  # times the cost of one row: from there on a step is bound by arithmetic, and need not be timed
 _ROUNDS = 3
 _GREEDY = Sampling()
+_DEAREST = Sampling(1.0, top_k=40, top_p=0.9, logprobs=MAX_LOGPROBS, penalties=Penalties(0, repetition=1.1))
 _CAUGHT_UP_TOKENS = 96
 _LONG_CONTEXT = 2048
 _LONG_ROWS = 12
@@ -97,10 +98,11 @@ class Warmup:
                 self._run(self._draft_step(rows, _long_context(self._drafter_length), depth=2))
 
     def memory_for_kv(self, gpu_share: float) -> int:
-        """Run the largest step, and return the bytes that are left beside its peak."""
+        """The bytes that are left. On a GPU, that is beside the peak of the largest step."""
         spared = self.block_bytes * self._blocks - self._runner.req_states.bytes_per_request * self._limits.max_num_seqs
         if self._device.type != "cuda":
-            self._run(self._largest_step())
+            # Only to compile the sampler's kernels. A step's memory is small beside what the pool leaves a host.
+            self._run(self._plan(0, self._verify_step(2, 0).scheduled_reqs, _DEAREST))
             return spare_host_memory() // self._mesh.ranks_on_node + spared
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
@@ -149,8 +151,7 @@ class Warmup:
             count = min(left, _LONG_CONTEXT, self._max_length)
             segments.append(ScheduledRequest(0, 0, count, False))
             left -= count
-        penalties = Penalties(0, repetition=1.1)
-        return self._plan(0, segments, Sampling(1.0, top_k=40, top_p=0.9, logprobs=MAX_LOGPROBS, penalties=penalties))
+        return self._plan(0, segments, _DEAREST)
 
     def _verify_step(self, rows: int, context: int) -> SchedulerOutput:
         most = min(MAX_NODES + 1, self._max_length - context)
