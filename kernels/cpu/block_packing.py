@@ -37,7 +37,7 @@ class BlockPacker:
         for factor in weight.layout.factors:
             sizes.append(_num_groups(factor, blocks) // (1 + factor.nibbles) * factor.dtype.itemsize)
         codes, *factors = streams = [self._zeros((*panels, size * dots.width)) for size in sizes]
-        code = _compiled(weight.layout, type(dots))
+        code = _compiled(weight.layout, dots)
         words = [code.address("tile"), code.address("widen"), dots.width, dots.most_rows, blocks]
         for stream in streams:
             words += stream.data_ptr(), stream.shape[-1]
@@ -101,8 +101,8 @@ def _pack_plane(words: Pointer, stride: int, steps: Pointer, code_bits: int, bit
 
 
 @cache
-def _compiled(layout: BlockLayout, dots: type[PlainDots]) -> NativeModule:
-    return NativeModule(repr((layout, dots.name)), partial(write_module, layout, dots()))
+def _compiled(layout: BlockLayout, dots: PlainDots) -> NativeModule:
+    return NativeModule(repr((layout, dots.name)), partial(write_module, layout, dots))
 
 
 def _num_groups(factor: FactorLayout, blocks: int) -> int:

@@ -4,6 +4,7 @@ A lane is one output: its four bytes are the weights of four consecutive inputs.
 """
 
 import platform
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -138,6 +139,7 @@ class ArmDots(PlainDots):
         return self._shuffle_bytes(builder, "aarch64.neon.tbl1.v16i8", table, codes)
 
 
+@cache
 def dots_for(features: str) -> PlainDots:
     """The fastest that a processor with these of LLVM's features can run."""
     present = {feature.removeprefix("+") for feature in features.split(",")}

@@ -21,7 +21,7 @@ APPLICATION = "outrider"
 _HEAD = "node:__internal_head__"  # a resource of the head node alone
 _ANY_ADDRESS = ("0.0.0.0", "::", "")
 _QUIET = {"enable_access_log": False}  # the ingress logs each generation itself
-_START_PERIOD_S = 0.1
+_START_PERIOD_S = 0.25
 
 
 def share_cores(server: ServerConfig) -> ServerConfig:

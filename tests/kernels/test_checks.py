@@ -69,7 +69,8 @@ class RoundingOps(ReferenceOps):
 
 def test_every_operation_has_a_finding():
     setting_up = {"prepare_matrix", "prepare_experts", "allocate_kv", "pages"}  # whose results the others read
-    operations = {name for name in vars(Ops) if not name.startswith("_")} - setting_up
+    on_tables = {"lay_out", "advance", "append_accepted"}  # a GPU runs the reference's own code
+    operations = {name for name in vars(Ops) if not name.startswith("_")} - setting_up - on_tables
     assert {finding.name for finding in check_kernels(ReferenceOps(CPU), SHAPE, UNUSUAL)} == operations
 
 
