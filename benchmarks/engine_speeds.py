@@ -67,7 +67,7 @@ def _require_room(shape: ModelShape, settings: EngineConfig) -> None:
     """Nothing else would say so before the machine ran out of memory, since no download comes first."""
     device = pick_device(settings)
     wide = 4 if settings.dtype in ("float32", "float") else 2
-    needed = shape.parameters * (wide if settings.quantization == "none" else 1)
+    needed = shape.parameters * (wide if settings.rounding == "none" else 1)
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else spare_host_memory()
     if needed > free and not settings.hf_overrides:
         raise StartupError(

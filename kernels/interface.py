@@ -8,6 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from .block_quantized import BlockLayout, BlockQuantized
+
 NO_TOKEN = -1
 """Sampled from a row that has no distribution: it holds a NaN or +inf, or nothing but -inf."""
 
@@ -33,7 +35,7 @@ LOW_RANK_MULTIPLE = 16
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """A weight in 8 bits: element (o, i) stands for values[o, i] * scales[o, i // group]. Activations stay wide."""
+    """A weight in 8 bits: element (o, i) stands for values[o, i] * scales[o, i // group]."""
 
     values: Tensor  # [outputs, inputs] int8 or float8_e4m3fn, contiguous
     scales: Tensor  # [outputs, ceil(inputs / group)] float32, contiguous
@@ -49,7 +51,7 @@ class Quantized:
         return self.values.nbytes + self.scales.nbytes
 
 
-Weight = Tensor | Quantized
+Weight = Tensor | Quantized | BlockQuantized
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,13 +64,22 @@ class Scales:
 
 
 @dataclass(frozen=True, slots=True)
+class BlockScales:
+    """Of a block-quantized weight, with `data` in the layout of the back end that prepared it."""
+
+    data: tuple[Tensor, ...]
+    layout: BlockLayout
+    dtype: torch.dtype  # of the model
+
+
+@dataclass(frozen=True, slots=True)
 class Matrix:
     """A weight of shape [outputs, inputs], with `data` in the layout of the back end that prepared it."""
 
     data: Tensor
     outputs: int
     inputs: int
-    scales: Scales | None = None
+    scales: Scales | BlockScales | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +91,8 @@ class Experts:
     count: int
     hidden: int
     inner: int
-    gate_up_scales: Scales | None = None
-    down_scales: Scales | None = None
+    gate_up_scales: Scales | BlockScales | None = None
+    down_scales: Scales | BlockScales | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,8 +129,9 @@ class KVShape:
     heads: int
     head_dim: int
     block_size: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the model
     first_head: int = 0  # among the whole model's
+    quantized: torch.dtype | None = None  # the 8-bit type that keys and values are kept in
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,6 +180,26 @@ class AttentionMetadata:
     max_segment_rows: int
     max_kv_length: int
     first_keys: Tensor | None = None  # [segments] at most `tree_starts`; slots and table entries before it may be stale
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceTables:
+    """What the device knows of each request. Tensors are int32 and contiguous."""
+
+    tokens: Tensor  # [requests, blocks * block_size]
+    blocks: Tensor  # [requests, blocks]
+    lengths: Tensor  # [requests] how many of the tokens have KV
+    block_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class RowPlan:
+    """What the host knows of a batch. Tensors are int64 and contiguous."""
+
+    nodes: Tensor  # [4, rows] as the first rows of `fill_trees`; a known token is -1, with the parent -2
+    rows: Tensor  # [3, rows] the request, and how far past its length lie the row and the last known token up to it
+    segments: Tensor  # [2, segments] the request, and its number of known tokens
+    starts: Tensor  # [segments + 1] of their rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -231,12 +263,23 @@ class Ops(Protocol):
         """Take one expert or more onto the device, one at a time, so that the stack never exists twice.
 
         `load(i)` gives gate_up [2 * inner, hidden], with the gate's rows first, and down [hidden, inner].
+        Every gate_up has one form, and every down has one. Either both are block-quantized, or both have one dtype.
         """
 
     def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache: ...
 
     def pages(self, cache: KVCache) -> Tensor:
         """A view of the cache as [planes, blocks, heads, ...], for moving whole blocks."""
+
+    def lay_out(self, plan: RowPlan, tables: SequenceTables) -> tuple[Tensor, Tensor, Tensor]:
+        """Where the rows stand, all as int32.
+
+        [6, rows]: the token, position, slot, request, parent as in `Trees`, and the position after.
+        [3, segments]: `req_indices`, `kv_starts` and `tree_starts` of `AttentionMetadata`. And then its `row_starts`.
+        """
+
+    def advance(self, tables: SequenceTables, req_indices: Tensor, counts: Tensor) -> None:
+        """Add to the requests' lengths. Both tensors are int64."""
 
     def embed(self, tokens: Tensor, table: Matrix, first: int = 0) -> Tensor:
         """The table holds the ids from `first` on. Tokens outside it give rows of zeros."""
@@ -351,6 +394,21 @@ class Ops(Protocol):
         """Walk down each tree while a child holds the token sampled at its parent.
 
         Entry `start + d` of the int32 result is the row reached at depth d, counted from the root, or -1 past the end.
+        """
+
+    def append_accepted(
+        self,
+        tables: SequenceTables,
+        req_indices: Tensor,
+        positions: Tensor,
+        roots: Tensor,
+        tokens: Tensor,
+        paths: Tensor,
+    ) -> Tensor:
+        """Put the tokens along the paths into the tables, and count the accepted drafts into the lengths.
+
+        Each tensor is int32, with an entry for each sampled row. Returns the paths counted among those rows, with
+        the root past a path's end. NO_TOKEN is stored as 0.
         """
 
     def compact_kv(self, cache: KVCache, trees: Trees, paths: Tensor) -> None:

@@ -5,9 +5,12 @@ each owns a run of the tasks, and whoever is done takes from the far end of anot
 """
 
 import os
+import struct
 import threading
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numba
@@ -31,12 +34,16 @@ _SLEEPERS = 80
 _RUNS = 96
 _LINE = 16
 
-_IDLE_SPIN_NS = 200_000  # longer than the gap between two kernels, shorter than the gap between two steps
-_STRAGGLER_SPIN_NS = 50_000  # a thread later than this has probably lost its core, so free ours for it
+# A thread that waits spins, then offers its core to others between looks, and at last sleeps.
+_IDLE_SPIN_NS = 20_000
+_STRAGGLER_SPIN_NS = 50_000  # a thread later than this has probably lost its core, so offer it ours
+_AWAKE_NS = 2_000_000  # longer than the gap between two steps: a thread that is woken often lands on the waker's core
+_NOTE_HEADER = struct.Struct("qqq")  # the kernel, its tasks, and the number of arguments that follow
 _CLOCK = time.CLOCK_MONOTONIC
 
 _read = types.ExternalFunction("read", INT(types.int32, LONGS, INT))
 _write = types.ExternalFunction("write", INT(types.int32, LONGS, INT))
+_sched_yield = types.ExternalFunction("sched_yield", types.int32())
 _usleep = types.ExternalFunction("usleep", types.int32(types.int32))
 
 
@@ -45,12 +52,14 @@ class ThreadPool:
 
     def __init__(self, threads: int) -> None:
         with kernel_cache():
-            self._launch = numba.njit(types.void(INT, INT, INT), nogil=True, cache=True)(_launch)
+            self._launch = numba.njit(types.void(INT, INT, INT), nogil=True, cache=True)(_launch_one)
+            self._launch_all = numba.njit(types.void(INT, INT[::1]), nogil=True, cache=True)(_launch_all)
             serve = numba.njit(types.void(INT, INT), nogil=True, cache=True)(_serve)
         memory = torch.zeros(_RUNS + _LINE * threads, dtype=torch.int64)
         self._address = memory.data_ptr()
         self._state = memory.numpy()
         self._buffer = self._state.data
+        self._noted: list[bytes] | None = None
         self._state[[_THREADS, _WAKE_READ, _WAKE_WRITE]] = threads, *os.pipe()
         workers = [
             threading.Thread(target=serve, args=(self._address, index), name=f"outrider-kernel-{index}", daemon=True)
@@ -62,7 +71,32 @@ class ThreadPool:
 
     def run(self, kernel: Kernel, stored: torch.dtype, tasks: int, *arguments: float) -> None:
         kernel.pack_into(self._buffer, 8 * _ARGUMENTS, *arguments)
-        self._launch(self._address, kernel.address(stored), tasks)
+        address = kernel.address(stored)
+        if self._noted is not None:
+            words = self._buffer[_ARGUMENTS : _ARGUMENTS + len(arguments)]
+            self._noted.append(_NOTE_HEADER.pack(address, tasks, len(arguments)) + words.tobytes())
+        self._launch(self._address, address, tasks)
+
+    @contextmanager
+    def noting(self, launches: list[bytes]) -> Iterator[None]:
+        """Meanwhile each launch also joins the list."""
+        self._noted = launches
+        try:
+            yield
+        finally:
+            self._noted = None
+
+    def run_noted(self, launches: np.ndarray) -> None:
+        """`launches` is what `noting` gave, joined, as int64."""
+        self._launch_all(self._address, launches)
+
+
+def addresses_of(*tensors: torch.Tensor) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors]
+
+
+def optional_address(tensor: torch.Tensor | None) -> tuple[int, bool]:
+    return (0, False) if tensor is None else (tensor.data_ptr(), True)
 
 
 def _stop(state: np.ndarray, workers: list[threading.Thread]) -> None:
@@ -73,8 +107,23 @@ def _stop(state: np.ndarray, workers: list[threading.Thread]) -> None:
     os.close(state[_WAKE_READ])
 
 
-def _launch(address: int, kernel: int, tasks: int) -> None:
+def _launch_one(address: int, kernel: int, tasks: int) -> None:
+    _launch(_as_state(address), kernel, tasks)
+
+
+def _launch_all(address: int, launches: np.ndarray) -> None:
     state = _as_state(address)
+    at = 0
+    while at < len(launches):
+        count = launches[at + 2]
+        for index in range(count):
+            state[_ARGUMENTS + index] = launches[at + 3 + index]
+        _launch(state, launches[at], launches[at + 1])
+        at += 3 + count
+
+
+@inlined
+def _launch(state: Pointer, kernel: int, tasks: int) -> None:
     if tasks == 1:
         _call(kernel, 0, advance(state, _ARGUMENTS))
         return
@@ -87,10 +136,13 @@ def _launch(address: int, kernel: int, tasks: int) -> None:
     if _peek(state, _SLEEPERS):
         _write(state[_WAKE_WRITE], state, _exchange(state, _SLEEPERS, 0))  # a byte each; their values mean nothing
     _work(state, 0)
-    patience = _now() + _STRAGGLER_SPIN_NS
+    since = _now()
     while _peek(state, _UNFINISHED):
-        if _now() > patience:
+        waited = _now() - since
+        if waited > _AWAKE_NS:
             _usleep(1)
+        elif waited > _STRAGGLER_SPIN_NS:
+            _sched_yield()
 
 
 def _serve(address: int, thread: int) -> None:
@@ -98,13 +150,16 @@ def _serve(address: int, thread: int) -> None:
     while not _peek(state, _STOP):
         generation = _peek(state, _GENERATION)
         _work(state, thread)
-        patience = _now() + _IDLE_SPIN_NS
+        since = _now()
         while _peek(state, _GENERATION) == generation:
-            if _now() > patience:
+            waited = _now() - since
+            if waited > _AWAKE_NS:
                 # A launch may slip in before this. It then runs without us, and the next one wakes us.
                 _add(state, _SLEEPERS, 1)
                 _read(state[_WAKE_READ], advance(state, _RUNS + _LINE * thread + 1), 1)
                 break
+            if waited > _IDLE_SPIN_NS:
+                _sched_yield()
 
 
 @inlined

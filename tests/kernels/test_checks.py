@@ -69,7 +69,8 @@ class RoundingOps(ReferenceOps):
 
 def test_every_operation_has_a_finding():
     setting_up = {"prepare_matrix", "prepare_experts", "allocate_kv", "pages"}  # whose results the others read
-    operations = {name for name in vars(Ops) if not name.startswith("_")} - setting_up
+    on_tables = {"lay_out", "advance", "append_accepted"}  # a GPU runs the reference's own code
+    operations = {name for name in vars(Ops) if not name.startswith("_")} - setting_up - on_tables
     assert {finding.name for finding in check_kernels(ReferenceOps(CPU), SHAPE, UNUSUAL)} == operations
 
 
@@ -78,9 +79,21 @@ def test_the_cpu_kernels_pass(shape):
     assert failures(ops_for(CPU, 1), shape) == {}
 
 
-@pytest.mark.parametrize("quantization", ["none", "int8", "fp8"])
+@pytest.mark.parametrize("quantization", ["none", "int4", "int8", "fp8"])
 def test_rounding_to_bfloat16_raises_no_alarm(quantization):
     assert failures(RoundingOps(CPU), replace(SHAPE, quantization=quantization)) == {}
+
+
+def test_int4_is_checked_with_its_head_in_int8():
+    ops, forms = ReferenceOps(CPU), {}
+
+    def linear(x, weight, bias=None):
+        forms[weight.outputs] = type(weight.scales).__name__
+        return ReferenceOps(CPU).linear(x, weight, bias)
+
+    ops.linear = linear
+    assert failures(ops, replace(SHAPE, quantization="int4", experts=None)) == {}
+    assert forms == {128: "BlockScales", 64: "BlockScales", 192: "BlockScales", 700: "Scales"}
 
 
 def test_a_tie_may_go_either_way(monkeypatch):

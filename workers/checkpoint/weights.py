@@ -10,7 +10,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..core.errors import StartupError
-from .files import ModelFiles
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a matrix are alike
@@ -28,6 +27,9 @@ class Weights(Protocol):
     def are_copies(self, first: str, second: str) -> bool:
         """Whether both modules are stored, with equal tensors. It takes neither."""
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Of a tensor that must be stored. It is not taken."""
+
     def take(
         self,
         name: str,
@@ -44,13 +46,6 @@ class Weights(Protocol):
         """Tensors whose names start so are not this rank's to take."""
 
     def check_all_taken(self, prefix: str = "") -> None: ...
-
-
-def open_weights(files: ModelFiles, load_format: str, allow_pickle: bool = False) -> Weights:
-    quant_config = files.quant_config  # first, so that nothing is fetched for a format that is refused
-    if load_format == "dummy":
-        return DummyWeights()
-    return StoredWeights(files.weight_files(allow_pickle), quant_config, files.tensor_name)
 
 
 class StoredWeights:
@@ -79,6 +74,13 @@ class StoredWeights:
         if not suffixes or suffixes != self._suffixes_of(second):
             return False
         return all(_are_equal(self._read(first + suffix), self._read(second + suffix)) for suffix in suffixes)
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        file, stored_name = self._find(name)
+        if (tensor := self._unpickled.get(stored_name)) is not None:
+            return tuple(tensor.shape)
+        with safe_open(file, "pt") as tensors:
+            return tuple(tensors.get_slice(stored_name).get_shape())
 
     def take(
         self,
@@ -114,10 +116,13 @@ class StoredWeights:
     def _suffixes_of(self, module: str) -> set[str]:
         return {name.removeprefix(module) for name in self._files if name.startswith(f"{module}.")}
 
-    def _read(self, name: str, shape: tuple[int, ...] | None = None, part: range | None = None, dim: int = 0) -> Tensor:
+    def _find(self, name: str) -> tuple[Path, str]:
         if name not in self._files:
             raise StartupError(f"the checkpoint has no tensor {name}")
-        file, stored_name = self._files[name]
+        return self._files[name]
+
+    def _read(self, name: str, shape: tuple[int, ...] | None = None, part: range | None = None, dim: int = 0) -> Tensor:
+        file, stored_name = self._find(name)
         index = () if shape is None else _index_of(part, dim)  # a scale may have no dimension to index
         if (tensor := self._unpickled.get(stored_name)) is not None:
             _check_shape(stored_name, list(tensor.shape), shape)
@@ -180,6 +185,9 @@ class DummyWeights:
 
     def are_copies(self, first: str, second: str) -> bool:
         return False
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        raise StartupError(f"the checkpoint has no tensor {name}")
 
     def take(
         self,

@@ -106,7 +106,7 @@ def start_engine(
     scheduler = Scheduler(
         kv_cache_manager,
         limits,
-        StructuredOutputManager(checkpoint.folder, token_bytes, checkpoint.defaults.eos_token_ids),
+        StructuredOutputManager(checkpoint.tokenizer_folder, token_bytes, checkpoint.defaults.eos_token_ids),
         token_bytes,
         on_end,
         pinned_prompts=pinned,
@@ -123,7 +123,7 @@ def start_engine(
         generates=model_config.has_head,
         remember_replies=speculation.remember_replies,
     )
-    summary = _summary(config, loaded, mesh, uses_lookup=controller is not None and proposer is not None)
+    summary = _summary(config, checkpoint, loaded, mesh, uses_lookup=controller is not None and proposer is not None)
     provenance = Provenance(loaded.fingerprint, vocabulary_digest(token_bytes), loaded.findings, summary)
     connector: KVConnector = NullConnector()
     if loaded.kv_worker and config.role == "decode":
@@ -162,8 +162,8 @@ def load_rank(
     loader = models.target.loader
     speculation = config.speculative_config
     images = load_image_feed(config, checkpoint, models.target, mesh)
-    settings = config.hf_overrides, loader.dtype, config.quantization, mesh.device.type, config.deterministic
-    description = repr((checkpoint.config, *settings))
+    settings = config.hf_overrides, loader.dtype, config.rounding, mesh.device.type, config.deterministic
+    description = repr((checkpoint.config, *settings, loader.kv_dtype))
     fingerprint = _fingerprint(description, loader.weights.checksums, models.ops, mesh)
 
     warmup = Warmup(models, mesh, limits, config.block_size, _overlaps(config, mesh))
@@ -189,7 +189,7 @@ def load_rank(
     del warmup  # its KV cache and its graphs go before the real ones come
     _return_freed_memory()
     runner = ModelRunner(models, mesh, limits, blocks, config.block_size, window_blocks)
-    if models.new_graph_backend and config.role != "prefill":
+    if models.pad_context and config.role != "prefill":
         capture_decodes(runner, limits.max_num_seqs)
     kv_worker = None
     if transport and config.role != "mixed":
@@ -222,18 +222,24 @@ def _measure_costs(config: EngineConfig, checkpoint: Checkpoint, models: Models,
     return Costs(target, warmup.drafter_costs(target) if models.drafter else None)
 
 
-def _summary(config: EngineConfig, loaded: LoadedRank, mesh: Mesh, uses_lookup: bool) -> str:
+def _summary(config: EngineConfig, checkpoint: Checkpoint, loaded: LoadedRank, mesh: Mesh, uses_lookup: bool) -> str:
     models = loaded.models
     device = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "CPU"
     dtype = str(models.target.loader.dtype).removeprefix("torch.")
+    kv_cache = f"{loaded.blocks * config.block_size:,} tokens"
+    if kv_dtype := models.target.loader.kv_dtype:
+        kv_cache += " in fp8" if kv_dtype.is_floating_point else " in int8"
+    weight_types = checkpoint.gguf.types if checkpoint.gguf and config.load_format != "dummy" else []
+    if config.rounding != "none":
+        weight_types = [config.rounding]
     drafters = ["lookup"] if uses_lookup else []
     if models.drafter:
         drafters.append(models.drafter.name)
     facts = {
         "device": device if mesh.layout.ranks == 1 else f"{mesh.layout.ranks} x {device}",
-        "dtype": dtype if config.quantization == "none" else f"{dtype}, with {config.quantization} weights",
-        "kernels": f"{models.ops.name}, in CUDA graphs" if models.new_graph_backend else models.ops.name,
-        "KV cache": f"{loaded.blocks * config.block_size:,} tokens",
+        "dtype": f"{dtype}, with {', '.join(weight_types)} weights" if weight_types else dtype,
+        "kernels": f"{models.ops.name}, in graphs" if models.new_graph_backend else models.ops.name,
+        "KV cache": kv_cache,
         "drafters": ", ".join(drafters) or "none",
     }
     return "; ".join(f"{name}: {fact}" for name, fact in facts.items())
