@@ -115,7 +115,7 @@ class EngineConfig:
     gpu_memory_utilization: float = setting(0.9, "Share of the GPU's memory to fill. Default: 0.9.")
     kv_cache_tokens: int | None = setting(None, "Size of the KV pool. Default: from the memory left after warm-up.")
     enable_prefix_caching: bool = setting(True, "Reuse the KV of prompts that start alike. Default: on.")
-    enforce_eager: bool = setting(False, "Capture no CUDA graphs.")
+    enforce_eager: bool = setting(False, "Record no graphs, and launch every kernel from Python.")
     async_scheduling: bool | None = setting(None, "Plan each step while the last one runs. Default: on a GPU.")
     cpu_threads: int | None = setting(None, "Kernel threads of each CPU rank. Default: its share of the cores.")
     tensor_parallel_size: int = setting(1, "Ranks that split each layer between them. Default: 1.")
