@@ -1,7 +1,6 @@
 """The ops interface on a CPU. Activations and sums are float32."""
 
 import platform
-from functools import partial
 
 import torch
 from torch import Tensor, float32
@@ -27,27 +26,19 @@ from .sequences import Sequences
 from .tile import FEATURES
 
 
-class NumbaOps:
+class NumbaOps(Products, Sequences):
     reads_fp8 = False
 
     def __init__(self, threads: int) -> None:
         self.device = torch.device("cpu")
         self.name = f"Numba for {_instruction_set()}"
-        pool = ThreadPool(threads)
+        self._pool = ThreadPool(threads)
         self._threads = threads
-        self._run = pool.run
-        self.new_graph_backend = partial(CpuGraphBackend, pool)
-        sequences = Sequences(pool)
-        self.lay_out = sequences.lay_out
-        self.advance = sequences.advance
-        self.append_accepted = sequences.append_accepted
-        products = Products(pool)
-        self.prepare_matrix = products.prepare_matrix
-        self.prepare_experts = products.prepare_experts
-        self.embed = products.embed
-        self.linear = products.linear
-        self.route = products.route
-        self.mix_experts = products.mix_experts
+        Products.__init__(self, self._pool)
+        Sequences.__init__(self, self._pool)
+
+    def new_graph_backend(self) -> CpuGraphBackend:
+        return CpuGraphBackend(self._pool)
 
     def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache:
         if shape.quantized not in (None, torch.int8):

@@ -45,14 +45,14 @@ _f32 = ir.FloatType()
 _pointer = _i8.as_pointer()
 
 
-class Plane(NamedTuple):
+class BitPlane(NamedTuple):
     bits: int
     lowest_bit: int  # of a code. It is also the plane's first word in a block.
 
 
-def planes_of(bits: int) -> list[Plane]:
+def planes_of(bits: int) -> list[BitPlane]:
     sizes = [size for size in (8, 4, 2, 1) if bits & size]
-    return [Plane(size, sum(sizes[:index])) for index, size in enumerate(sizes)]
+    return [BitPlane(size, sum(sizes[:index])) for index, size in enumerate(sizes)]
 
 
 def write_module(layout: BlockLayout, dots: PlainDots) -> ir.Module:

@@ -215,7 +215,7 @@ def test_what_recycling_learns_stays_with_its_owner(tiny_model, remember):
             return out if weight.outputs != 260 else 9 * torch.eye(260)[(self.tokens[-len(x) :] + 1) % 260]
 
     speculation = RECYCLING | {"num_speculative_tokens": 3, "tree_width": 1, "remember_replies": remember}
-    engine = engine_for(tiny_model, ops=Counting(1), speculation=speculation)
+    engine = engine_for(tiny_model, ops=Counting(1), speculation=speculation, enforce_eager=True)
 
     def accepted(**settings):
         [reply] = run(engine, ([50], SamplingParams(temperature=0, max_tokens=41, **settings)))

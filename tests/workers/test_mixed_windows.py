@@ -144,7 +144,7 @@ def test_trees_from_the_host_change_no_token(models, expected):
     oracle = Oracle()
     oracle.learn([job for job in JOBS for _ in range(job[1].n)], expected)
     engine = split_engine(models[0], oracle)
-    requests = [one for job in JOBS for one in engine.rules.requests(*job)]
+    requests = [one for job in JOBS for one in engine.input_processor.requests(*job)]
     replies = run_requests(engine, requests, preempt_every=7)
     assert answers(replies) == answers(expected)
     assert_drafts_were_accepted_and_rejected(replies)

@@ -224,6 +224,8 @@ class ModelRunner:
             return (shape, need_hidden_states) if shape.padded else None
         if shape.rows > MOST_UNPADDED_ROWS or scheduled.image_slices or not scheduled.only_decodes:
             return None
+        if torch.autograd._profiler_enabled():  # a CPU's graph would show as one call
+            return None
         return shape.rows, len(scheduled.scheduled_reqs), batch.has_adapters, need_hidden_states
 
     def _sampling_follows_from(self, shape: BatchShape, scheduled: SchedulerOutput, proposal: Proposal | None) -> bool:

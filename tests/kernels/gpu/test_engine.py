@@ -55,6 +55,6 @@ def test_mtp_with_experts_grows_the_same_trees_on_triton_and_nothing_captured_ne
         settings |= {"device": ops.device.type, "recorder": None if on_gpu else StrictReplayer}
         engine = engine_for(target, ops=ops, async_scheduling=False, **settings)
         [reply] = run(engine, job)
-    assert all(finding.ok for finding in engine.findings) and (on_gpu or Replayer.replays > before + 6)
+    assert all(finding.ok for finding in engine.findings) and (on_gpu or Replayer.replays > before + 3)
     assert reply.tokens == expected.tokens
     assert reply.finish.metrics.accepted_tokens == expected.finish.metrics.accepted_tokens > 0

@@ -67,7 +67,7 @@ def test_a_built_in_shape_takes_the_place_of_a_model(outrider, monkeypatch, tmp_
     ("words", "reason"),
     [
         (["doctor", "--shape", "gpt"], "these are: llama-3.1-8b"),
-        (["doctor", "--quantization", "int4"], "--quantization"),
+        (["doctor", "--quantization", "int3"], "--quantization"),
         (["doctor", "--quantization", "fp8"], "needs a GPU"),
         (["bench", "kernels", "gpt"], "no built-in shape 'gpt'"),
         (["bench", "host", "--output", "/no/such/folder/out.json"], "there is no folder"),

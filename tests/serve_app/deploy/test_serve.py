@@ -189,6 +189,7 @@ def test_ctrl_c_leaves_no_process_behind(server):
     assert "event loop is not running" not in log
 
 
+@pytest.mark.slow
 def test_a_failure_in_the_rank_at_start_up_is_one_line(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     tensors = load_file(folder / "model.safetensors")

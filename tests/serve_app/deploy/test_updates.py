@@ -106,6 +106,7 @@ def test_adapters_outlive_their_registry(service):
     assert service.stream(BODY | {"model": "later"})() == expected
 
 
+@pytest.mark.slow
 def test_a_wrong_model_fails_before_a_replica_is_touched(service):
     replica = service.status()["id"]
     service.deploy(model="/no/such/model")

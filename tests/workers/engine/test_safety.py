@@ -52,8 +52,8 @@ def test_the_fingerprint_tells_back_ends_apart(tiny_model):
 def test_the_summary_says_what_runs(tiny_model):
     engine = engine_for(tiny_model, quantization="int8", speculation={"model": str(tiny_model)})
     assert engine.summary == (
-        f"device: CPU; dtype: bfloat16, with int8 weights; kernels: {NumbaOps(1).name}; KV cache: 4,096 tokens; "
-        f"drafters: lookup, {tiny_model}"
+        f"device: CPU; dtype: bfloat16, with int8 weights; kernels: {NumbaOps(1).name}, in graphs; "
+        f"KV cache: 4,096 tokens; drafters: lookup, {tiny_model}"
     )
     assert engine_for(tiny_model, speculation={"method": "none"}).summary.endswith("drafters: none")
 

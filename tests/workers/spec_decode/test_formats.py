@@ -23,6 +23,8 @@ TREE = {"num_speculative_tokens": 9, "tree_width": 2, "tree_depth": 5}
 class Watching(NumbaOps):
     """Notes the drafter's logits as (known tokens, path, logits), for one request at a time."""
 
+    new_graph_backend = None  # a replay would pass it by
+
     def __init__(self):
         super().__init__(1)
         self.seen = []

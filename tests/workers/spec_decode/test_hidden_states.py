@@ -65,7 +65,7 @@ def test_a_graph_that_does_not_tap_is_not_replayed_for_a_step_that_must(model, t
 
 
 def test_a_head_starts_after_the_cached_blocks_that_have_no_states(model, monkeypatch):
-    engine = engine_for(model, speculation=MTP)
+    engine = engine_for(model, speculation=MTP, enforce_eager=True)
     first_keys = set()
     propose = AutoregressiveProposer.propose
 
