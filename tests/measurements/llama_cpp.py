@@ -29,18 +29,18 @@ WINDOW = 512
 
 def flags_of(mode):
     """`simple-3-5` drafts 5 tokens after a match of 3, and `mod-2-4` likewise."""
-    if mode == "plain":
-        return []
+    if mode in ("plain", "flash"):  # on a CPU, flash attention speeds its prefill up and slows its decoding
+        return ["-fa", "on" if mode == "flash" else "off"]
     kind, match, drafts = mode.split("-")
     if kind == "simple":
         sizes = ["--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", drafts]
     else:
         sizes = ["--spec-ngram-mod-n-match", match, "--spec-ngram-mod-n-max", drafts, "--spec-ngram-mod-n-min", "1"]
-    return ["--spec-type", f"ngram-{kind}", *sizes]
+    return ["-fa", "off", "--spec-type", f"ngram-{kind}", *sizes]
 
 
 def common_flags(options):
-    return ["-m", options.model, "-t", str(psutil.cpu_count(logical=False)), "-fa", "on"]
+    return ["-m", options.model, "-t", str(psutil.cpu_count(logical=False))]
 
 
 @contextlib.contextmanager
@@ -131,7 +131,16 @@ def compare_speeds(options, log):
 
 def compare_perplexity(options):
     """As llama.cpp does it: each window starts with no context, and its second half is scored."""
-    command = [options.llama_bin / "llama-perplexity", *common_flags(options), "-f", options.text, "-c", str(WINDOW)]
+    command = [
+        options.llama_bin / "llama-perplexity",
+        *common_flags(options),
+        "-fa",
+        "off",
+        "-f",
+        options.text,
+        "-c",
+        str(WINDOW),
+    ]
     done = subprocess.run([*command, "--chunks", str(options.windows)], capture_output=True, text=True, check=True)
     theirs = float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
     llm = LLM(options.model, speculative_config={"method": "none"})
