@@ -3,7 +3,7 @@
 from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs"
-MODELS = ("360M", "1.7B with 135M")
+MODELS = ("360M Q4_0", "1.7B Q4_K_M")
 COLOURS = {"Outrider": "#0969da", "llama.cpp": "#d4761a", "speculation off": "#8c959f"}
 PANEL, LEFT, LONGEST, BAR, GROUP, TOP = 400, 75, 270, 14, 56, 60
 
