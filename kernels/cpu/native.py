@@ -1,9 +1,11 @@
 """Compiles LLVM code that we write whole, with no Numba around it, and caches it on disk."""
 
+import contextlib
 import hashlib
 import os
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 import llvmlite
 from llvmlite import binding, ir
@@ -27,15 +29,23 @@ class NativeModule:
         machine = target.create_target_machine(_CPU_NAME, HOST_FEATURES, opt=3, reloc="pic", codemodel="small")
         identity = repr((key, machine.triple, _CPU_NAME, HOST_FEATURES, llvmlite.__version__))
         file = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.o"
-        if not file.exists():
+        if file.exists():
+            code = file.read_bytes()
+        else:
             code = machine.emit_object(binding.parse_assembly(str(write())))
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as unfinished:
-                unfinished.write(code)
-            os.replace(unfinished.name, file)
+            _store(file, code)
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-        self._engine.add_object_file(str(file))
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
     def address(self, function: str) -> int:
         return int(self._engine.get_function_address(function))
+
+
+def _store(file: Path, code: bytes) -> None:
+    """Other ranks may be doing the same. Where nothing can be written, each start compiles."""
+    with contextlib.suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as unfinished:
+            unfinished.write(code)
+        os.replace(unfinished.name, file)

@@ -110,6 +110,8 @@ class _Recorder(TorchDispatchMode):
         elif function is aten.lift_fresh.default:  # a constant, which a kernel may know only by its address
             self.add(call)
         elif not _are_views(result, args):
+            if isinstance(result, Tensor) and result.numel() and result.is_contiguous():  # or each graph would own one
+                result = self._allocator.empty(result.shape, result.dtype).copy_(result)
             self.add(partial(_recompute, call, list(_tensors_in(result))))
         return result
 

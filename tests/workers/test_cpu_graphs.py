@@ -121,3 +121,11 @@ def test_memory_is_used_again_within_a_graph_but_never_while_it_is_needed():
     x.normal_()
     replay()
     assert torch.equal(out, work())
+
+
+def test_graphs_share_the_memory_of_what_torch_computes_too():
+    backend, x = NumbaOps(1).new_graph_backend(), torch.ones(100)
+    (first, replay), (second, _) = (backend.record(work) for work in (lambda: x + 1, lambda: torch.cat([x, x])))
+    assert first.data_ptr() == second.data_ptr()
+    replay()
+    assert torch.equal(first, x + 1)

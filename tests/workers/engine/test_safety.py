@@ -62,3 +62,8 @@ def test_the_summary_says_what_runs(tiny_model):
 def test_a_gpu_that_torch_cannot_use_is_an_error_with_its_remedy(tiny_model):
     with pytest.raises(StartupError, match=r"finds none: .* or set device to cpu"):
         pick_device(config_for(tiny_model, device="cuda"), gpu=0)
+
+
+def test_vllm_s_name_for_a_stored_format_needs_a_quantized_checkpoint(tiny_model):
+    with pytest.raises(StartupError, match="awq, but the checkpoint is not quantized"):
+        engine_for(tiny_model, quantization="awq")
