@@ -9,7 +9,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,8 +61,11 @@ class ThreadPool:
         self._buffer = self._state.data
         self._noted: list[bytes] | None = None
         self._state[[_THREADS, _WAKE_READ, _WAKE_WRITE]] = threads, *os.pipe()
+        weakref.finalize(self._state, os.close, int(self._state[_WAKE_READ])).atexit = False
         workers = [
-            threading.Thread(target=serve, args=(self._address, index), name=f"outrider-kernel-{index}", daemon=True)
+            threading.Thread(
+                target=_run_worker, args=(serve, self._state, index), name=f"outrider-kernel-{index}", daemon=True
+            )
             for index in range(1, threads)
         ]
         for worker in workers:
@@ -99,12 +102,18 @@ def optional_address(tensor: torch.Tensor | None) -> tuple[int, bool]:
     return (0, False) if tensor is None else (tensor.data_ptr(), True)
 
 
+def _run_worker(serve: Callable[[int, int], None], state: np.ndarray, index: int) -> None:
+    """It holds `state`, so that the memory and the pipe outlast it."""
+    serve(state.ctypes.data, index)
+
+
 def _stop(state: np.ndarray, workers: list[threading.Thread]) -> None:
     state[_STOP] = 1
     os.close(state[_WAKE_WRITE])  # the end of the pipe wakes every sleeper
-    for worker in workers:
-        worker.join()
-    os.close(state[_WAKE_READ])
+    # Only at exit. A collection may come while this thread holds LLVM's lock, which an ending worker can need.
+    if not threading.main_thread().is_alive():
+        for worker in workers:
+            worker.join()
 
 
 def _launch_one(address: int, kernel: int, tasks: int) -> None:

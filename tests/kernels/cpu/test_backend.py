@@ -1,3 +1,5 @@
+import gc
+import threading
 from dataclasses import replace
 from itertools import pairwise
 
@@ -5,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llvmlite.binding import ffi
 from torch.testing import assert_close
 
 from outrider.kernels.cpu.backend import NumbaOps
@@ -229,3 +232,15 @@ def test_a_row_with_no_distribution_gives_no_token(temperature):
     logits[4, 42] = 1000
     tokens = ours.sample(logits, sampling_table([(temperature, 0, 1, 0, 1)]), ints([0] * 5), ints(range(5)))
     assert tokens.tolist() == [NO_TOKEN] * 4 + [42]
+
+
+def test_a_pool_may_be_collected_while_llvm_is_locked():
+    before = set(threading.enumerate())
+    ops = NumbaOps(threads=3)
+    workers = set(threading.enumerate()) - before
+    with ffi.lib._lock:
+        del ops
+        gc.collect()
+    for worker in workers:
+        worker.join(30)
+    assert len(workers) == 2 and not any(worker.is_alive() for worker in workers)
