@@ -4,6 +4,7 @@ import math
 from functools import cache, partial
 
 import torch
+from numba.core.compiler_lock import global_compiler_lock
 from torch import Tensor
 from torch.nn import functional
 
@@ -100,6 +101,7 @@ def _pack_plane(words: Pointer, stride: int, steps: Pointer, code_bits: int, bit
         words[(lowest_bit + word) * stride] = fields
 
 
+@global_compiler_lock  # or two threads could each compile it, and the code that the cache dropped would be freed
 @cache
 def _compiled(layout: BlockLayout, dots: PlainDots) -> NativeModule:
     return NativeModule(repr((layout, dots.name)), partial(write_module, layout, dots))
