@@ -3,7 +3,6 @@
 import hashlib
 import os
 import struct
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,6 +12,7 @@ from typing import Any
 import numba
 import torch
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 
 INT = types.int64
 REAL = types.float64
@@ -29,9 +29,6 @@ _STORED_AS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: t
 
 Pointer = Any
 """A raw pointer in compiled code: index it, or move it with `advance`."""
-
-# Numba has one setting for all threads, and would write to the working folder if it were reset under it.
-_CACHE_SETTING = threading.RLock()
 
 _HELPER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 called = numba.njit(**_HELPER)
@@ -67,14 +64,18 @@ def kernel(*fields: Any) -> Callable[[Callable[[int, Pointer], None]], Kernel]:
 
 def cache_folder() -> Path:
     """Named after this whole package: Numba alone would miss a change to an inlined function."""
-    with _CACHE_SETTING:
+    with global_compiler_lock:
         usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "outrider", "kernels")
         return Path(numba.config.CACHE_DIR or usual, _digest_of_sources())
 
 
 @contextmanager
 def kernel_cache() -> Iterator[None]:
-    with _CACHE_SETTING:
+    """Numba has one setting for all threads, and would write to the working folder if it were reset under it.
+
+    Its own lock guards that: a second one would be taken before it here and after it in `native.py`, and deadlock.
+    """
+    with global_compiler_lock:
         usual = numba.config.CACHE_DIR
         numba.config.CACHE_DIR = str(cache_folder())
         try:

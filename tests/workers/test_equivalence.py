@@ -102,13 +102,7 @@ def test_eight_speculating_requests_in_a_pool_of_256_tokens(model, plain, oracle
 
 
 @pytest.mark.parametrize(
-    ("name", "tp"),
-    [
-        ("awq_experts", 1),
-        pytest.param("gptq_act_order", 2, marks=pytest.mark.skip(reason="an open fault: it sometimes hangs")),
-        ("gptq_dynamic", 1),
-        ("ct_nvfp4", 1),
-    ],
+    ("name", "tp"), [("awq_experts", 1), ("gptq_act_order", 2), ("gptq_dynamic", 1), ("ct_nvfp4", 1)]
 )
 def test_published_quantized_checkpoints(tmp_path, name, tp):
     jobs = [(prompt, replace(params, max_tokens=20)) for prompt, params in JOBS[:3]]
