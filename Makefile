@@ -60,6 +60,6 @@ lint: install
 	$(BIN)/ruff format --check .
 	rm -rf build/lint/outrider && mkdir -p build/lint/outrider/kernels && touch build/lint/outrider/kernels/__init__.py
 	ln -s $(abspath $(wildcard kernels/*.py) kernels/checks kernels/cpu kernels/gpu) build/lint/outrider/kernels/
-	ln -s $(abspath $(SOURCES) $(wildcard outrider/*.py) outrider/py.typed) build/lint/outrider/
+	ln -s $(abspath $(SOURCES) $(wildcard outrider/*.py) outrider/lora outrider/py.typed) build/lint/outrider/
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p outrider
 	cd build/lint && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache

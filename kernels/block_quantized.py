@@ -57,13 +57,16 @@ class Factor:
         return replace(self, values=as_integers(self.values)[index].view(self.values.dtype))
 
     def columns(self, start: int, stop: int) -> "Factor":
-        """A group that the cut parts is repeated, in smaller groups."""
+        return self.take_columns(torch.arange(start, stop), start)
+
+    def take_columns(self, columns: Tensor, unit: int) -> "Factor":
+        """`columns` run on between multiples of `unit`. A group that they part is repeated, in smaller groups."""
         if not self.group:
             return self
-        group = math.gcd(start, self.group)
+        group = math.gcd(unit, self.group)
         if group % 32:
             group = GROUP_MULTIPLE
-        index = torch.arange(start, stop, group) // self.group
+        index = columns[::group] // self.group
         return replace(self, values=as_integers(self.values)[:, index].view(self.values.dtype), group=group)
 
     def spread(self, inputs: int) -> Tensor:
@@ -137,6 +140,12 @@ class BlockQuantized:
         if start % GROUP_MULTIPLE:
             return self.widened()[:, start:stop].contiguous()
         return self._with(self.codes[:, start:stop], lambda factor: factor.columns(start, stop))
+
+    def take_columns(self, columns: Tensor, unit: int) -> "BlockQuantized | Tensor":
+        """`columns` come in runs of `unit`, each from a multiple of it."""
+        if unit % GROUP_MULTIPLE:
+            return self.widened()[:, columns]
+        return self._with(self.codes[:, columns], lambda factor: factor.take_columns(columns, unit))
 
     def to(self, device: torch.device | None) -> "BlockQuantized":
         return self._with(self.codes.to(device), lambda factor: replace(factor, values=factor.values.to(device)))

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from .block_quantized import BlockLayout, BlockQuantized
+from .states import Convolution, LinearAttentionWeights, StateCache, StateShape, StateTables
 
 NO_TOKEN = -1
 """Sampled from a row that has no distribution: it holds a NaN or +inf, or nothing but -inf."""
@@ -28,6 +29,15 @@ HIGHEST_PROB = 0.99
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 """GELU's tanh approximation is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3)."""
+
+SWIGLU_ALPHA = 1.702
+"""gpt-oss's clamped SwiGLU is g * sigmoid(SWIGLU_ALPHA * g) * (u + 1), with g <= limit and |u| <= limit."""
+
+Activation = Literal["silu", "gelu", "clamped_swiglu", "relu2"]
+"""Of an MLP's gate. With relu2, the square of ReLU, there is no gate: it acts on the up projection."""
+
+HEAD_OUTPUT_MULTIPLE = 32
+"""A weight with a matrix for each head has rows of zeros after each, up to a multiple of this."""
 
 LOW_RANK_MULTIPLE = 16
 """Of the room that a slot has for an adapter's rank."""
@@ -84,7 +94,10 @@ class Matrix:
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    """A stack of SwiGLU MLPs, with both tensors in the layout of the back end that prepared it."""
+    """A stack of MLPs, with both tensors in the layout of the back end that prepared it.
+
+    The fields from `activation` on are set afterwards, and their tensors are float32 and contiguous.
+    """
 
     gate_up: Tensor
     down: Tensor
@@ -93,6 +106,15 @@ class Experts:
     inner: int
     gate_up_scales: Scales | BlockScales | None = None
     down_scales: Scales | BlockScales | None = None
+    activation: Activation = "silu"
+    limit: float = 0.0  # of a clamped activation
+    gate_up_bias: Tensor | None = None  # [experts, 2 * inner]
+    down_bias: Tensor | None = None  # [experts, hidden]
+    output_scales: Tensor | None = None  # [experts]
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation != "relu2"
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +138,7 @@ class Routing:
     scale: float = 1.0  # and then multiplied by this
     groups: int = 1  # experts form equal consecutive groups, each worth the sum of its best two (biased) scores
     top_groups: int = 1  # only experts of the best groups can be chosen
+    biases_logits: bool = False  # else the router's bias counts only for choosing
 
     @classmethod
     def of(cls, settings: object) -> "Routing":
@@ -132,6 +155,15 @@ class KVShape:
     dtype: torch.dtype  # of the model
     first_head: int = 0  # among the whole model's
     quantized: torch.dtype | None = None  # the 8-bit type that keys and values are kept in
+    latent_dim: int = 0  # if not 0, only keys are kept: a value is the first so many elements of its key
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
+
+    @property
+    def planes(self) -> int:
+        return 1 if self.latent_dim else 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +184,7 @@ class QKNorm:
     query: Tensor
     key: Tensor
     eps: float
+    norms_values: bool = False  # too, with no weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,6 +200,8 @@ class AttentionMetadata:
     `max_` numbers are then only upper bounds.
 
     With `first_keys`, a row at position p sees no key below min(first_keys, p), whatever its window.
+
+    With `last_keys`, a known token sees up to that position in place of its own. Its window stays where it was.
     """
 
     positions: Tensor  # [rows]
@@ -180,6 +215,7 @@ class AttentionMetadata:
     max_segment_rows: int
     max_kv_length: int
     first_keys: Tensor | None = None  # [segments] at most `tree_starts`; slots and table entries before it may be stale
+    last_keys: Tensor | None = None  # [rows] a node's is its position; among a segment's known tokens, they never fall
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,7 +251,10 @@ class SamplingTable:
 
 @dataclass(frozen=True, slots=True)
 class Trees:
-    """The sampled rows of a batch: for each tree, its root and then its draft nodes. Tensors are int32."""
+    """The sampled rows of a batch: for each tree, its root and then its draft nodes. Tensors are int32.
+
+    For padding, a tree may be empty, or have up to 64 rows that all have the parent -1.
+    """
 
     starts: Tensor  # [trees + 1]
     tokens: Tensor  # [sampled rows] each row's input token; of siblings that share one, only the first counts
@@ -263,13 +302,17 @@ class Ops(Protocol):
         """Take one expert or more onto the device, one at a time, so that the stack never exists twice.
 
         `load(i)` gives gate_up [2 * inner, hidden], with the gate's rows first, and down [hidden, inner].
-        Every gate_up has one form, and every down has one. Either both are block-quantized, or both have one dtype.
+        With no gate, gate_up is [inner, hidden]. Every gate_up has one form, and every down has one. Either both are
+        block-quantized, or both have one dtype.
         """
 
     def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache: ...
 
     def pages(self, cache: KVCache) -> Tensor:
         """A view of the cache as [planes, blocks, heads, ...], for moving whole blocks."""
+
+    def allocate_states(self, shape: StateShape, slots: int, nodes: int) -> StateCache:
+        """`nodes` is the most draft nodes that one pass may have."""
 
     def lay_out(self, plan: RowPlan, tables: SequenceTables) -> tuple[Tensor, Tensor, Tensor]:
         """Where the rows stand, all as int32.
@@ -286,6 +329,12 @@ class Ops(Protocol):
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor: ...
 
+    def linear_by_head(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
+        """Multiply [rows, heads, inputs] into [rows, heads, outputs]. Only their last dimensions need be contiguous.
+
+        The weight is not quantized. It has one head's matrix below the other, as HEAD_OUTPUT_MULTIPLE says.
+        """
+
     def add_low_rank(self, out: Tensor, x: Tensor, stack: LoRAStack, slots: Tensor) -> None:
         """Add scale * x @ down.T @ up to each part of `out`, from each row's int32 slot. The slot -1 adds nothing."""
 
@@ -298,11 +347,26 @@ class Ops(Protocol):
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
         """gelu(left half) * right half, in GELU's tanh approximation."""
 
+    def relu2(self, x: Tensor) -> Tensor:
+        """relu(x) ** 2."""
+
+    def mul_gates(self, x: Tensor, gates: Tensor, gelu: bool = False) -> None:
+        """Multiply `x` in place by the gates' sigmoid or GELU. They have its width or 1, and may be strided."""
+
+    def add_and_scale(self, x: Tensor, addend: Tensor | None, factor: float, cap: float = 0.0) -> None:
+        """In place, x = (x + addend) * factor, and then with a cap, cap * tanh(x / cap)."""
+
+    def sum_squares(self, x: Tensor, factor: float) -> Tensor:
+        """Each row's, times the factor, as float32. The rows may be strided."""
+
+    def norm_by(self, x: Tensor, mean_squares: Tensor, weight: Tensor, eps: float) -> None:
+        """The rest of an RMS norm, in place. Rows may be strided, and have several equal parts, each with a mean."""
+
     def route(self, x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each row's experts, best first: int32 ids and float32 weights, both [rows, top_k].
 
-        Logits are float32, and the router may be too, whatever the dtype of `x`. `bias` is added to the scores for
-        choosing only. The lowest id wins a tie. A row of NaN still gets ids in range.
+        Logits are float32, and the router may be too, whatever the dtype of `x`. `bias` is added as `routing`
+        says. The lowest id wins a tie. A row of NaN still gets ids in range.
         """
 
     def mix_experts(self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, first: int) -> Tensor:
@@ -312,12 +376,37 @@ class Ops(Protocol):
         """
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        norms: QKNorm | None,
+        layout: AttentionMetadata,
+        cache: KVCache,
+        layer: int,
+        store: bool = True,
     ) -> Tensor:
         """Rotate queries and keys, write keys and values to their slots, and return the queries.
 
         `cos_sin` is [positions, rotary_dim], cosines then sines. Element i < rotary_dim / 2 of a head pairs with
-        i + rotary_dim / 2, and those from rotary_dim on are not rotated. `qkv` may be overwritten.
+        i + rotary_dim / 2, and those from rotary_dim on are not rotated. `qkv` may be strided and overwritten.
+        Without `store`, it has only queries.
+        """
+
+    def rotate_and_store_latent(
+        self,
+        latent: Tensor,
+        norm: Tensor,
+        eps: float,
+        queries: Tensor,
+        rotated: Tensor,
+        cos_sin: Tensor,
+        layout: AttentionMetadata,
+        cache: KVCache,
+        layer: int,
+    ) -> None:
+        """Write each row's key to its slot: the RMS norm of its first `latent_dim` elements, and the rest rotated.
+
+        Rotate the `queries` into `rotated` too. Both are [rows, heads, rotary_dim], strided as in `linear_by_head`.
         """
 
     def attend(
@@ -328,8 +417,42 @@ class Ops(Protocol):
         layer: int,
         window: int,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Grouped-query attention over the last `window` positions (0: all). The default scale is head_dim ** -0.5."""
+        """Grouped-query attention over the last `window` positions (0: all). The default scale is head_dim ** -0.5.
+
+        `sinks` has a score for each query head, which joins its softmax and has no value. `first_keys` excludes it.
+        Each head of the result has the cache's `value_dim`.
+        """
+
+    def linear_attention(
+        self,
+        qkv: Tensor,
+        z: Tensor,
+        ba: Tensor,
+        weights: LinearAttentionWeights,
+        layout: AttentionMetadata,
+        tables: StateTables,
+        cache: StateCache,
+        layer: int,
+    ) -> Tensor:
+        """Gated DeltaNet or Mamba-2, between its projections. Every segment with rows must have a known token.
+
+        `qkv` passes the convolution and SiLU. `z` has the gates, and `ba` every value head's b, if the rule needs one,
+        and then every a. Their rows may be strided. A segment at position 0 starts from zeros, whatever its slot holds.
+        The state is left after the known tokens, so unlike other operations this one cannot be repeated.
+        """
+
+    def short_conv(
+        self,
+        bcx: Tensor,
+        conv: Convolution,
+        layout: AttentionMetadata,
+        tables: StateTables,
+        cache: StateCache,
+        layer: int,
+    ) -> Tensor:
+        """c * conv(b * x), where a row has all b, all c and all x. The state is treated as in `linear_attention`."""
 
     def sample(self, logits: Tensor, table: SamplingTable, req_indices: Tensor, positions: Tensor) -> Tensor:
         """For each row, the argmax of filtered logits / temperature plus Gumbel noise, or NO_TOKEN, as int32.
@@ -413,3 +536,11 @@ class Ops(Protocol):
 
     def compact_kv(self, cache: KVCache, trees: Trees, paths: Tensor) -> None:
         """In every layer, move the KV of the row accepted at depth d to the slot of the tree's row d."""
+
+    def commit_states(
+        self, cache: StateCache, tables: StateTables, trees: Trees, paths: Tensor, req_indices: Tensor, lengths: Tensor
+    ) -> None:
+        """In every layer, move each tree's state along its accepted path. The trees have all the last pass's nodes.
+
+        For each sampled row, `req_indices` has its request and `lengths` its position plus 1, both as int32.
+        """

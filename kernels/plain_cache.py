@@ -2,6 +2,7 @@
 
 In the model's dtype it is [layers, key or value, slots, heads, head_dim]. In 8 bits it is bytes, [layers, key or value,
 blocks, heads, page]: a page has one head's codes, [block_size, head_dim], and then a float32 scale for each slot.
+A latent cache has no plane of values.
 """
 
 import torch
@@ -21,10 +22,11 @@ def page_layout(shape: KVShape) -> tuple[int, int]:
 def allocate_plain(shape: KVShape, blocks: int, device: torch.device) -> KVCache:
     if shape.quantized:
         _, page_size = page_layout(shape)
-        data = torch.empty(shape.layers, 2, blocks, shape.heads, page_size, dtype=torch.uint8, device=device)
+        data = torch.empty(shape.layers, shape.planes, blocks, shape.heads, page_size, dtype=torch.uint8, device=device)
     else:
         slots = blocks * shape.block_size
-        data = torch.empty(shape.layers, 2, slots, shape.heads, shape.head_dim, dtype=shape.dtype, device=device)
+        size = shape.layers, shape.planes, slots, shape.heads, shape.head_dim
+        data = torch.empty(size, dtype=shape.dtype, device=device)
     return KVCache(data, shape)
 
 
@@ -32,7 +34,7 @@ def plain_pages(cache: KVCache) -> Tensor:
     shape = cache.shape
     if shape.quantized:
         return cache.data.flatten(0, 1)
-    return cache.data.view(2 * shape.layers, -1, shape.block_size, shape.heads, shape.head_dim).transpose(2, 3)
+    return cache.data.flatten(0, 1).unflatten(1, (-1, shape.block_size)).transpose(2, 3)
 
 
 def codes_and_scales(cache: KVCache) -> tuple[Tensor, Tensor]:

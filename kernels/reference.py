@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import noise, reference_candidates, sequences
+from . import noise, reference_candidates, reference_states, sequences
 from .block_quantized import BlockQuantized, as_integers
 from .interface import (
     DRAFT_SHARPNESS,
     NO_TOKEN,
     SCORE_SUM_EPS,
+    SWIGLU_ALPHA,
     AttentionMetadata,
     BlockScales,
     Experts,
@@ -29,6 +30,7 @@ from .interface import (
 )
 from .plain_cache import allocate_plain, codes_and_scales, plain_pages
 from .stacking import plain_matrix, stack_experts
+from .states import StateCache, StateShape, allocate_plain_states
 
 _WORD = 0xFFFFFFFF
 
@@ -51,7 +53,13 @@ class ReferenceOps:
     def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache:
         return allocate_plain(shape, blocks, self.device)
 
+    def allocate_states(self, shape: StateShape, slots: int, nodes: int) -> StateCache:
+        return allocate_plain_states(shape, slots, nodes, self.device)
+
     pages = staticmethod(plain_pages)
+    linear_attention = staticmethod(reference_states.linear_attention)
+    short_conv = staticmethod(reference_states.short_conv)
+    commit_states = staticmethod(reference_states.commit_states)
 
     def embed(self, tokens: Tensor, table: Matrix, first: int = 0) -> Tensor:
         held = (tokens >= first) & (tokens < first + table.outputs)
@@ -59,6 +67,11 @@ class ReferenceOps:
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         return functional.linear(x, _widened(weight.data, weight.scales, slice(None)), bias)
+
+    def linear_by_head(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
+        _, heads, outputs = out.shape
+        matrices = weight.data.float().unflatten(0, (heads, -1))[:, :outputs]
+        out.copy_(torch.einsum("rhi,hoi->rho", x.float(), matrices))
 
     def add_low_rank(self, out: Tensor, x: Tensor, stack: LoRAStack, slots: Tensor) -> None:
         for slot in slots[slots >= 0].unique().tolist():
@@ -82,8 +95,26 @@ class ReferenceOps:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.gelu(gate, approximate="tanh") * up
 
+    def relu2(self, x: Tensor) -> Tensor:
+        return x.relu().square()
+
+    def mul_gates(self, x: Tensor, gates: Tensor, gelu: bool = False) -> None:
+        x *= functional.gelu(gates, approximate="tanh") if gelu else gates.sigmoid()
+
+    def add_and_scale(self, x: Tensor, addend: Tensor | None, factor: float, cap: float = 0.0) -> None:
+        scaled = (x if addend is None else x + addend) * factor
+        x.copy_(cap * (scaled / cap).tanh() if cap else scaled)
+
+    def sum_squares(self, x: Tensor, factor: float) -> Tensor:
+        return x.float().square().sum(-1) * factor
+
+    def norm_by(self, x: Tensor, mean_squares: Tensor, weight: Tensor, eps: float) -> None:
+        scales = torch.rsqrt(mean_squares + eps).view(len(x), -1)
+        x *= scales.repeat_interleave(len(weight) // scales.shape[1], 1) * weight
+
     def route(self, x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        logits = self.linear(x, router)
+        logits = self.linear(x, router, bias if routing.biases_logits else None)
+        bias = None if routing.biases_logits else bias
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
         merits = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
         worths = merits.sort(descending=True).values[..., :2].sum(-1)
@@ -99,23 +130,49 @@ class ReferenceOps:
         for index in (ids - first).unique().tolist():
             if 0 <= index < experts.count:
                 rows, choices = torch.where(ids == first + index)
-                activations = self.silu_mul(x[rows] @ _widened(experts.gate_up, experts.gate_up_scales, index).T)
-                down = _widened(experts.down, experts.down_scales, index)
-                terms[rows, choices] = weights[rows, choices, None] * (activations @ down.T)
+                terms[rows, choices] = weights[rows, choices, None] * _run_expert(x[rows], experts, index)
         return sum(terms.unbind(1), torch.zeros_like(x))
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        norms: QKNorm | None,
+        layout: AttentionMetadata,
+        cache: KVCache,
+        layer: int,
+        store: bool = True,
     ) -> Tensor:
         heads = qkv.view(len(qkv), -1, cache.shape.head_dim)
-        kv_heads = cache.shape.heads
+        kv_heads = cache.shape.heads if store else 0
         queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if norms is not None:
             queries = _rms_norm(queries, norms.query, norms.eps)
             keys = _rms_norm(keys, norms.key, norms.eps)
+            if norms.norms_values:
+                values = _rms_norm(values, 1.0, norms.eps)
         angles = cos_sin[layout.positions, None]
-        _write_kv(cache, layer, layout.slots, torch.stack([_rotate(keys, angles), values]))
+        if store:
+            _write_kv(cache, layer, layout.slots, torch.stack([_rotate(keys, angles), values]))
         return _rotate(queries, angles).flatten(1)
+
+    def rotate_and_store_latent(
+        self,
+        latent: Tensor,
+        norm: Tensor,
+        eps: float,
+        queries: Tensor,
+        rotated: Tensor,
+        cos_sin: Tensor,
+        layout: AttentionMetadata,
+        cache: KVCache,
+        layer: int,
+    ) -> None:
+        angles = cos_sin[layout.positions, None]
+        compressed, positional = latent[:, None].float().tensor_split([cache.shape.latent_dim], -1)
+        keys = torch.cat([_rms_norm(compressed, norm, eps), _rotate(positional, angles)], -1)
+        _write_kv(cache, layer, layout.slots, keys[None])
+        rotated.copy_(_rotate(queries, angles))
 
     def attend(
         self,
@@ -125,10 +182,11 @@ class ReferenceOps:
         layer: int,
         window: int,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         shape = cache.shape
         grouped = queries.view(len(queries), shape.heads, -1, shape.head_dim)
-        out = torch.empty_like(grouped)
+        out = grouped.new_empty(*grouped.shape[:-1], shape.value_dim)
         for segment, (first, end) in enumerate(pairwise(layout.row_starts.tolist())):
             table = layout.block_tables[layout.req_indices[segment]]
             tree_start = int(layout.tree_starts[segment])
@@ -136,13 +194,20 @@ class ReferenceOps:
             for row in range(first, end):
                 position = int(layout.positions[row])
                 ancestors = int(layout.ancestors[row])
-                known = range(min(first_key, position), min(position + 1, tree_start))
+                last_key = position if layout.last_keys is None else int(layout.last_keys[row])
+                known = range(min(first_key, position), min(last_key + 1, tree_start))
                 drafted = [tree_start + node for node in range(ancestors.bit_length()) if ancestors >> node & 1]
-                seen = torch.tensor([*known, *drafted][-window:], device=self.device)
+                seen = torch.tensor(
+                    [*known, *drafted][-(window and window + last_key - position) :], device=self.device
+                )
                 slots = table[seen // shape.block_size] * shape.block_size + seen % shape.block_size
-                keys, values = _read_kv(cache, layer, slots)
+                planes = _read_kv(cache, layer, slots)
+                keys = planes[0]
+                values = planes[-1, ..., : shape.value_dim]
                 scores = torch.einsum("hgd,khd->hgk", grouped[row], keys) * (scale or shape.head_dim**-0.5)
-                out[row] = torch.einsum("hgk,khd->hgd", scores.softmax(-1), values)
+                if sinks is not None:
+                    scores = torch.cat([scores, sinks.view(shape.heads, -1, 1)], -1)
+                out[row] = torch.einsum("hgk,khd->hgd", scores.softmax(-1)[..., : len(values)], values)
         return out.flatten(1)
 
     def sample(self, logits: Tensor, table: SamplingTable, req_indices: Tensor, positions: Tensor) -> Tensor:
@@ -201,7 +266,7 @@ class ReferenceOps:
         for start, end in pairwise(trees.starts.tolist()):
             rows = reversed(range(start, end))  # so that the first of equal siblings stays
             children = {(int(trees.parents[row]), int(trees.tokens[row])): row - start for row in rows}
-            node: int | None = 0
+            node: int | None = 0 if start < end else None
             depth = 0
             while node is not None:
                 paths[start + depth] = node
@@ -223,6 +288,25 @@ def gumbel_noise(key: int, position: int, tokens: Tensor) -> Tensor:
     bits = _mix(_mix(tokens ^ first) + second)
     uniform = ((bits.double() + 0.5) / 2**32).clamp(max=noise.LARGEST_UNIFORM)
     return -(-(-uniform).log1p()).log().float()
+
+
+def _run_expert(x: Tensor, experts: Experts, index: int) -> Tensor:
+    gate_up_bias, down_bias = (
+        None if bias is None else bias[index] for bias in (experts.gate_up_bias, experts.down_bias)
+    )
+    gate_up = functional.linear(x, _widened(experts.gate_up, experts.gate_up_scales, index), gate_up_bias)
+    gate, up = gate_up.tensor_split([-experts.inner], -1)
+    if experts.activation == "relu2":
+        activations = up.relu().square()
+    elif experts.activation == "clamped_swiglu":
+        gate = gate.clamp(max=experts.limit)
+        activations = gate * (SWIGLU_ALPHA * gate).sigmoid() * (up.clamp(-experts.limit, experts.limit) + 1)
+    elif experts.activation == "gelu":
+        activations = functional.gelu(gate, approximate="tanh") * up
+    else:
+        activations = functional.silu(gate) * up
+    out = functional.linear(activations, _widened(experts.down, experts.down_scales, index), down_bias)
+    return out if experts.output_scales is None else out * experts.output_scales[index]
 
 
 def _write_kv(cache: KVCache, layer: int, slots: Tensor, vectors: Tensor) -> None:
@@ -296,7 +380,7 @@ def _best(values: Tensor, count: int) -> Tensor:
     return values.sort(descending=True, stable=True).indices[:, :count]
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from ..interface import Ops
 from ..inventory import BlockInventory
 from ..reference import ReferenceOps
-from . import attention, blocks, layers, sampling
+from . import attention, blocks, layers, recurrent, sampling
 from .comparing import Mismatch
 from .shape import KernelShape
 from .specimens import Specimens
@@ -17,13 +17,20 @@ _LAYER_CHECKS: dict[str, _Check] = {
     "linear": layers.linear,
     "add_low_rank": layers.add_low_rank,
     "add_rms_norm": layers.add_rms_norm,
-    "rotate_and_store": attention.rotate_and_store,
     "attend": attention.attend,
     "compact_kv": attention.compact_kv,
 }
-_ACTIVATION_CHECKS: dict[str, _Check] = {"silu": layers.silu_mul, "gelu": layers.gelu_mul}
+_ACTIVATION_CHECKS: dict[str, _Check] = {"silu": layers.silu_mul, "gelu": layers.gelu_mul, "relu2": layers.relu2}
+_LATENT_CHECKS: dict[str, _Check] = {
+    "rotate_and_store_latent": attention.rotate_and_store,
+    "linear_by_head": layers.linear_by_head,
+}
 _MODEL_CHECKS: dict[str, _Check] = {
     "embed": layers.embed,
+    "mul_gates": layers.mul_gates,
+    "add_and_scale": layers.add_and_scale,
+    "sum_squares": layers.sum_squares,
+    "norm_by": layers.norm_by,
     "sample": sampling.sample,
     "log_normalizers": sampling.log_normalizers,
     "top_drafts": sampling.top_drafts,
@@ -50,9 +57,14 @@ def check_kernels(ops: Ops, *shapes: KernelShape) -> list[CheckResult]:
     reference = ReferenceOps(ops.device)
     results: dict[str, CheckResult] = {}
     for shape in shapes:
-        checks = _LAYER_CHECKS | {f"{shape.activation}_mul": _ACTIVATION_CHECKS[shape.activation]}
+        activation = _ACTIVATION_CHECKS[shape.activation]
+        checks = _LAYER_CHECKS | {activation.__name__: activation}
+        checks |= _LATENT_CHECKS if shape.latent_dim else {"rotate_and_store": attention.rotate_and_store}
         if shape.experts:
             checks |= _EXPERT_CHECKS
+        if shape.states:
+            checks["linear_attention" if shape.states.key_dim else "short_conv"] = recurrent.recur
+            checks["commit_states"] = recurrent.commit_states
         if shape is shapes[0]:
             checks |= _MODEL_CHECKS
         for name, check in checks.items():

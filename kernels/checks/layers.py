@@ -1,9 +1,12 @@
 """Checks of the operations that treat each row by itself: products, norms and experts."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 
 from ..block_quantized import BlockQuantized
-from ..interface import LoRAStack, Ops, Weight
+from ..interface import HEAD_OUTPUT_MULTIPLE, LoRAStack, Ops, Weight
 from .comparing import require_close, require_equal
 from .specimens import DISTINCT_ROWS, Specimens
 
@@ -42,11 +45,28 @@ def compare_linear(
     row_counts = _BLOCK_ROW_COUNTS if isinstance(distinct, BlockQuantized) else _ROW_COUNTS
     for rows in row_counts:
         x = given.activations(rows, small.inputs)
+        if whole.data.dtype == torch.float8_e4m3fn:  # the product may round them so
+            x = x.to(torch.float8_e4m3fn).to(x.dtype)
         expected = reference.linear(x.float(), small)[:, columns]
         require_close(f"{name}, {rows} rows", given.ops.linear(x, whole), expected, given.shape.dtype)
     if with_bias:
         bias = given.normal(outputs)
         require_close(f"{name} with a bias", given.ops.linear(x, whole, bias), expected + bias, given.shape.dtype)
+
+
+def linear_by_head(given: Specimens, reference: Ops) -> None:
+    heads = given.shape.query_heads
+    outputs = given.shape.latent_dim
+    inputs = given.shape.head_dim - outputs
+    padded = outputs + -outputs % HEAD_OUTPUT_MULTIPLE
+    weight = (given.normal(heads * padded, inputs) * inputs**-0.5).to(given.shape.dtype)
+    for rows in _ROW_COUNTS:
+        x = given.activations(rows, given.shape.query_width).view(rows, heads, -1)
+        actual = torch.zeros_like(x)
+        expected = torch.zeros_like(x, dtype=torch.float32)
+        for ops, out in (given.ops, actual), (reference, expected):
+            ops.linear_by_head(x[..., :inputs], ops.prepare_matrix(weight), out[..., :outputs])
+        require_close(f"{rows} rows", actual.flatten(1), expected.flatten(1), given.shape.dtype)
 
 
 def add_low_rank(given: Specimens, reference: Ops) -> None:
@@ -95,6 +115,47 @@ def gelu_mul(given: Specimens, reference: Ops) -> None:
         require_close(f"{rows} rows", given.ops.gelu_mul(gate_up), expected, given.shape.dtype)
 
 
+def relu2(given: Specimens, reference: Ops) -> None:
+    x = given.activations(5, given.shape.intermediate_size)
+    require_close("5 rows", given.ops.relu2(x), reference.relu2(x.float()), given.shape.dtype)
+
+
+def mul_gates(given: Specimens, reference: Ops) -> None:
+    width = given.shape.query_width
+    strided = given.activations(5, 2 * width)[:, :width]
+    for gates, gelu in (strided, False), (strided, True), (given.activations(5, 1), False):
+        actual = given.activations(5, width)
+        expected = actual.to(torch.float32, copy=True)
+        given.ops.mul_gates(actual, gates, gelu)
+        reference.mul_gates(expected, gates.float(), gelu)
+        require_close(f"with {gates.shape[1]} gates", actual, expected, given.shape.dtype)
+
+
+def add_and_scale(given: Specimens, reference: Ops) -> None:
+    hidden = given.shape.hidden_size
+    for addend, cap in (given.activations(5, hidden), 0.0), (None, 2.0):
+        actual = given.activations(5, hidden)
+        expected = actual.to(torch.float32, copy=True)
+        given.ops.add_and_scale(actual, addend, 1.5, cap)
+        reference.add_and_scale(expected, addend, 1.5, cap)
+        require_close(f"with the cap {cap}", actual, expected, given.shape.dtype)
+
+
+def sum_squares(given: Specimens, reference: Ops) -> None:
+    x = given.activations(5, given.shape.qkv_width)[:, : given.shape.query_width]
+    require_close("5 rows", given.ops.sum_squares(x, 0.5), reference.sum_squares(x, 0.5), given.shape.dtype)
+
+
+def norm_by(given: Specimens, reference: Ops) -> None:
+    width = given.shape.query_width
+    actual = given.activations(5, given.shape.qkv_width)
+    expected = actual.to(torch.float32, copy=True)
+    arguments = given.normal(5, 2).exp(), given.normal(width), 0.1
+    given.ops.norm_by(actual[:, :width], *arguments)
+    reference.norm_by(expected[:, :width], *arguments)
+    require_close("5 rows", actual, expected, given.shape.dtype)
+
+
 def route(given: Specimens, reference: Ops) -> None:
     assert given.shape.experts
     hidden = given.shape.hidden_size
@@ -103,7 +164,7 @@ def route(given: Specimens, reference: Ops) -> None:
     weight = (given.normal(count, hidden) * hidden**-0.5).to(given.shape.dtype)
     router = given.ops.prepare_matrix(weight)
     plain = reference.prepare_matrix(weight)
-    bias = 0.1 * given.normal(count) if routing.sigmoid else None
+    bias = 0.1 * given.normal(count) if routing.sigmoid or routing.biases_logits else None
     for rows in _ROW_COUNTS:
         x = given.activations(rows, hidden).to(given.shape.dtype).to(given.activation_dtype)  # a product may round it
         ids, weights = given.ops.route(x, router, bias, routing)
@@ -131,6 +192,14 @@ def compare_experts(
     first = 1
     whole = given.ops.prepare_experts(held, lambda index: distinct[index % len(distinct)])
     small = reference.prepare_experts(len(distinct), distinct.__getitem__)
+    if shape := given.shape.experts:
+        sizes: dict[str, tuple[int, ...]] = {"output_scales": ()} if shape.output_scales else {}
+        sizes |= {"gate_up_bias": (2 * small.inner,), "down_bias": (small.hidden,)} if shape.biases else {}
+        extras: dict[str, Any] = {field: given.normal(len(distinct), *size) for field, size in sizes.items()}
+        repeats = torch.arange(held, device=given.device) % len(distinct)
+        repeated: dict[str, Any] = {field: tensor[repeats] for field, tensor in extras.items()}
+        small = replace(small, activation=shape.activation, limit=1.0, **extras)
+        whole = replace(whole, activation=shape.activation, limit=1.0, **repeated)
     for rows in _ROW_COUNTS:
         x = given.activations(rows, small.hidden)
         ids, weights = given.choices(rows, max(top_k, held + 2), top_k)  # some are of other ranks

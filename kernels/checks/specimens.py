@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 
 import torch
@@ -28,6 +28,39 @@ class Stretch:
     start: int
     known: int
     parents: tuple[int, ...] = ()
+
+
+def lay_out(stretches: Sequence[Stretch], block_tables: Tensor, size: int) -> AttentionMetadata:
+    """`size` is a block's."""
+    ints = partial(torch.tensor, dtype=torch.int32, device=block_tables.device)
+    tables = block_tables.tolist()
+    positions = list[int]()
+    slots = list[int]()
+    ancestors = list[int]()
+    for stretch in stretches:
+        masks = [0]
+        end = stretch.start + stretch.known
+        for node, parent in enumerate(stretch.parents):
+            masks.append(masks[parent] | 1 << node)
+        positions += [*range(stretch.start, end), *(end - 1 + mask.bit_count() for mask in masks[1:])]
+        ancestors += [0] * stretch.known + masks[1:]
+        slots += [
+            tables[stretch.req_index][index // size] * size + index % size
+            for index in range(stretch.start, end + len(masks) - 1)
+        ]
+    rows = [stretch.known + len(stretch.parents) for stretch in stretches]
+    return AttentionMetadata(
+        positions=ints(positions),
+        slots=ints(slots),
+        ancestors=ints(ancestors, dtype=torch.int64),
+        row_starts=ints([*accumulate(rows, initial=0)]),
+        kv_starts=ints([stretch.start for stretch in stretches]),
+        tree_starts=ints([stretch.start + stretch.known for stretch in stretches]),
+        req_indices=ints([stretch.req_index for stretch in stretches]),
+        block_tables=block_tables,
+        max_segment_rows=max(rows),
+        max_kv_length=max(stretch.start + count for stretch, count in zip(stretches, rows, strict=True)),
+    )
 
 
 class Specimens:
@@ -84,9 +117,10 @@ class Specimens:
 
     def expert(self) -> tuple[Weight, Weight]:
         assert self.shape.experts
-        hidden = self.shape.hidden_size
+        hidden = self.shape.experts.hidden or self.shape.hidden_size
         inner = self.shape.experts.inner
-        return self.weight(2 * inner, hidden), self.weight(hidden, inner)
+        halves = 1 if self.shape.experts.activation == "relu2" else 2
+        return self.weight(halves * inner, hidden), self.weight(hidden, inner)
 
     def choices(self, rows: int, experts: int, top_k: int) -> tuple[Tensor, Tensor]:
         """Each row's ids, which are distinct, and weights."""
@@ -100,42 +134,14 @@ class Specimens:
 
     def head_norms(self) -> QKNorm | None:
         query, key = (1.3 + 0.2 * self.normal(self.shape.head_dim) for _ in range(2))
-        return QKNorm(query, key, 1e-6) if self.shape.head_norms else None
+        return QKNorm(query, key, 1e-6, self.shape.value_norm) if self.shape.head_norms else None
 
     def block_tables(self, req_indices: int, length: int) -> Tensor:
         """They use the blocks from 0 to their number of entries."""
         return self.shuffled(req_indices * -(-length // self.shape.block_size)).view(req_indices, -1)
 
     def layout(self, stretches: Sequence[Stretch], block_tables: Tensor) -> AttentionMetadata:
-        size = self.shape.block_size
-        tables = block_tables.tolist()
-        positions = list[int]()
-        slots = list[int]()
-        ancestors = list[int]()
-        for stretch in stretches:
-            masks = [0]
-            end = stretch.start + stretch.known
-            for node, parent in enumerate(stretch.parents):
-                masks.append(masks[parent] | 1 << node)
-            positions += [*range(stretch.start, end), *(end - 1 + mask.bit_count() for mask in masks[1:])]
-            ancestors += [0] * stretch.known + masks[1:]
-            slots += [
-                tables[stretch.req_index][index // size] * size + index % size
-                for index in range(stretch.start, end + len(masks) - 1)
-            ]
-        rows = [stretch.known + len(stretch.parents) for stretch in stretches]
-        return AttentionMetadata(
-            positions=self.ints(positions),
-            slots=self.ints(slots),
-            ancestors=self.ints(ancestors, torch.int64),
-            row_starts=self.ints(accumulate(rows, initial=0)),
-            kv_starts=self.ints(stretch.start for stretch in stretches),
-            tree_starts=self.ints(stretch.start + stretch.known for stretch in stretches),
-            req_indices=self.ints(stretch.req_index for stretch in stretches),
-            block_tables=block_tables,
-            max_segment_rows=max(rows),
-            max_kv_length=max(stretch.start + count for stretch, count in zip(stretches, rows, strict=True)),
-        )
+        return lay_out(stretches, block_tables, self.shape.block_size)
 
     def sampling_table(self, settings: Sequence[tuple[float, int, float, float]]) -> SamplingTable:
         """From each request's temperature, top-k, top-p and min-p."""

@@ -16,17 +16,18 @@ from ..interface import (
     SamplingTable,
     Trees,
 )
-from . import attention, drafting, elementwise, growing, low_rank, pages, sampling
+from . import attention, drafting, elementwise, growing, latent_pages, low_rank, pages, sampling
 from .memory import Arena
 from .paired_tile import HAS_FAST_DOT
 from .pool import ThreadPool, addresses_of, optional_address
 from .products import Products
+from .recurrent import Recurrent
 from .replay import CpuGraphBackend
 from .sequences import Sequences
 from .tile import FEATURES
 
 
-class NumbaOps(Products, Sequences):
+class NumbaOps(Products, Recurrent, Sequences):
     reads_fp8 = False
 
     def __init__(self, threads: int) -> None:
@@ -35,6 +36,7 @@ class NumbaOps(Products, Sequences):
         self._pool = ThreadPool(threads)
         self._threads = threads
         Products.__init__(self, self._pool)
+        Recurrent.__init__(self, self._pool)
         Sequences.__init__(self, self._pool)
 
     def new_graph_backend(self) -> CpuGraphBackend:
@@ -44,7 +46,8 @@ class NumbaOps(Products, Sequences):
         if shape.quantized not in (None, torch.int8):
             raise ValueError(f"the CPU's kernels keep no KV cache in {shape.quantized}")
         stored = shape.quantized or shape.dtype
-        *_, page_size = pages.page_layout(shape.head_dim, shape.block_size, stored.itemsize)
+        page_layout = latent_pages.page_layout if shape.latent_dim else pages.page_layout
+        *_, page_size = page_layout(shape.head_dim, shape.block_size, stored.itemsize)
         return KVCache(Arena().zeros((shape.layers, blocks, shape.heads, page_size), stored), shape)
 
     def pages(self, cache: KVCache) -> Tensor:
@@ -89,12 +92,48 @@ class NumbaOps(Products, Sequences):
         self._run(elementwise.gelu_mul, float32, rows, out.data_ptr(), gate_up.data_ptr(), width // 2)
         return out
 
+    def relu2(self, x: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        self._run(elementwise.relu2, float32, len(x), *addresses_of(out, x), x.shape[1])
+        return out
+
+    def mul_gates(self, x: Tensor, gates: Tensor, gelu: bool = False) -> None:
+        rows, width = x.shape
+        sizes = width, gates.stride(0), gates.shape[1]
+        self._run(elementwise.mul_gates, float32, rows, x.data_ptr(), gates.data_ptr(), *sizes, gelu)
+
+    def add_and_scale(self, x: Tensor, addend: Tensor | None, factor: float, cap: float = 0.0) -> None:
+        tasks = -(-x.numel() // elementwise.RUN)
+        self._run(
+            elementwise.add_and_scale, float32, tasks, x.data_ptr(), *optional_address(addend), x.numel(), factor, cap
+        )
+
+    def sum_squares(self, x: Tensor, factor: float) -> Tensor:
+        rows, width = x.shape
+        out = torch.empty(rows, dtype=float32)
+        self._run(elementwise.sum_squares, float32, rows, *addresses_of(out, x), x.stride(0), width, factor)
+        return out
+
+    def norm_by(self, x: Tensor, mean_squares: Tensor, weight: Tensor, eps: float) -> None:
+        rows, width = x.shape
+        parts = mean_squares.numel() // max(rows, 1) or 1
+        sizes = x.stride(0), parts, width // parts
+        self._run(elementwise.norm_by, float32, rows * parts, *addresses_of(x, mean_squares, weight), *sizes, eps)
+
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        norms: QKNorm | None,
+        layout: AttentionMetadata,
+        cache: KVCache,
+        layer: int,
+        store: bool = True,
     ) -> Tensor:
         rows, width = qkv.shape
         shape = cache.shape
-        query_heads = width // shape.head_dim - 2 * shape.heads
+        kv_heads = shape.heads if store else 0
+        query_heads = width // shape.head_dim - 2 * kv_heads
         out = torch.empty(rows, query_heads * shape.head_dim, dtype=float32)
         norm = (0, 0, False, 0.0) if norms is None else (norms.query.data_ptr(), norms.key.data_ptr(), True, norms.eps)
         self._run(
@@ -103,18 +142,49 @@ class NumbaOps(Products, Sequences):
             rows,
             out.data_ptr(),
             qkv.data_ptr(),
+            qkv.stride(0),
             cos_sin.data_ptr(),
             layout.positions.data_ptr(),
             layout.slots.data_ptr(),
             *norm,
+            bool(norms and norms.norms_values),
             _layer_address(cache, layer),
             query_heads,
-            shape.heads,
+            kv_heads,
             shape.head_dim,
             cos_sin.shape[1],
             shape.block_size,
         )
         return out
+
+    def rotate_and_store_latent(
+        self,
+        latent: Tensor,
+        norm: Tensor,
+        eps: float,
+        queries: Tensor,
+        rotated: Tensor,
+        cos_sin: Tensor,
+        layout: AttentionMetadata,
+        cache: KVCache,
+        layer: int,
+    ) -> None:
+        rows, heads, _ = queries.shape
+        shape = cache.shape
+        self._run(
+            latent_pages.rotate_and_store,
+            cache.data.dtype,
+            rows,
+            *addresses_of(latent, norm, queries, rotated, cos_sin, layout.positions, layout.slots),
+            _layer_address(cache, layer),
+            *queries.stride()[:2],
+            *rotated.stride()[:2],
+            heads,
+            shape.head_dim,
+            shape.latent_dim,
+            shape.block_size,
+            eps,
+        )
 
     def attend(
         self,
@@ -124,19 +194,23 @@ class NumbaOps(Products, Sequences):
         layer: int,
         window: int,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         rows, width = queries.shape
         shape = cache.shape
-        out = torch.empty_like(queries)
         group = width // (shape.heads * shape.head_dim)
+        out = torch.empty(rows, shape.heads * group * shape.value_dim, dtype=float32)
+        task_heads = attention.heads_per_task(rows * shape.heads, group, self._threads)
+        tasks = rows * shape.heads * -(-group // task_heads)
         self._run(
             attention.attend,
             cache.data.dtype,
-            rows * shape.heads,
+            tasks,
             out.data_ptr(),
             queries.data_ptr(),
             _layer_address(cache, layer),
             layout.positions.data_ptr(),
+            (layout.positions if layout.last_keys is None else layout.last_keys).data_ptr(),
             layout.ancestors.data_ptr(),
             layout.row_starts.data_ptr(),
             layout.kv_starts.data_ptr(),
@@ -144,13 +218,16 @@ class NumbaOps(Products, Sequences):
             layout.req_indices.data_ptr(),
             layout.block_tables.data_ptr(),
             *optional_address(layout.first_keys),
+            *optional_address(sinks),
             layout.block_tables.stride(0),
             rows,
             layout.req_indices.shape[0],
-            attention.tokens_per_task(rows * shape.heads, group, self._threads),
+            attention.tokens_per_task(tasks, task_heads, self._threads),
+            task_heads,
             group,
             shape.heads,
             shape.head_dim,
+            shape.value_dim,
             shape.block_size,
             window,
             scale or shape.head_dim**-0.5,
@@ -241,7 +318,7 @@ class NumbaOps(Products, Sequences):
     def compact_kv(self, cache: KVCache, trees: Trees, paths: Tensor) -> None:
         shape = cache.shape
         self._run(
-            pages.compact,
+            latent_pages.compact if shape.latent_dim else pages.compact,
             cache.data.dtype,
             shape.layers,
             *addresses_of(cache.data, trees.starts, trees.slots, paths),

@@ -17,7 +17,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from ..block_quantized import BlockLayout, FactorLayout
-from .integer_dots import PlainDots, call_intrinsic
+from .integer_dots import PlainDots
+from .vectors import call_intrinsic, splat
 
 BLOCK = 32
 STEPS = 8
@@ -117,10 +118,8 @@ class _PanelReader:
     def store(self, value: Any, pointer: Any, offset: Any) -> None:
         self.builder.store(value, self.builder.bitcast(self.at(pointer, offset), value.type.as_pointer()), align=1)
 
-    def spread(self, value: Any, count: int = 0) -> Any:
-        count = count or self.dots.lanes
-        single = self.builder.insert_element(ir.VectorType(value.type, count)(ir.Undefined), value, _i32(0))
-        return self.builder.shuffle_vector(single, single, ir.VectorType(_i32, count)(None))
+    def spread(self, value: Any) -> Any:
+        return splat(self.builder, value, self.dots.lanes)
 
     def weights(self, block: Any, step: int, column: Any) -> Any:
         builder = self.builder
@@ -217,6 +216,7 @@ class _Tile:
         self._reader = reader
         self._builder = reader.builder
         self._dots = reader.dots
+        self._rows = rows
         self._places = list(product(range(rows), range(self._dots.vectors)))
         self._columns = [_i64(vector * self._dots.lanes) for vector in range(self._dots.vectors)]
         self._slots = {place: self._builder.gep(totals, [_i64(index)]) for index, place in enumerate(self._places)}
@@ -285,10 +285,10 @@ class _Tile:
             partials = {place: dots.begin(total) for place, total in sums.items()}
             for step in steps[first : first + length]:
                 weights = [reader.weights(block, step, column) for column in self._columns]
-                for row, vector in self._places:
+                for row in range(self._rows):
                     four = reader.spread(reader.load(_i32, inputs, row * ROUNDED_BYTES + 4 * step))
-                    partial = partials[row, vector]
-                    partials[row, vector] = dots.add(builder, partial, weights[vector], four, reader.signed)
+                    for vector, codes in enumerate(weights):
+                        partials[row, vector] = dots.add(builder, partials[row, vector], codes, four, reader.signed)
             sums = {place: dots.end(builder, partials[place], total) for place, total in sums.items()}
         return sums
 
@@ -312,7 +312,7 @@ def _write_widen(reader: _PanelReader, out: Any, column: Any) -> None:
     floats = ir.VectorType(_f32, 4)
 
     def first(vector: Any) -> Any:
-        return reader.spread(builder.extract_element(vector, _i32(0)), 4)
+        return splat(builder, builder.extract_element(vector, _i32(0)), 4)
 
     with cgutils.for_range(builder, reader.blocks) as loop:
         target = reader.at(out, builder.mul(loop.index, _i64(4 * BLOCK)))

@@ -11,19 +11,35 @@ _BARRED = np.float32(-np.inf)
 _WORST = np.float32(-1e30)  # stands for NaN: it can still be chosen, and the sum of two is finite
 
 
-@kernel(INTS, FLOATS, FLOATS, INT, FLOATS, INT, INT, INT, INT, INT, REAL, INT, INT)
+@kernel(INTS, FLOATS, FLOATS, INT, FLOATS, INT, INT, INT, INT, INT, REAL, INT, INT, INT)
 def choose_experts(row: int, arguments: Pointer) -> None:
-    ids, weights, logits, stride, bias, has_bias, experts, top_k, sigmoid, normalize, scale, groups, top_groups = (
-        arguments[0]
-    )
+    (
+        ids,
+        weights,
+        logits,
+        stride,
+        bias,
+        has_bias,
+        experts,
+        top_k,
+        sigmoid,
+        normalize,
+        scale,
+        groups,
+        top_groups,
+        biases_logits,
+    ) = arguments[0]
     ids = advance(ids, row * top_k)
     weights = advance(weights, row * top_k)
     scores = advance(logits, row * stride)
+    if has_bias and biases_logits:
+        for expert in range(experts):
+            scores[expert] += bias[expert]
     _score(scores, experts, sigmoid)
     scratch = np.empty(experts + groups, np.float32)
     merits = start_of(scratch)
     for expert in range(experts):
-        merit = scores[expert] + bias[expert] if has_bias else scores[expert]
+        merit = scores[expert] + bias[expert] if has_bias and not biases_logits else scores[expert]
         merits[expert] = merit if merit > _WORST else _WORST
     if top_groups < groups:
         _bar_groups(merits, advance(merits, experts), groups, experts // groups, top_groups)

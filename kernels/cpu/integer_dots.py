@@ -8,18 +8,13 @@ from functools import cache
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from .tile import FEATURES
+from .vectors import call_intrinsic
 
 _i8 = ir.IntType(8)
 _i16 = ir.IntType(16)
 _i32 = ir.IntType(32)
-
-
-def call_intrinsic(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: Any) -> Any:
-    signature = ir.FunctionType(result, [operand.type for operand in operands])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), operands)
 
 
 class PlainDots:
@@ -32,6 +27,7 @@ class PlainDots:
     registers = 16
     largest_code = 127  # larger codes are multiplied less 128, as signed bytes
     converts_float16 = False
+    byte_shuffle: str | None = None  # the intrinsic that looks bytes up in a table of 16
 
     def __init__(self) -> None:
         self.width = self.lanes * self.vectors
@@ -59,14 +55,12 @@ class PlainDots:
     def look_up(self, builder: ir.IRBuilder, table: list[int], codes: Any) -> Any:
         """Replaces each byte, which is below 16, by its entry."""
         codes = builder.bitcast(codes, self.bytes)
+        if self.byte_shuffle:
+            entries = self.bytes(table * (self.lanes // 4))
+            return builder.bitcast(call_intrinsic(builder, self.byte_shuffle, self.bytes, entries, codes), self.ints)
         found = self.bytes(None)
         for code, entry in enumerate(table):
             found = builder.select(builder.icmp_unsigned("==", codes, self.bytes(code)), self.bytes(entry), found)
-        return builder.bitcast(found, self.ints)
-
-    def _shuffle_bytes(self, builder: ir.IRBuilder, intrinsic: str, table: list[int], codes: Any) -> Any:
-        entries = self.bytes(table * (self.lanes // 4))
-        found = call_intrinsic(builder, intrinsic, self.bytes, entries, builder.bitcast(codes, self.bytes))
         return builder.bitcast(found, self.ints)
 
 
@@ -74,6 +68,7 @@ class Avx2Dots(PlainDots):
     """Pairs of products are summed in 16 bits for as long as they must fit."""
 
     name = "AVX2"
+    byte_shuffle = "x86.avx2.pshuf.b"
     lanes = 8
     converts_float16 = True
     _shorts = ir.VectorType(_i16, 16)
@@ -91,17 +86,17 @@ class Avx2Dots(PlainDots):
             inputs = call_intrinsic(builder, "x86.avx2.psign.b", self.bytes, inputs, weights)
             weights = call_intrinsic(builder, "x86.avx2.psign.b", self.bytes, weights, weights)
         pairs = call_intrinsic(builder, "x86.avx2.pmadd.ub.sw", self._shorts, weights, inputs)
-        return builder.add(partial, pairs)
+        # An empty instruction that LLVM cannot see through. It would otherwise regroup the sums, and spill them.
+        fence = ir.FunctionType(self._shorts, [self._shorts])
+        return builder.asm(fence, "", "=x,0", [builder.add(partial, pairs)], side_effect=True)
 
     def end(self, builder: ir.IRBuilder, partial: Any, sums: Any) -> Any:
         return builder.add(sums, call_intrinsic(builder, "x86.avx2.pmadd.wd", self.ints, partial, self._shorts(1)))
 
-    def look_up(self, builder: ir.IRBuilder, table: list[int], codes: Any) -> Any:
-        return self._shuffle_bytes(builder, "x86.avx2.pshuf.b", table, codes)
-
 
 class AvxVnniDots(PlainDots):
     name = "AVX-VNNI"
+    byte_shuffle = "x86.avx2.pshuf.b"
     lanes = 8
     most_rows = 5
     largest_code = 255
@@ -110,22 +105,18 @@ class AvxVnniDots(PlainDots):
     def add(self, builder: ir.IRBuilder, partial: Any, weights: Any, inputs: Any, signed: bool) -> Any:
         return call_intrinsic(builder, f"x86.avx512.vpdpbusd.{32 * self.lanes}", self.ints, partial, weights, inputs)
 
-    def look_up(self, builder: ir.IRBuilder, table: list[int], codes: Any) -> Any:
-        return self._shuffle_bytes(builder, "x86.avx2.pshuf.b", table, codes)
-
 
 class Avx512VnniDots(AvxVnniDots):
     name = "AVX-512 VNNI"
+    byte_shuffle = "x86.avx512.pshuf.b.512"
     lanes = 16
     most_rows = 12
     registers = 32
 
-    def look_up(self, builder: ir.IRBuilder, table: list[int], codes: Any) -> Any:
-        return self._shuffle_bytes(builder, "x86.avx512.pshuf.b.512", table, codes)
-
 
 class ArmDots(PlainDots):
     name = "sdot"
+    byte_shuffle = "aarch64.neon.tbl1.v16i8"
     vectors = 4
     most_rows = 5
     registers = 32
@@ -134,9 +125,6 @@ class ArmDots(PlainDots):
     def add(self, builder: ir.IRBuilder, partial: Any, weights: Any, inputs: Any, signed: bool) -> Any:
         operands = [builder.bitcast(word, self.bytes) for word in (weights, inputs)]
         return call_intrinsic(builder, "aarch64.neon.sdot.v4i32.v16i8", self.ints, partial, *operands)
-
-    def look_up(self, builder: ir.IRBuilder, table: list[int], codes: Any) -> Any:
-        return self._shuffle_bytes(builder, "aarch64.neon.tbl1.v16i8", table, codes)
 
 
 @cache

@@ -9,7 +9,7 @@ import numpy as np
 
 from .compiling import FLOATS, INT, INTS, STORED, Pointer, inlined, kernel, pasted
 from .paired_tile import is_paired, paired_tile
-from .scalars import advance, load
+from .scalars import advance, load, start_of
 from .tile import TILE_ROWS, WIDE, wide_tile
 
 _PREFETCH_DISTANCE = 1024  # elements
@@ -47,6 +47,30 @@ def multiply(task: int, arguments: Pointer) -> None:
         first,
         min(task_panels, panels - first),
     )
+
+
+@kernel(FLOATS, FLOATS, *[INT] * 8, *PANEL_FIELDS)
+def multiply_by_head(task: int, arguments: Pointer) -> None:
+    """One head and one block of rows, which pass through scratch memory since the tiles take no strides."""
+    out, x, out_row, out_head, x_row, x_head, rows, block_rows, outputs, panels, weights, inputs, item_size = arguments[
+        0
+    ]
+    head, block = divmod(task, -(-rows // block_rows))
+    first = block * block_rows
+    count = min(block_rows, rows - first)
+    memory = np.empty(count * (inputs + panels * WIDE), np.float32)
+    gathered = start_of(memory)
+    products = advance(gathered, count * inputs)
+    for row in range(count):
+        source = advance(x, (first + row) * x_row + head * x_head)
+        for index in range(inputs):
+            gathered[row * inputs + index] = source[index]
+    multiply_panels(products, panels * WIDE, gathered, count, Panels(weights, inputs, item_size), head * panels, panels)
+    for row in range(count):
+        target = advance(out, (first + row) * out_row + head * out_head)
+        for index in range(outputs):
+            target[index] = products[row * panels * WIDE + index]
+    memory[0] = 0  # keeps it alive until here
 
 
 @pasted

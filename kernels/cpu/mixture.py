@@ -7,13 +7,15 @@ Stacks of floats are [experts, gate or up, panels, hidden, width] and [experts, 
 
 import numpy as np
 
-from .compiling import FLOATS, INT, INTS, Pointer, inlined, kernel
-from .elementwise import silu
+from ..interface import SWIGLU_ALPHA
+from .compiling import FLOATS, INT, INTS, REAL, Pointer, inlined, kernel
+from .elementwise import gelu, sigmoid, silu, squared_relu
 from .matmul import PANEL_FIELDS, Panels, multiply_panels
-from .scalars import advance, start_of
+from .scalars import advance
 from .tile import WIDE
 
 BLOCK_FIELDS = 3  # the expert, the first place and the number of places
+ACTIVATIONS = ("silu", "gelu", "clamped_swiglu", "relu2")
 _ELSEWHERE = -1  # the place of a pair whose expert is not in this stack
 
 
@@ -57,54 +59,65 @@ def spread(row: int, arguments: Pointer) -> None:
                 target[index] = source[index]
 
 
-@kernel(FLOATS, FLOATS, INTS, INT, INT, *PANEL_FIELDS)
-def gate_and_up(task: int, arguments: Pointer) -> None:
-    out, x, blocks, inner, task_panels, weights, hidden, item_size = arguments[0]
-    stack = Panels(weights, hidden, item_size)
-    panels = -(-inner // WIDE)
-    expert, place, rows, first_panel, end_panel = share_of(task, blocks, panels, task_panels)
-    if not rows:
-        return
-    scratch = np.empty(2 * rows * WIDE, np.float32)
-    gate = start_of(scratch)
-    up = advance(gate, rows * WIDE)
-    source = advance(x, place * hidden)
-    for index in range(first_panel, end_panel):
-        for half in range(2):
-            multiply_panels(up if half else gate, WIDE, source, rows, stack, (2 * expert + half) * panels + index, 1)
-        for at in range(rows * WIDE):
-            gate[at] = silu(gate[at]) * up[at]
-        for row in range(rows):
-            target = advance(out, (place + row) * inner + index * WIDE)
-            for column in range(min(WIDE, inner - index * WIDE)):
-                target[column] = gate[row * WIDE + column]
-    scratch[0] = 0  # Numba frees an array after its last use, which a pointer is not
+@kernel(FLOATS, FLOATS, INTS, FLOATS, INT, INT, INT, INT, REAL)
+def activate(task: int, arguments: Pointer) -> None:
+    """One block. The halves of `gate_up` are padded, and it is overwritten. With no gate, it is one half."""
+    out, gate_up, blocks, bias, has_bias, inner, padded_inner, kind, limit = arguments[0]
+    block = advance(blocks, task * BLOCK_FIELDS)
+    bound = np.float32(limit)
+    for place in range(block[1], block[1] + block[2]):
+        target = advance(out, place * inner)
+        if kind == 3:
+            for index in range(inner):
+                target[index] = squared_relu(gate_up[place * padded_inner + index])
+            continue
+        gate = advance(gate_up, 2 * place * padded_inner)
+        up = advance(gate, padded_inner)
+        if has_bias:
+            for index in range(inner):
+                gate[index] += bias[2 * block[0] * inner + index]
+                up[index] += bias[(2 * block[0] + 1) * inner + index]
+        if kind == 0:
+            for index in range(inner):
+                target[index] = silu(gate[index]) * up[index]
+        elif kind == 1:
+            for index in range(inner):
+                target[index] = gelu(gate[index]) * up[index]
+        else:
+            for index in range(inner):
+                low = bound if gate[index] > bound else gate[index]
+                high = bound if up[index] > bound else up[index]
+                linear = -bound if high < -bound else high
+                target[index] = low * sigmoid(np.float32(SWIGLU_ALPHA) * low) * (linear + np.float32(1))
 
 
 @kernel(FLOATS, FLOATS, INTS, INT, INT, *PANEL_FIELDS)
-def down(task: int, arguments: Pointer) -> None:
+def multiply(task: int, arguments: Pointer) -> None:
     """Rows of `out` are padded to whole panels."""
-    out, x, blocks, hidden, task_panels, weights, inner, item_size = arguments[0]
-    stack = Panels(weights, inner, item_size)
-    panels = -(-hidden // WIDE)
+    out, x, blocks, panels, task_panels, weights, inputs, item_size = arguments[0]
+    stack = Panels(weights, inputs, item_size)
     expert, place, rows, first_panel, end_panel = share_of(task, blocks, panels, task_panels)
     if not rows:
         return
     target = advance(out, (place * panels + first_panel) * WIDE)
-    source = advance(x, place * inner)
+    source = advance(x, place * inputs)
     multiply_panels(target, panels * WIDE, source, rows, stack, expert * panels + first_panel, end_panel - first_panel)
 
 
-@kernel(FLOATS, FLOATS, INTS, FLOATS, INT, INT, INT)
+@kernel(FLOATS, FLOATS, INTS, FLOATS, INTS, FLOATS, INT, FLOATS, INT, INT, INT, INT, INT)
 def sum_choices(row: int, arguments: Pointer) -> None:
-    out, results, places, weights, top_k, hidden, stride = arguments[0]
+    out, results, places, weights, ids, bias, has_bias, scales, has_scales, first, top_k, hidden, stride = arguments[0]
     total = advance(out, row * hidden)
     for index in range(hidden):
         total[index] = 0
     for pair in range(row * top_k, (row + 1) * top_k):
         if places[pair] != _ELSEWHERE:
-            weight = weights[pair]
+            expert = ids[pair] - first
+            weight = weights[pair] * scales[expert] if has_scales else weights[pair]
             result = advance(results, places[pair] * stride)
+            if has_bias:
+                for index in range(hidden):
+                    result[index] += bias[expert * hidden + index]
             for index in range(hidden):
                 total[index] += weight * result[index]
 

@@ -34,7 +34,8 @@ class NativeModule:
         else:
             code = machine.emit_object(binding.parse_assembly(str(write())))
             _store(file, code)
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+        # The code reaches its constants by 32-bit offsets. Only llvmlite's memory manager maps the two side by side.
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine, use_lmm=True)
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 

@@ -33,14 +33,15 @@ class Packer:
             if index == 0:
                 hidden, inner = down.shape
                 forms = (form_of(gate_up), form_of(down))
-                gate_ups = self._room_for((count, 2), take_rows(gate_up, slice(inner)))
+                halves = 1 if gate_up.shape[0] == inner else 2
+                gate_ups = self._room_for((count, halves), take_rows(gate_up, slice(inner)))
                 downs = self._room_for((count,), down)
-            if (gate_up.shape, down.shape) != ((2 * inner, hidden), (hidden, inner)):  # packing checks no bounds
+            if (gate_up.shape, down.shape) != ((halves * inner, hidden), (hidden, inner)):  # packing checks no bounds
                 raise ValueError(f"expert {index} is not of {inner} by {hidden}: {gate_up.shape}, {down.shape}")
             if (form_of(gate_up), form_of(down)) != forms or gate_ups.data.dtype != downs.data.dtype:
                 raise ValueError(f"expert {index} is not stored like the rest of its stack")
-            self._fill(gate_ups, (index, 0), take_rows(gate_up, slice(inner)))
-            self._fill(gate_ups, (index, 1), take_rows(gate_up, slice(inner, None)))
+            for half in range(halves):
+                self._fill(gate_ups, (index, half), take_rows(gate_up, slice(half * inner, (half + 1) * inner)))
             self._fill(downs, (index,), down)
         return Experts(gate_ups.data, downs.data, count, hidden, inner, gate_ups.scales, downs.scales)
 

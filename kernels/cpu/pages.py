@@ -8,11 +8,11 @@ keys' scales follow, and then the values': a float32 for each slot.
 import numpy as np
 
 from .compiling import FLOATS, INT, INTS, REAL, STORED, Pointer, inlined, kernel
-from .elementwise import rms_norm
+from .elementwise import dot, rms_norm
 from .scalars import advance, as_floats, item_size, store
 from .tile import NARROW
 
-_SCALE_BYTES = 4
+SCALE_BYTES = 4
 _LARGEST_CODE = np.float32(127)
 _TINY = np.finfo(np.float32).tiny
 
@@ -22,7 +22,7 @@ def page_layout(head_dim: int, block_size: int, element_bytes: int) -> tuple[int
     key_stride = block_size + -block_size % NARROW
     value_stride = head_dim + -head_dim % NARROW
     values_at = head_dim * key_stride
-    scales_size = 2 * key_stride * _SCALE_BYTES if element_bytes == 1 else 0
+    scales_size = 2 * key_stride * SCALE_BYTES if element_bytes == 1 else 0
     return key_stride, values_at, value_stride, values_at + block_size * value_stride + scales_size
 
 
@@ -37,11 +37,12 @@ def page_scales(page: Pointer, head_dim: int, block_size: int) -> tuple[Pointer,
     return key_scales, advance(key_scales, key_stride)
 
 
-@kernel(FLOATS, FLOATS, FLOATS, INTS, INTS, FLOATS, FLOATS, INT, REAL, STORED, INT, INT, INT, INT, INT)
+@kernel(FLOATS, FLOATS, INT, FLOATS, INTS, INTS, FLOATS, FLOATS, INT, REAL, INT, STORED, INT, INT, INT, INT, INT)
 def rotate_and_store(row: int, arguments: Pointer) -> None:
     (
         out,
         qkv,
+        qkv_stride,
         cos_sin,
         positions,
         slots,
@@ -49,6 +50,7 @@ def rotate_and_store(row: int, arguments: Pointer) -> None:
         key_norm,
         has_norms,
         eps,
+        norms_values,
         cache,
         query_heads,
         kv_heads,
@@ -57,30 +59,28 @@ def rotate_and_store(row: int, arguments: Pointer) -> None:
         block_size,
     ) = arguments[0]
     key_stride, values_at, value_stride, page_size = native_page_layout(head_dim, block_size, item_size(cache))
-    heads = advance(qkv, row * (query_heads + 2 * kv_heads) * head_dim)
-    half = rotary_dim // 2
-    cos = advance(cos_sin, np.int64(positions[row]) * rotary_dim)
-    sin = advance(cos, half)
+    heads = advance(qkv, row * qkv_stride)
+    angles = advance(cos_sin, np.int64(positions[row]) * rotary_dim)
     block, offset = divmod(slots[row], block_size)
     for head in range(query_heads + kv_heads):
         x = advance(heads, head * head_dim)
         if has_norms:
             rms_norm(x, x, query_norm if head < query_heads else key_norm, head_dim, eps)
-        for index in range(half):
-            left = x[index]
-            right = x[half + index]
-            x[index] = left * cos[index] - right * sin[index]
-            x[half + index] = right * cos[index] + left * sin[index]
+        rotate(x, x, angles, rotary_dim)
     for index in range(query_heads * head_dim):
         out[row * query_heads * head_dim + index] = heads[index]
     for head in range(kv_heads):
         page = advance(cache, (block * kv_heads + head) * page_size)
         key = advance(heads, (query_heads + head) * head_dim)
         value = advance(key, kv_heads * head_dim)
+        if norms_values:
+            scale = np.float32(1 / np.sqrt(dot(value, value, head_dim) / head_dim + eps))
+            for index in range(head_dim):
+                value[index] *= scale
         if item_size(cache) == 1:
             key_scales, value_scales = page_scales(page, head_dim, block_size)
-            key_scales[offset] = _scale_to_codes(key, head_dim)
-            value_scales[offset] = _scale_to_codes(value, head_dim)
+            key_scales[offset] = scale_to_codes(key, head_dim)
+            value_scales[offset] = scale_to_codes(value, head_dim)
         for index in range(head_dim):
             store(page, index * key_stride + offset, key[index])
         for index in range(head_dim):
@@ -88,7 +88,17 @@ def rotate_and_store(row: int, arguments: Pointer) -> None:
 
 
 @inlined
-def _scale_to_codes(x: Pointer, count: int) -> np.float32:
+def rotate(out: Pointer, x: Pointer, cos_sin: Pointer, rotary_dim: int) -> None:
+    half = rotary_dim // 2
+    for index in range(half):
+        left = x[index]
+        right = x[half + index]
+        out[index] = left * cos_sin[index] - right * cos_sin[half + index]
+        out[half + index] = right * cos_sin[index] + left * cos_sin[half + index]
+
+
+@inlined
+def scale_to_codes(x: Pointer, count: int) -> np.float32:
     """Divides by the scale that brings the largest magnitude to int8's, and returns it: NaN unless all are finite."""
     peak = np.float32(0)
     damage = np.float32(0)

@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 
 from .compiling import BFLOAT16, FLOATS, INT
 from .tile import FEATURES, TILE_ROWS, WIDE, Emitter
+from .vectors import call_intrinsic
 
 # Intel's processors have the instruction too, but are not known to gain by it.
 HAS_FAST_DOT = "+avx512bf16" in FEATURES and (config.CPU_NAME or binding.get_host_cpu_name()).startswith("znver")
@@ -44,7 +45,8 @@ class _PairEmitter(Emitter):
                     value = self.spread(builder.load(builder.gep(pairs, [_i64(row * self.lanes)])))
                     for total, weight in zip(totals, weights, strict=True):
                         operands = builder.load(total), weight, value
-                        builder.store(self.call("llvm.x86.avx512bf16.dpbf16ps.512", self.floats, *operands), total)
+                        added = call_intrinsic(builder, "x86.avx512bf16.dpbf16ps.512", self.floats, *operands)
+                        builder.store(added, total)
                 last_block = builder.block
             self.forbid_unrolling(last_block.terminator)
         for row, totals in enumerate(sums):
@@ -54,7 +56,8 @@ class _PairEmitter(Emitter):
 
     def _round(self, source: Any) -> Any:
         low, high = (self.builder.load(self.part(source, half, self.floats), align=4) for half in range(2))
-        halves = self.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(ir.IntType(16), _RUN), high, low)
+        shorts = ir.VectorType(ir.IntType(16), _RUN)
+        halves = call_intrinsic(self.builder, "x86.avx512bf16.cvtne2ps2bf16.512", shorts, high, low)
         return self.builder.bitcast(halves, self.ints)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, float32
 
 from ..interface import BlockScales, Experts, Matrix, Routing, Scales, Weight
-from . import block_matmul, choosing, elementwise, matmul, mixture, rounding
+from . import block_matmul, choosing, matmul, mixture, rounding
 from .block_tile import BLOCK
 from .integer_dots import HOST_FEATURES, PlainDots, dots_for
 from .packing import Packer
@@ -41,6 +41,24 @@ class Products:
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         return self._trimmed(self._padded_product(x, weight), weight.outputs, bias)
 
+    def linear_by_head(self, x: Tensor, weight: Matrix, out: Tensor) -> None:
+        rows, heads, outputs = out.shape
+        packed = weight.data
+        block_rows, _ = matmul.task_shape(weight.inputs)
+        self._run(
+            matmul.multiply_by_head,
+            packed.dtype,
+            heads * -(-rows // block_rows),
+            *addresses_of(out, x),
+            *out.stride()[:2],
+            *x.stride()[:2],
+            rows,
+            block_rows,
+            outputs,
+            len(packed) // heads,
+            *matmul.Panels(packed.data_ptr(), weight.inputs, packed.itemsize),
+        )
+
     def route(self, x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         logits = self._padded_product(x, router)
         rows, stride = logits.shape
@@ -60,6 +78,7 @@ class Products:
             routing.scale,
             routing.groups,
             routing.top_groups,
+            routing.biases_logits,
         )
         return ids, weights
 
@@ -79,38 +98,40 @@ class Products:
         self._run(mixture.sort_pairs, float32, 1, *addresses_of(places, blocks, ids), *sizes)
         inputs = torch.empty(pairs, hidden, dtype=float32)
         self._run(mixture.spread, float32, rows, *addresses_of(inputs, x, places), top_k, hidden)
-        run_experts = self._float_experts if experts.down_scales is None else self._quantized_experts
-        results = run_experts(inputs, blocks, experts)
+        gate_up = self._grouped_product(inputs, blocks, experts.gate_up, experts.gate_up_scales, hidden)
+        activations = torch.empty(pairs, experts.inner, dtype=float32)
+        self._run(
+            mixture.activate,
+            float32,
+            num_blocks,
+            *addresses_of(activations, gate_up, blocks),
+            *optional_address(experts.gate_up_bias),
+            experts.inner,
+            gate_up.shape[1] // (1 + experts.is_gated),
+            mixture.ACTIVATIONS.index(experts.activation),
+            experts.limit,
+        )
+        results = self._grouped_product(activations, blocks, experts.down, experts.down_scales, experts.inner)
         out = torch.empty_like(x)
-        addresses = addresses_of(out, results, places, weights)
-        self._run(mixture.sum_choices, float32, rows, *addresses, top_k, hidden, results.shape[1])
+        self._run(
+            mixture.sum_choices,
+            float32,
+            rows,
+            *addresses_of(out, results, places, weights, ids),
+            *optional_address(experts.down_bias),
+            *optional_address(experts.output_scales),
+            first,
+            top_k,
+            hidden,
+            results.shape[1],
+        )
         return out
-
-    def _float_experts(self, x: Tensor, blocks: Tensor, experts: Experts) -> Tensor:
-        hidden = experts.hidden
-        inner = experts.inner
-        activations = torch.empty(len(x), inner, dtype=float32)
-        out = torch.empty(len(x), hidden + -hidden % WIDE, dtype=float32)
-        for kernel, target, source, stack, outputs, inputs in (
-            (mixture.gate_and_up, activations, x, experts.gate_up, inner, hidden),
-            (mixture.down, out, activations, experts.down, hidden, inner),
-        ):
-            _, task_panels = matmul.task_shape(inputs)
-            tasks = len(blocks) * -(-outputs // (WIDE * task_panels))
-            panels = matmul.Panels(stack.data_ptr(), inputs, stack.itemsize)
-            self._run(kernel, stack.dtype, tasks, *addresses_of(target, source, blocks), outputs, task_panels, *panels)
-        return out
-
-    def _quantized_experts(self, x: Tensor, blocks: Tensor, experts: Experts) -> Tensor:
-        gate_up = self._grouped_product(x, blocks, experts.gate_up, experts.gate_up_scales, experts.hidden)
-        padded_inner = gate_up.shape[1] // 2
-        activations = torch.empty(len(x), padded_inner, dtype=float32)
-        self._run(elementwise.silu_mul, float32, len(x), *addresses_of(activations, gate_up), padded_inner)
-        return self._grouped_product(activations, blocks, experts.down, experts.down_scales, experts.inner)
 
     def _grouped_product(
         self, x: Tensor, blocks: Tensor, stack: Tensor, scales: Scales | BlockScales | None, inputs: int
     ) -> Tensor:
+        if scales is None:
+            return self._grouped_float_product(x, blocks, stack, inputs)
         panels = stack.shape[1:-1].numel()
         _, task_panels = self._task_shape(stack, scales, inputs)
         rounded = self._rounded(x, inputs)
@@ -126,6 +147,15 @@ class Products:
             task_panels,
             _description(scales),
         )
+        return out
+
+    def _grouped_float_product(self, x: Tensor, blocks: Tensor, stack: Tensor, inputs: int) -> Tensor:
+        panels = stack.shape[1:-2].numel()
+        _, task_panels = matmul.task_shape(inputs)
+        out = torch.empty(len(x), panels * WIDE, dtype=float32)
+        tasks = len(blocks) * -(-panels // task_panels)
+        weights = matmul.Panels(stack.data_ptr(), inputs, stack.itemsize)
+        self._run(mixture.multiply, stack.dtype, tasks, *addresses_of(out, x, blocks), panels, task_panels, *weights)
         return out
 
     def _padded_product(self, x: Tensor, weight: Matrix) -> Tensor:

@@ -12,12 +12,11 @@ from numba.extending import intrinsic
 
 from .block_tile import BLOCK, HALF_SUMS_AT, ROUNDED_BYTES, SCALE_AT, SUM_AT
 from .compiling import BYTES, FLOATS, INT, Pointer, kernel
-from .integer_dots import call_intrinsic
-from .scalars import advance
+from .scalars import ROUNDER, advance
+from .vectors import call_intrinsic, splat
 
 TASK_ROWS = 4  # they fill whole cache lines
 _SMALLEST = 1e-30  # a block below this becomes zeros, since the inverse of its scale could overflow
-_ROUNDER = 1.5 * 2**23  # adding this rounds to a whole number, left in the low bits
 
 _i32 = ir.IntType(32)
 _i64 = ir.IntType(64)
@@ -55,10 +54,10 @@ def _round_block(typer: Any, out: Any, x: Any, count: Any) -> Any:
         largest = builder.bitcast(call_intrinsic(builder, f"vector.reduce.umax.v{BLOCK}i32", _i32, magnitudes), _f32)
         inverse = builder.fdiv(_f32(127), largest)
         inverse = builder.select(builder.fcmp_ordered(">", largest, _f32(_SMALLEST)), inverse, _f32(0))
-        inverses = builder.insert_element(_floats(ir.Undefined), inverse, _i32(0))
-        scaled = builder.fmul(values, builder.shuffle_vector(inverses, inverses, _ints(None)))
-        shifted = builder.bitcast(builder.fadd(scaled, _floats(_ROUNDER)), _ints)
-        codes = builder.sub(shifted, builder.bitcast(_floats(_ROUNDER), _ints))
+        scaled = builder.fmul(values, splat(builder, inverse, BLOCK))
+        rounder = _floats(float(ROUNDER))
+        shifted = builder.bitcast(builder.fadd(scaled, rounder), _ints)
+        codes = builder.sub(shifted, builder.bitcast(rounder, _ints))
         store(builder.trunc(codes, ir.VectorType(ir.IntType(8), BLOCK)), 0)
         store(builder.fmul(largest, _f32(1 / 127)), SCALE_AT)
         sums = []

@@ -54,6 +54,8 @@ def accept(tree: int, arguments: Pointer) -> None:
     paths, starts, tokens, parents, sampled = arguments[0]
     root = starts[tree]
     end = starts[tree + 1]
+    if root == end:
+        return
     for row in range(root, end):
         paths[row] = -1
     paths[root] = node = depth = 0

@@ -14,7 +14,7 @@ _i32 = ir.IntType(32)
 _f32 = ir.FloatType()
 _LN2_HIGH = np.float32(0.693359375)
 _LN2_LOW = np.float32(np.log(2) - 0.693359375)
-_ROUNDER = np.float32(1.5 * 2**23)  # adding this rounds to a whole number, left in the low bits
+ROUNDER = np.float32(1.5 * 2**23)  # adding this rounds to a whole number, left in the low bits
 _EXP_SERIES = tuple(np.float32(1 / factorial) for factorial in (5040, 720, 120, 24, 6, 2, 1, 1))
 
 
@@ -94,7 +94,7 @@ def store(typer: Any, pointer: Any, index: Any, value: Any) -> Any:
         elif pointer.dtype == FLOAT16:
             stored = builder.bitcast(builder.fptrunc(stored, ir.HalfType()), _i16)
         elif pointer.dtype == INT8:  # for a value within its range
-            stored = builder.trunc(builder.bitcast(builder.fadd(stored, _f32(float(_ROUNDER))), _i32), ir.IntType(8))
+            stored = builder.trunc(builder.bitcast(builder.fadd(stored, _f32(float(ROUNDER))), _i32), ir.IntType(8))
         builder.store(stored, builder.gep(args[0], [args[1]]))
 
     return types.void(pointer, types.int64, types.float32), generate
@@ -105,8 +105,8 @@ def exp(x: np.float32) -> np.float32:
     """Good to 2 ulp. NaN stays NaN, and results near the denormals, which are slow, become 0."""
     bounded = np.float32(88) if x > np.float32(88) else x
     bounded = np.float32(-70) if bounded < np.float32(-70) else bounded
-    shifted = fma(bounded, np.float32(1 / np.log(2)), _ROUNDER)
-    whole = shifted - _ROUNDER
+    shifted = fma(bounded, np.float32(1 / np.log(2)), ROUNDER)
+    whole = shifted - ROUNDER
     rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, bounded))
     series = np.float32(0)
     for coefficient in _EXP_SERIES:

@@ -13,6 +13,7 @@ from numba.core import cgutils, config
 from numba.extending import intrinsic
 
 from .compiling import BFLOAT16, FLOAT16, FLOATS, INT, INT8
+from .vectors import call_intrinsic, splat
 
 NARROW = 16
 FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -52,10 +53,12 @@ class Emitter:
                 for total, value in zip(pair, self._shuffle(halves, self.columns), strict=True):
                     builder.store(value, total)
         with cgutils.for_range(builder, depth) as loop:
-            self.prefetch(ahead, builder.mul(loop.index, ahead_step))
             if isinstance(panel_rows.type, ir.PointerType):
+                later = builder.load(builder.gep(panel_rows, [builder.add(loop.index, ahead_step)]))
+                self.prefetch(builder.gep(ahead, [later]), _i64(0))
                 offset = builder.load(builder.gep(panel_rows, [loop.index]))
             else:
+                self.prefetch(ahead, builder.mul(loop.index, ahead_step))
                 offset = builder.mul(panel_rows, loop.index)
             weights = self._widen(builder.gep(panel, [offset]))
             for pair, row in zip(sums, xs, strict=True):
@@ -104,19 +107,14 @@ class Emitter:
         return [self.builder.shuffle_vector(*halves, self.ints(order[at : at + self.lanes])) for at in (0, self.lanes)]
 
     def spread(self, value: Any) -> Any:
-        single = self.builder.insert_element(ir.VectorType(value.type, self.lanes)(ir.Undefined), value, _i32(0))
-        return self.builder.shuffle_vector(single, single, self.ints(None))
+        return splat(self.builder, value, self.lanes)
 
     def _fma(self, *operands: Any) -> Any:
-        return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, *operands)
+        return call_intrinsic(self.builder, f"fmuladd.v{self.lanes}f32", self.floats, *operands)
 
     def prefetch(self, start: Any, offset: Any) -> None:
         address = self.builder.gep(self.builder.bitcast(start, _bytes), [offset])
-        self.call("llvm.prefetch.p0", ir.VoidType(), address, _i32(0), _i32(3), _i32(1))
-
-    def call(self, name: str, result: ir.Type, *operands: Any) -> Any:
-        signature = ir.FunctionType(result, [operand.type for operand in operands])
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), operands)
+        call_intrinsic(self.builder, "prefetch.p0", ir.VoidType(), address, _i32(0), _i32(3), _i32(1))
 
 
 def _tile_of_width(width: int) -> Any:
@@ -138,7 +136,8 @@ def _tile_of_width(width: int) -> Any:
         """out[:rows, :width] = x[:rows, :depth] @ panel[:depth, :width], continuing the sums in `out` if `resume`.
 
         `panel_rows` is the stride of the panel, or a pointer to each row's offset in it.
-        Meanwhile it prefetches from `ahead`, `ahead_step` bytes further for each of the panel's rows.
+        Meanwhile it prefetches from `ahead`: with a stride, `ahead_step` bytes further for each of the panel's rows;
+        with offsets, at that of the row `ahead_step` later.
         """
 
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:

@@ -19,6 +19,7 @@ from .attention_tiles import (
     score_drafts,
     score_keys,
     start_softmax,
+    start_with_sinks,
     store_softmax,
 )
 from .tuning import Tuning
@@ -30,11 +31,18 @@ _INFINITY = tl.constexpr(float("inf"))
 
 
 def attend(
-    queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int, scale: float, tuning: Tuning
+    queries: Tensor,
+    layout: AttentionMetadata,
+    cache: KVCache,
+    layer: int,
+    window: int,
+    scale: float,
+    sinks: Tensor | None,
+    tuning: Tuning,
 ) -> Tensor:
     shape = cache.shape
     group = queries.shape[1] // (shape.heads * shape.head_dim)
-    inputs = input_arguments(queries, layout, cache, layer, window, scale, tuning)
+    inputs = input_arguments(queries, layout, cache, layer, window, scale, sinks, tuning)
     out = torch.empty_like(queries)
     for launch in plan_launches(layout, shape, queries.dtype, group, window or NO_WINDOW, tuning):
         tile = launch.tile
@@ -62,9 +70,11 @@ def _attend(
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
+    last_keys: tl.tensor,
     ancestors: tl.tensor,
     tree_starts: tl.tensor,
     first_keys: tl.tensor,
+    sinks: tl.tensor,
     req_indices: tl.tensor,
     block_tables: tl.tensor,
     table_stride: tl.int32,
@@ -106,17 +116,19 @@ def _attend(
     if first_keys is None:
         oldest = tl.maximum(oldest, 0)
         peak, total, output = empty_softmax(LANES, DIM_TILE)
+        if sinks is not None:
+            peak, total = start_with_sinks(sinks, lanes, GROUP)
     else:
         first_key = tl.load(first_keys + segment)
         oldest = tl.maximum(oldest, first_key)
         peak, total, output = start_softmax(
-            query, keys, values, table, position, first_key, KV_HEADS, HEAD_DIM, BLOCK_SIZE, SCALE
+            query, keys, values, table, position, first_key, KV_HEADS, HEAD_DIM, BLOCK_SIZE
         )
 
     # Known tokens. Nothing outside [begin, end) is read: not its slot, nor its entry in the block table.
     split = tl.program_id(2)
     splits = tl.num_programs(2)
-    newest = tl.minimum(position, tree_start - 1)
+    newest = tl.minimum(tl.load(last_keys + rows), tree_start - 1)
     begin, end = _share_of_keys(tl.min(oldest), tl.max(newest) + 1, split, splits)
     clear_begin = 0
     clear_length = 0

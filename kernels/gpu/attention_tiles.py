@@ -1,5 +1,7 @@
 """What both attention kernels do with a tile of lanes, as functions for them to call. Peaks are in base 2."""
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -8,6 +10,7 @@ from .widening import widen
 
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a lane that sees none of a tile stays clear of NaN
 
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _INFINITY = tl.constexpr(float("inf"))
 
 
@@ -64,37 +67,59 @@ def load_kv(
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    TAIL: tl.constexpr = 0,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Keys and values of an 8-bit cache come as float32."""
+    """A latent cache has no `values`. Its keys have TAIL more elements after those that are also the value."""
     blocks = tl.load(table + indices // BLOCK_SIZE, present, other=0)
     dims = tl.arange(0, DIM_TILE)[None, :]
     mask = present[:, None] & (dims < HEAD_DIM)
-    if keys.dtype.element_ty.primitive_bitwidth == 8:
-        key = _load_scaled(keys, blocks, indices % BLOCK_SIZE, present, KV_HEADS, HEAD_DIM, DIM_TILE, BLOCK_SIZE)
-        value = _load_scaled(values, blocks, indices % BLOCK_SIZE, present, KV_HEADS, HEAD_DIM, DIM_TILE, BLOCK_SIZE)
+    key = _load_slots(keys, blocks, indices % BLOCK_SIZE, dims, mask, present, KV_HEADS, HEAD_DIM + TAIL, BLOCK_SIZE)
+    if values is None:
+        value = key
     else:
-        slots = blocks.to(tl.int64) * BLOCK_SIZE + indices % BLOCK_SIZE
-        offsets = (slots[:, None] * KV_HEADS + tl.program_id(1)) * HEAD_DIM + dims
-        key = tl.load(keys + offsets, mask, other=0.0)
-        value = tl.load(values + offsets, mask, other=0.0)
+        value = _load_slots(values, blocks, indices % BLOCK_SIZE, dims, mask, present, KV_HEADS, HEAD_DIM, BLOCK_SIZE)
     return key, value
 
 
 @triton.jit
-def _load_scaled(
+def load_tails(
+    keys: tl.tensor,
+    table: tl.tensor,
+    indices: tl.tensor,
+    present: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    TAIL: tl.constexpr,
+    TAIL_TILE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """What `load_kv` leaves of latent keys."""
+    blocks = tl.load(table + indices // BLOCK_SIZE, present, other=0)
+    dims = HEAD_DIM + tl.arange(0, TAIL_TILE)[None, :]
+    mask = present[:, None] & (dims < HEAD_DIM + TAIL)
+    return _load_slots(keys, blocks, indices % BLOCK_SIZE, dims, mask, present, 1, HEAD_DIM + TAIL, BLOCK_SIZE)
+
+
+@triton.jit
+def _load_slots(
     plane: tl.tensor,
     blocks: tl.tensor,
     offsets: tl.tensor,
+    dims: tl.tensor,
+    mask: tl.tensor,
     present: tl.tensor,
     KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIM_TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    codes, scales = locate_slots(plane, blocks, offsets, tl.program_id(1), KV_HEADS, HEAD_DIM, BLOCK_SIZE)
-    dims = tl.arange(0, DIM_TILE)[None, :]
-    levels = widen(tl.load(codes[:, None] + dims, present[:, None] & (dims < HEAD_DIM), other=0.0), tl.float32)
-    return levels * tl.load(scales, present, other=0.0)[:, None]
+    """Those of an 8-bit cache come as float32."""
+    if plane.dtype.element_ty.primitive_bitwidth == 8:
+        codes, scales = locate_slots(plane, blocks, offsets, tl.program_id(1), KV_HEADS, WIDTH, BLOCK_SIZE)
+        levels = widen(tl.load(codes[:, None] + dims, mask, other=0.0), tl.float32)
+        loaded = levels * tl.load(scales, present, other=0.0)[:, None]
+    else:
+        slots = blocks.to(tl.int64) * BLOCK_SIZE + offsets
+        loaded = tl.load(plane + (slots[:, None] * KV_HEADS + tl.program_id(1)) * WIDTH + dims, mask, other=0.0)
+    return loaded
 
 
 @triton.jit
@@ -108,13 +133,20 @@ def start_softmax(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    SCALE: tl.constexpr,
+    TAIL: tl.constexpr = 0,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A row before the first key sees only itself. It gets that key here, so that no other row's product meets it."""
+    """A row before the first key sees only itself. It gets that value here, so that no other row's product meets it."""
     alone = position < tl.where(tl.program_id(2) == 0, first_key, 0)
-    key, value = load_kv(keys, values, table, position, alone, KV_HEADS, HEAD_DIM, query.shape[1], BLOCK_SIZE)
-    score = tl.sum(query.to(tl.float32) * key.to(tl.float32), axis=1)
-    return tl.where(alone, score * SCALE, NO_PEAK), alone.to(tl.float32), value.to(tl.float32)
+    _, value = load_kv(keys, values, table, position, alone, KV_HEADS, HEAD_DIM, query.shape[1], BLOCK_SIZE, TAIL)
+    return tl.where(alone, 0.0, NO_PEAK), alone.to(tl.float32), value.to(tl.float32)
+
+
+@triton.jit
+def start_with_sinks(sinks: tl.tensor, lanes: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The peak and the total. Only the first split has the sink, so that it counts once."""
+    scores = tl.load(sinks + tl.program_id(1) * GROUP + lanes % GROUP) * _LOG2_E
+    is_first = (tl.program_id(2) == 0) & (lanes >= 0)
+    return tl.where(is_first, scores, NO_PEAK), is_first.to(tl.float32)
 
 
 @triton.jit

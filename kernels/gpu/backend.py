@@ -17,20 +17,26 @@ from ..interface import AttentionMetadata, Experts, KVCache, KVShape, Matrix, Sa
 from ..inventory import BlockInventory
 from ..plain_cache import allocate_plain, plain_pages
 from ..stacking import plain_matrix, stack_experts
+from ..states import StateCache, StateShape, allocate_plain_states
 from . import (
     attention,
+    causal_conv,
     choosing,
     drafting,
     elementwise,
     embedding,
     growing,
+    head_matmul,
     invariant_attention,
     kv,
+    latent_kv,
+    linear_attention,
     low_rank,
     matmul,
     mixture,
     normalizers,
     sampling,
+    state_commit,
     trees,
 )
 from .block_packing import pack_experts, pack_matrix
@@ -73,6 +79,9 @@ class TritonOps:
     def allocate_kv(self, shape: KVShape, blocks: int) -> KVCache:
         return allocate_plain(shape, blocks, self.device)
 
+    def allocate_states(self, shape: StateShape, slots: int, nodes: int) -> StateCache:
+        return allocate_plain_states(shape, slots, nodes, self.device)
+
     def embed(self, tokens: Tensor, table: Matrix, first: int = 0) -> Tensor:
         return embedding.embed(tokens, table, first, self.tuning)
 
@@ -92,9 +101,10 @@ class TritonOps:
         layer: int,
         window: int,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        attend = invariant_attention.attend if self.deterministic else attention.attend
-        return attend(queries, layout, cache, layer, window, scale or cache.shape.head_dim**-0.5, self.tuning)
+        attend = invariant_attention.attend if self.deterministic or cache.shape.latent_dim else attention.attend
+        return attend(queries, layout, cache, layer, window, scale or cache.shape.head_dim**-0.5, sinks, self.tuning)
 
     def sample(self, logits: Tensor, table: SamplingTable, req_indices: Tensor, positions: Tensor) -> Tensor:
         return sampling.sample(self._steady(logits), table, req_indices, positions)
@@ -127,9 +137,19 @@ class TritonOps:
     add_rms_norm = staticmethod(elementwise.add_rms_norm)
     silu_mul = staticmethod(elementwise.silu_mul)
     gelu_mul = staticmethod(elementwise.gelu_mul)
+    relu2 = staticmethod(elementwise.relu2)
+    mul_gates = staticmethod(elementwise.mul_gates)
+    add_and_scale = staticmethod(elementwise.add_and_scale)
+    sum_squares = staticmethod(elementwise.sum_squares)
+    norm_by = staticmethod(elementwise.norm_by)
     route = staticmethod(choosing.route)
     rotate_and_store = staticmethod(kv.rotate_and_store)
+    rotate_and_store_latent = staticmethod(latent_kv.rotate_and_store)
+    linear_by_head = staticmethod(head_matmul.linear_by_head)
+    linear_attention = staticmethod(linear_attention.linear_attention)
+    short_conv = staticmethod(causal_conv.short_conv)
     grow_trees = staticmethod(growing.grow_trees)
     fill_trees = staticmethod(growing.fill_trees)
     accept = staticmethod(trees.accept)
     compact_kv = staticmethod(kv.compact_kv)
+    commit_states = staticmethod(state_commit.commit_states)

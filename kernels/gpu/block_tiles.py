@@ -5,6 +5,8 @@ never converted: they are read as subnormal 16-bit floats, and the arithmetic th
 
 Triton keeps all this in registers only if every operand comes from a load or a constant. One `tl.arange` or scalar
 among them would send the whole tile through shared memory.
+
+Triton 3.6 passes a part of PACKING to a function only once it has a name as a `tl.constexpr`.
 """
 
 import triton
@@ -24,17 +26,20 @@ def unpack_tile(
     In float32 they are exact. In 16 bits, a group's scale and min may be rounded to DTYPE before the weights are,
     and in float16 a scale must be below 128.
     """
+    SCALES: tl.constexpr = PACKING.scales
+    ZEROS: tl.constexpr = PACKING.zeros
+    MINS: tl.constexpr = PACKING.mins
     tile = tl.minimum(depth // PACKING.depth, PACKING.tiles - 1)
     pairs = _code_pairs(words, outputs, tile, PACKING)
-    scales = _product(words, outputs, tile, PACKING, PACKING.scales)
-    if PACKING.zeros is None:
+    scales = _product(words, outputs, tile, PACKING, SCALES, len(SCALES))
+    if ZEROS is None:
         zeros = tl.full(scales.shape, PACKING.zero, tl.float32)
     else:
-        zeros = _factor(words, outputs, tile, PACKING, PACKING.zeros) + PACKING.zero
-    if len(PACKING.mins) == 0:
+        zeros = _factor(words, outputs, tile, PACKING, ZEROS) + PACKING.zero
+    if len(MINS) == 0:
         mins = tl.zeros(scales.shape, tl.float32)
     else:
-        mins = _product(words, outputs, tile, PACKING, PACKING.mins)
+        mins = _product(words, outputs, tile, PACKING, MINS, len(MINS))
 
     if DTYPE.is_fp32() or (PACKING.levels is not None and not PACKING.is_e2m1):
         weights = ((_float32_levels(pairs, PACKING) - zeros) * scales - mins).to(DTYPE)
@@ -54,9 +59,11 @@ def unpack_tile(
 def _code_pairs(words: tl.tensor, outputs: tl.tensor, tile: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
     """[outputs, depth / 2], with a code at the bottom of each half."""
     rows = tile.to(tl.int64) * PACKING.outputs + outputs
-    pairs = _plane_pairs(words, rows, PACKING.planes[0])
+    FIRST: tl.constexpr = PACKING.planes[0]
+    pairs = _plane_pairs(words, rows, FIRST)
     if len(PACKING.planes) > 1:
-        pairs |= _plane_pairs(words, rows, PACKING.planes[1])
+        SECOND: tl.constexpr = PACKING.planes[1]
+        pairs |= _plane_pairs(words, rows, SECOND)
     return pairs
 
 
@@ -104,11 +111,20 @@ def _float32_levels(pairs: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _product(
-    words: tl.tensor, outputs: tl.tensor, tile: tl.tensor, PACKING: tl.constexpr, FACTORS: tl.constexpr
+    words: tl.tensor,
+    outputs: tl.tensor,
+    tile: tl.tensor,
+    PACKING: tl.constexpr,
+    FACTORS: tl.constexpr,
+    COUNT: tl.constexpr,
 ) -> tl.tensor:
-    product = _factor(words, outputs, tile, PACKING, FACTORS[0])
-    for index in tl.static_range(1, len(FACTORS)):
-        product *= _factor(words, outputs, tile, PACKING, FACTORS[index])
+    """Of the first COUNT factors."""
+    LAST: tl.constexpr = FACTORS[COUNT - 1]
+    if COUNT == 1:
+        product = _factor(words, outputs, tile, PACKING, LAST)
+    else:
+        product = _product(words, outputs, tile, PACKING, FACTORS, COUNT - 1)
+        product *= _factor(words, outputs, tile, PACKING, LAST)
     return product
 
 

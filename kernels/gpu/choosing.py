@@ -51,6 +51,7 @@ def route(x: Tensor, router: Matrix, bias: Tensor | None, routing: Routing) -> t
         TOP_K=routing.top_k,
         SIGMOID=routing.sigmoid,
         NORMALIZE=routing.normalize,
+        BIASES_LOGITS=routing.biases_logits,
         GROUPS=routing.groups,
         TOP_GROUPS=routing.top_groups,
         GROUP_SIZE=group_size,
@@ -102,6 +103,7 @@ def _choose_experts(
     TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
     NORMALIZE: tl.constexpr,
+    BIASES_LOGITS: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -119,6 +121,8 @@ def _choose_experts(
     logits = tl.zeros([GROUP_TILE, MEMBER_TILE], tl.float32)
     for part in tl.static_range(PARTS):
         logits += tl.load(logit_parts + (row * PARTS + part) * EXPERTS + experts, exists, other=_BARRED)
+    if bias is not None and BIASES_LOGITS:
+        logits += tl.load(bias + experts, exists, other=0.0)
     if SIGMOID:
         scores = tl.sigmoid(logits)
     else:
@@ -126,7 +130,7 @@ def _choose_experts(
         scores /= tl.sum(scores)
 
     merits = scores
-    if bias is not None:
+    if bias is not None and not BIASES_LOGITS:
         merits += tl.load(bias + experts, exists, other=0.0)
     merits = tl.where(exists, tl.where(merits > _WORST, merits, _WORST), _BARRED)
     if TOP_GROUPS < GROUPS:

@@ -1,6 +1,7 @@
 """Top-k, top-p and min-p, with no sort.
 
-Two launches: each chunk of the vocabulary finds its peak, and then each row its range of kept logits.
+Two launches: each chunk of the vocabulary finds its peak, and then each row its range of kept logits. That search
+reads the row once, and holds the two highest logits of each lane. It reads it again only for a floor below the rest.
 """
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from ..interface import SamplingTable
 
 _CHUNK = 4096
-_SEARCH_TILE = 8192
+_SEARCH_TILE = 4096
 
 _INFINITY = tl.constexpr(float("inf"))
 _LOWEST_FINITE = tl.constexpr(torch.finfo(torch.float32).min)
@@ -87,21 +88,45 @@ def _find_kept_range(
     req_index = tl.load(req_indices + row)
     temperature = tl.load(temperatures + req_index)
     floor = tl.full([], _LOWEST_FINITE, tl.float32)
-    if (temperature > 0) & (tl.abs(peak) < _INFINITY):
-        top_k = tl.load(top_ks + req_index)
-        if (top_k > 0) & (top_k < VOCAB):
-            floor = _raise_floor(row_logits, floor, peak, temperature, top_k.to(tl.float32), False, VOCAB, TILE)
-        top_p = tl.load(top_ps + req_index)
+    top_k = tl.load(top_ks + req_index)
+    top_p = tl.load(top_ps + req_index)
+    has_top_k = (top_k > 0) & (top_k < VOCAB)
+    if (temperature > 0) & (tl.abs(peak) < _INFINITY) & (has_top_k | (top_p < 1)):
+        held, rest, mass = _skim(row_logits, peak, temperature, VOCAB, TILE)
+        if has_top_k:
+            count = top_k.to(tl.float32)
+            floor = _raise_floor(row_logits, held, rest, floor, peak, temperature, count, False, VOCAB, TILE)
+            mass, _, _ = _weigh_from(row_logits, held, rest, floor, peak, temperature, True, VOCAB, TILE)
         if top_p < 1:
-            mass, floor, _ = _weigh_from(row_logits, floor, peak, temperature, True, VOCAB, TILE)
-            floor = _raise_floor(row_logits, floor, peak, temperature, top_p * mass, True, VOCAB, TILE)
+            floor = _raise_floor(row_logits, held, rest, floor, peak, temperature, top_p * mass, True, VOCAB, TILE)
     tl.store(peaks + row, peak)
     tl.store(min_probs + row, floor)
 
 
 @triton.jit
+def _skim(
+    row_logits: tl.tensor, peak: tl.tensor, temperature: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each lane's two highest logits, the highest of the rest, and the whole row's mass."""
+    best = tl.full([TILE], -_INFINITY, tl.float32)
+    second = best
+    rest = tl.full([], -_INFINITY, tl.float32)
+    mass = tl.zeros([], tl.float32)
+    for first in range(0, VOCAB, TILE):
+        x = load_logits(row_logits, first + tl.arange(0, TILE), VOCAB)
+        mass += tl.sum(tl.exp((x - peak) / temperature))
+        lower = tl.minimum(best, x)
+        best = tl.maximum(best, x)
+        rest = tl.maximum(rest, tl.max(tl.minimum(second, lower)))
+        second = tl.maximum(second, lower)
+    return tl.join(best, second), rest, mass
+
+
+@triton.jit
 def _raise_floor(
     row_logits: tl.tensor,
+    held: tl.tensor,
+    rest: tl.tensor,
     floor: tl.tensor,
     peak: tl.tensor,
     temperature: tl.tensor,
@@ -115,18 +140,23 @@ def _raise_floor(
     Each bound jumps to a logit that the row holds, so the search is exact and ends as soon as the two meet.
     """
     ceiling = peak
+    pivot = tl.min(tl.where(held > rest, held, peak))  # most searches never go below this first one
     while floor < ceiling:
-        pivot = 0.5 * floor + 0.5 * ceiling
         pivot = tl.where(pivot > floor, pivot, ceiling)  # no float lies between two neighbours
-        weight, lowest_kept, highest_dropped = _weigh_from(row_logits, pivot, peak, temperature, BY_MASS, VOCAB, TILE)
+        weight, lowest_kept, highest_dropped = _weigh_from(
+            row_logits, held, rest, pivot, peak, temperature, BY_MASS, VOCAB, TILE
+        )
         floor = tl.where(weight >= wanted, lowest_kept, floor)
         ceiling = tl.where(weight >= wanted, ceiling, highest_dropped)
+        pivot = 0.5 * floor + 0.5 * ceiling
     return floor
 
 
 @triton.jit
 def _weigh_from(
     row_logits: tl.tensor,
+    held: tl.tensor,
+    rest: tl.tensor,
     pivot: tl.tensor,
     peak: tl.tensor,
     temperature: tl.tensor,
@@ -134,17 +164,27 @@ def _weigh_from(
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The count or mass of the logits from `pivot` up, the lowest of them, and the highest of the rest."""
-    weights = tl.zeros([TILE], tl.float32)
-    lowest_kept = tl.full([TILE], _INFINITY, tl.float32)
-    highest_dropped = tl.full([TILE], -_INFINITY, tl.float32)
-    for first in range(0, VOCAB, TILE):
-        x = load_logits(row_logits, first + tl.arange(0, TILE), VOCAB)
-        kept = x >= pivot
-        if BY_MASS:
-            weights += tl.where(kept, tl.exp((x - peak) / temperature), 0.0)
-        else:
-            weights += kept.to(tl.float32)
-        lowest_kept = tl.minimum(lowest_kept, tl.where(kept, x, _INFINITY))
-        highest_dropped = tl.maximum(highest_dropped, tl.where(kept, -_INFINITY, x))
-    return tl.sum(weights), tl.min(lowest_kept), tl.max(highest_dropped)
+    """The count or mass of the logits from `pivot` up, the lowest of them, and the highest of the others."""
+    if pivot > rest:
+        weight, lowest_kept, highest_dropped = _weigh(held, pivot, peak, temperature, BY_MASS)
+        highest_dropped = tl.maximum(highest_dropped, rest)
+    else:
+        weight = tl.zeros([], tl.float32)
+        lowest_kept = tl.full([], _INFINITY, tl.float32)
+        highest_dropped = tl.full([], -_INFINITY, tl.float32)
+        for first in range(0, VOCAB, TILE):
+            x = load_logits(row_logits, first + tl.arange(0, TILE), VOCAB)
+            more, lowest, highest = _weigh(x, pivot, peak, temperature, BY_MASS)
+            weight += more
+            lowest_kept = tl.minimum(lowest_kept, lowest)
+            highest_dropped = tl.maximum(highest_dropped, highest)
+    return weight, lowest_kept, highest_dropped
+
+
+@triton.jit
+def _weigh(
+    x: tl.tensor, pivot: tl.tensor, peak: tl.tensor, temperature: tl.tensor, BY_MASS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    kept = x >= pivot
+    weight = tl.sum(tl.where(kept, tl.exp((x - peak) / temperature) if BY_MASS else 1.0, 0.0))
+    return weight, tl.min(tl.where(kept, x, _INFINITY)), tl.max(tl.where(kept, -_INFINITY, x))

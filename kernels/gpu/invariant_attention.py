@@ -7,9 +7,10 @@ program, and otherwise in the registers of the only one. A tile or a split of wh
 of its bits, so it does not matter what the other lanes see.
 
 From the first draft node on, branches differ in the key at a position. Those tiles are gathered once for each branch.
+
+A latent key is a value and then a tail. They are multiplied apart, since together they fit no tile.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,12 +25,15 @@ from .attention_tiles import (
     first_part,
     lane_offsets,
     load_kv,
+    load_tails,
     locate_tile,
     score_drafts,
     score_keys,
     start_softmax,
+    start_with_sinks,
     store_softmax,
 )
+from .chaining import await_previous, chained
 from .tuning import Tuning
 
 _RUN = tl.constexpr(128)
@@ -39,19 +43,29 @@ _INFINITY = tl.constexpr(float("inf"))
 
 
 def attend(
-    queries: Tensor, layout: AttentionMetadata, cache: KVCache, layer: int, window: int, scale: float, tuning: Tuning
+    queries: Tensor,
+    layout: AttentionMetadata,
+    cache: KVCache,
+    layer: int,
+    window: int,
+    scale: float,
+    sinks: Tensor | None,
+    tuning: Tuning,
 ) -> Tensor:
     shape = cache.shape
     group = queries.shape[1] // (shape.heads * shape.head_dim)
-    out = torch.empty_like(queries)
+    out = queries.new_empty(len(queries), shape.heads * group * shape.value_dim)
+    tail = shape.head_dim - shape.value_dim
     launch = plan_invariant_launch(layout, shape, queries.dtype, group, tuning)
     # Left to itself, the compiler could fuse a product with a sum in one copy of a formula and not in another.
     tile = launch.tile
-    grid = grid_arguments(out, layout, shape, group, launch) | {"enable_fp_fusion": False}
+    grid = grid_arguments(out, layout, shape, group, launch) | {"enable_fp_fusion": False} | chained(out.device)
     _attend_by_position[launch.tiles, shape.heads, launch.splits](
-        **input_arguments(queries, layout, cache, layer, window, scale, tuning),
+        **input_arguments(queries, layout, cache, layer, window, scale, sinks, tuning),
         **grid,
         KEY_TILE=tile.keys,
+        TAIL=tail,
+        TAIL_TILE=max(16, triton.next_power_of_2(tail)),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -66,9 +80,11 @@ def _attend_by_position(
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
+    last_keys: tl.tensor,
     ancestors: tl.tensor,
     tree_starts: tl.tensor,
     first_keys: tl.tensor,
+    sinks: tl.tensor,
     req_indices: tl.tensor,
     block_tables: tl.tensor,
     table_stride: tl.int32,
@@ -89,8 +105,12 @@ def _attend_by_position(
     SCALE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    TAIL: tl.constexpr,
+    TAIL_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """One tile of lanes and one KV head, for one split or for all of them."""
+    await_previous(CHAINED)
     segment, first_lane, end_lane = locate_tile(row_starts, segments, above, up_to, GROUP, LANES)
     if first_lane >= end_lane:
         return
@@ -100,24 +120,30 @@ def _attend_by_position(
     rows = lanes // GROUP
     dims = tl.arange(0, DIM_TILE)[None, :]
     offsets = lane_offsets(lanes, KV_HEADS, GROUP, HEAD_DIM)[:, None] + dims
-    query = tl.load(queries + offsets, dims < HEAD_DIM, other=0.0)
+    queries += lane_offsets(lanes, KV_HEADS, GROUP, HEAD_DIM + TAIL)[:, None]
+    query = tl.load(queries + dims, dims < HEAD_DIM, other=0.0)
+    tail_dims = tl.arange(0, TAIL_TILE)[None, :]
+    query_tail = tl.load(queries + HEAD_DIM + tail_dims, tail_dims < TAIL, other=0.0)
     position = tl.load(positions + rows)
+    newest = tl.load(last_keys + rows)
     oldest = position - window + 1
     tree_start = tl.load(tree_starts + segment)
     table = block_tables + tl.load(req_indices + segment).to(tl.int64) * table_stride
     if first_keys is None:
         oldest = tl.maximum(oldest, 0)
         peak, total, output = empty_softmax(LANES, DIM_TILE)
+        if sinks is not None:
+            peak, total = start_with_sinks(sinks, lanes, GROUP)
     else:
         first_key = tl.load(first_keys + segment)
         oldest = tl.maximum(oldest, first_key)
         peak, total, output = start_softmax(
-            query, keys, values, table, position, first_key, KV_HEADS, HEAD_DIM, BLOCK_SIZE, SCALE
+            query, keys, values, table, position, first_key, KV_HEADS, HEAD_DIM, BLOCK_SIZE, TAIL
         )
 
     # Nothing outside [begin, end) is read. Every lane finds the same keys in the tiles before the fork.
     begin = tl.min(oldest)
-    end = tl.max(position) + 1
+    end = tl.max(newest) + 1
     first_tile = begin // KEY_TILE
     end_tile = tl.cdiv(end, KEY_TILE)
     fork_tile = tl.maximum(first_tile, tl.where(end > tree_start, tree_start // KEY_TILE, end_tile))
@@ -127,9 +153,13 @@ def _attend_by_position(
         for turn in range(_tiles_before(first_tile, split, KEY_TILE), fork):
             places = _positions_of(turn, split, KEY_TILE)
             present = (places >= begin) & (places < end)
-            key, value = load_kv(keys, values, table, places, present, KV_HEADS, HEAD_DIM, DIM_TILE, BLOCK_SIZE)
-            seen = (places[None, :] >= oldest[:, None]) & (places[None, :] <= position[:, None])
-            scores = tl.where(seen, score_keys(query, key), -_INFINITY)
+            key, value = load_kv(keys, values, table, places, present, KV_HEADS, HEAD_DIM, DIM_TILE, BLOCK_SIZE, TAIL)
+            seen = (places[None, :] >= oldest[:, None]) & (places[None, :] <= newest[:, None])
+            scores = score_keys(query, key)
+            if TAIL > 0:
+                tails = load_tails(keys, table, places, present, HEAD_DIM, TAIL, TAIL_TILE, BLOCK_SIZE)
+                scores = _add_tails(scores, query_tail, tails)
+            scores = tl.where(seen, scores, -_INFINITY)
             split_peak, split_total, split_output = absorb(
                 split_peak, split_total, split_output, scores, value.to(query.dtype), SCALE
             )
@@ -143,11 +173,14 @@ def _attend_by_position(
             branch = tl.max(tl.where(waiting, lineage, 0))  # the last node, which has no descendant that still waits
             served = waiting & (lineage & ~branch == 0)
             places = _positions_of(late_turn, split, KEY_TILE)
-            present = (places >= begin) & (places <= tl.max(tl.where(served, position, 0)))
+            present = (places >= begin) & (places <= tl.max(tl.where(served, newest, 0)))
             indices = tl.where(places < tree_start, places, tree_start + _nodes_at(branch, places - tree_start))
-            key, value = load_kv(keys, values, table, indices, present, KV_HEADS, HEAD_DIM, DIM_TILE, BLOCK_SIZE)
-            seen = (places[None, :] >= oldest[:, None]) & (places[None, :] <= tl.where(served, position, -1)[:, None])
+            key, value = load_kv(keys, values, table, indices, present, KV_HEADS, HEAD_DIM, DIM_TILE, BLOCK_SIZE, TAIL)
+            seen = (places[None, :] >= oldest[:, None]) & (places[None, :] <= tl.where(served, newest, -1)[:, None])
             scores, finite_value = score_drafts(query, key, value)
+            if TAIL > 0:
+                tails = load_tails(keys, table, indices, present, HEAD_DIM, TAIL, TAIL_TILE, BLOCK_SIZE)
+                scores = _add_tails(scores, query_tail, tails)
             split_peak, split_total, split_output = absorb(
                 split_peak, split_total, split_output, tl.where(seen, scores, -_INFINITY), finite_value, SCALE
             )
@@ -177,8 +210,10 @@ def _fold_splits(
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     LANES: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """One lane's output, by the very steps of a program that has all the splits."""
+    await_previous(CHAINED)
     _, first_lane, end_lane = locate_tile(row_starts, segments, above, up_to, GROUP, LANES)
     lane = first_lane + tl.program_id(2)
     if lane >= end_lane:
@@ -196,6 +231,12 @@ def _fold_splits(
         peak, total, kept, added = _fold(peak, total, tl.load(part_peaks + parts + split), split_total)
         output = output * kept + tl.where(split_total != 0, split_output, 0.0) * added
     tl.store(out + lane_offsets(lane, KV_HEADS, GROUP, HEAD_DIM) + dims, output / total, in_head)
+
+
+@triton.jit
+def _add_tails(scores: tl.tensor, query_tail: tl.tensor, tails: tl.tensor) -> tl.tensor:
+    """As the product's own accumulator: a compiler would make it so in one loop and not in the other."""
+    return tl.dot(query_tail, tl.trans(tails).to(query_tail.dtype), scores, input_precision="ieee")
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import AttentionMetadata, KVCache, QKNorm, Trees
+from .chaining import await_previous, chained
 from .kv_pages import encode, locate_slots, scale_for
 
 _HEAD_TILE = 16
@@ -13,12 +14,19 @@ _COPY_TILE = 1024
 
 
 def rotate_and_store(
-    qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
+    qkv: Tensor,
+    cos_sin: Tensor,
+    norms: QKNorm | None,
+    layout: AttentionMetadata,
+    cache: KVCache,
+    layer: int,
+    store: bool = True,
 ) -> Tensor:
     shape = cache.shape
     rows = qkv.shape[0]
     heads = qkv.shape[1] // shape.head_dim
-    query_heads = heads - 2 * shape.heads
+    kv_heads = shape.heads if store else 0
+    query_heads = heads - 2 * kv_heads
     queries = qkv.new_empty(rows, query_heads * shape.head_dim)
     keys, values = cache.data[layer].view(torch.int8) if shape.quantized == torch.int8 else cache.data[layer]
     _rotate_and_store[rows, triton.cdiv(heads, _HEAD_TILE)](
@@ -30,13 +38,16 @@ def rotate_and_store(
         layout.positions,
         layout.slots,
         *((None, None, 0.0) if norms is None else (norms.query, norms.key, norms.eps)),
+        QKV_STRIDE=qkv.stride(0),
+        NORMS_VALUES=bool(norms and norms.norms_values),
         QUERY_HEADS=query_heads,
-        KV_HEADS=shape.heads,
+        KV_HEADS=kv_heads,
         HEAD_DIM=shape.head_dim,
         BLOCK_SIZE=shape.block_size,
         ROTARY_DIM=cos_sin.shape[1],
         HEAD_TILE=_HEAD_TILE,
         PAIR_TILE=triton.next_power_of_2(shape.head_dim // 2),
+        **chained(qkv.device),
     )
     return queries
 
@@ -44,7 +55,7 @@ def rotate_and_store(
 def compact_kv(cache: KVCache, trees: Trees, paths: Tensor) -> None:
     shape = cache.shape
     width = shape.heads * shape.head_dim
-    grid = (len(trees.starts) - 1, 2 * shape.layers, triton.cdiv(width, _COPY_TILE))
+    grid = (len(trees.starts) - 1, shape.planes * shape.layers, triton.cdiv(width, _COPY_TILE))
     _compact_kv[grid](
         cache.data,
         cache.data.shape[2],
@@ -71,6 +82,8 @@ def _rotate_and_store(
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     eps: tl.float32,
+    QKV_STRIDE: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -78,11 +91,13 @@ def _rotate_and_store(
     ROTARY_DIM: tl.constexpr,
     HEAD_TILE: tl.constexpr,
     PAIR_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """One row's heads, of whichever kind, each held as the left and the right elements of its pairs.
 
     The elements past ROTARY_DIM are paired up too, and turn by an angle of 0.
     """
+    await_previous(CHAINED)
     HALF: tl.constexpr = HEAD_DIM // 2
     TURNING: tl.constexpr = ROTARY_DIM // 2
     row = tl.program_id(0).to(tl.int64)
@@ -101,17 +116,22 @@ def _rotate_and_store(
     is_query = key_heads < 0
     is_key = (key_heads >= 0) & (value_heads < 0)
 
-    source = qkv + (row * (QUERY_HEADS + 2 * KV_HEADS) + heads) * HEAD_DIM
+    source = qkv + row * QKV_STRIDE + heads * HEAD_DIM
     left = tl.load(source + lefts, inside, other=0.0).to(tl.float32)
     right = tl.load(source + rights, inside, other=0.0).to(tl.float32)
     slot = tl.load(slots + row).to(tl.int64)
     is_value = (value_heads >= 0) & (value_heads < KV_HEADS)
+    if query_norm is not None:
+        scale = tl.rsqrt(tl.sum(left * left + right * right, axis=1) / HEAD_DIM + eps)[:, None]
+        if not NORMS_VALUES:
+            scale = tl.where(is_value, 1.0, scale)
+        left *= scale
+        right *= scale
     _store_heads(values, slot, value_heads, is_value, lefts, rights, left, right, KV_HEADS, HEAD_DIM, BLOCK_SIZE)
 
     if query_norm is not None:
-        scale = tl.rsqrt(tl.sum(left * left + right * right, axis=1) / HEAD_DIM + eps)[:, None]
-        left = left * scale * _norm_weights(query_norm, key_norm, is_query, lefts, in_half)
-        right = right * scale * _norm_weights(query_norm, key_norm, is_query, rights, in_half)
+        left *= _norm_weights(query_norm, key_norm, is_query, lefts, in_half)
+        right *= _norm_weights(query_norm, key_norm, is_query, rights, in_half)
 
     angles = cos_sin + tl.load(positions + row).to(tl.int64) * ROTARY_DIM + pairs
     cos = tl.load(angles, turns, other=1.0)

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from ..interface import BlockScales, Matrix
 from .block_packing import packing_of, stages_within
+from .chaining import await_previous, chained
+from .rounding import round_rows
 from .tuning import ProductTile, Tuning
 from .weights import add_tile_product, depth_within, scale_data, scale_group, scale_outputs
 from .widening import readable
@@ -23,6 +25,7 @@ _FLOAT32_DEPTH = 32
 _QUANTIZED_DEPTH = 128  # a cache line of each row
 _LEAST_PART_DEPTH = 512  # a shorter part would spend its time filling the pipeline
 _SUM_TILE = 512
+_LEAST_FP8_DEPTH = 32  # of a product on the tensor cores
 _BAND = tl.constexpr(8)  # tiles of rows that pass over the weights together, sharing them in L2
 
 
@@ -60,7 +63,13 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, tuning: Tuning) -> Te
     programs = reduction.parts if tiles < tuning.processors else 1
     out = x.new_empty(rows, weight.outputs)
     part_sums = x.new_empty(programs if programs > 1 else 0, rows, weight.outputs, dtype=torch.float32)
+    x = x.contiguous()
+    row_scales = None
+    is_fp8 = weight.data.dtype == torch.float8_e4m3fn and x.dtype != torch.float32
+    if is_fp8 and tuning.converts_float8 and reduction.depth >= _LEAST_FP8_DEPTH:
+        x, row_scales = round_rows(x)
     common = {
+        "row_scales": row_scales,
         "scales": scale_data(weight.scales),
         "bias": bias,
         "out": out,
@@ -70,9 +79,10 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, tuning: Tuning) -> Te
         "GROUP": group,
         "PARTS": reduction.parts,
         "enable_fp_fusion": False,  # or the two kernels might round the scale and the bias differently
+        **chained(x.device),
     }
     _dense_product[tiles, programs](
-        x.contiguous(),
+        x,
         readable(weight.data, tuning),
         **common,
         INPUTS=weight.inputs,
@@ -105,6 +115,7 @@ def _pick_tile(x: Tensor, weight: Matrix, tuning: Tuning) -> ProductTile:
 def _dense_product(
     x: tl.tensor,
     matrix: tl.tensor,
+    row_scales: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -119,8 +130,10 @@ def _dense_product(
     DEPTH_TILE: tl.constexpr,
     ROW_TILE: tl.constexpr,
     OUTPUT_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """A tile of the result, held as [outputs, rows], for one part or for all of them."""
+    await_previous(CHAINED)
     RAGGED: tl.constexpr = PARTS * PART_DEPTH != INPUTS
     BAND_PROGRAMS: tl.constexpr = (OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE * _BAND
     first_tile = tl.program_id(0) // BAND_PROGRAMS * _BAND
@@ -144,6 +157,8 @@ def _dense_product(
     offsets = rows * OUTPUTS + outputs[:, None]
     wanted = (rows < row_count) & (outputs[:, None] < OUTPUTS)
     if tl.num_programs(1) == 1:
+        if row_scales is not None:
+            total *= tl.load(row_scales + rows, rows < row_count, other=1.0)
         tl.store(out + offsets, _finish(total, scales, bias, read[:, None], GROUP), wanted)
     elif PARTS > 1:
         tl.store(part_sums + tl.program_id(1).to(tl.int64) * row_count * OUTPUTS + offsets, total, wanted)
@@ -151,6 +166,7 @@ def _dense_product(
 
 @triton.jit(do_not_specialize=["row_count"])
 def _add_parts(
+    row_scales: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -160,12 +176,16 @@ def _add_parts(
     GROUP: tl.constexpr,
     PARTS: tl.constexpr,
     TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    await_previous(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     outputs = tl.program_id(1) * TILE + tl.arange(0, TILE)
     total = tl.zeros([TILE], tl.float32)
     for part in tl.static_range(PARTS):
         total += tl.load(part_sums + (part * row_count + row) * OUTPUTS + outputs, outputs < OUTPUTS, other=0.0)
+    if row_scales is not None:
+        total *= tl.load(row_scales + row)
     total = _finish(total, scales, bias, tl.minimum(outputs, OUTPUTS - 1), GROUP)
     tl.store(out + row * OUTPUTS + outputs, total, outputs < OUTPUTS)
 

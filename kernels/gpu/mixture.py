@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import BlockScales, Experts, Scales
+from ..interface import SWIGLU_ALPHA, BlockScales, Experts, Scales
 from .block_packing import packing_of, stages_within
+from .elementwise import gelu, squared_relu
 from .tuning import Tuning
 from .weights import add_tile_product, depth_within, scale_data, scale_group, scale_outputs
 from .widening import readable
@@ -21,6 +22,7 @@ from .widening import readable
 _SORT_TILE = 2048
 _SUM_TILE = 1024
 _STAGES = 4
+_SWIGLU_ALPHA = tl.constexpr(SWIGLU_ALPHA)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +56,9 @@ def mix_experts(
     most_blocks = (pairs + min(pairs, count) * (tiling.pairs - 1)) // tiling.pairs
 
     def product(
-        source: Tensor, stack: Tensor, scales: Scales | BlockScales | None, outputs: int, columns: int, gated: bool
+        source: Tensor, stack: Tensor, scales: Scales | BlockScales | None, outputs: int, columns: int, inward: bool
     ) -> Tensor:
+        gated = inward and experts.is_gated
         out = x.new_empty(pairs, outputs)
         inputs = source.shape[1]
         group = scale_group(scales, inputs)
@@ -64,6 +67,7 @@ def mix_experts(
             source,
             readable(stack, tuning),
             scale_data(scales),
+            experts.gate_up_bias if inward else experts.down_bias,
             out,
             order,
             starts,
@@ -72,8 +76,10 @@ def mix_experts(
             INPUTS=inputs,
             GROUP=group,
             PACKING=packing,
-            PAIRS_PER_ROW=top_k if gated else 1,
+            PAIRS_PER_ROW=top_k if inward else 1,
             GATED=gated,
+            ACTIVATION=experts.activation if inward else "",
+            LIMIT=experts.limit,
             EXPERT_TILE=triton.next_power_of_2(count),
             PAIR_TILE=tiling.pairs,
             COLUMN_TILE=columns,
@@ -84,11 +90,20 @@ def mix_experts(
         )
         return out
 
-    activations = product(x, experts.gate_up, experts.gate_up_scales, experts.inner, tiling.gated_columns, gated=True)
-    results = product(activations, experts.down, experts.down_scales, experts.hidden, tiling.down_columns, gated=False)
+    activations = product(x, experts.gate_up, experts.gate_up_scales, experts.inner, tiling.gated_columns, inward=True)
+    results = product(activations, experts.down, experts.down_scales, experts.hidden, tiling.down_columns, inward=False)
     out = torch.empty_like(x)
     _sum_choices[rows, triton.cdiv(experts.hidden, _SUM_TILE)](
-        results, ids, weights, out, first, EXPERTS=count, TOP_K=top_k, WIDTH=experts.hidden, TILE=_SUM_TILE
+        results,
+        ids,
+        weights,
+        experts.output_scales,
+        out,
+        first,
+        EXPERTS=count,
+        TOP_K=top_k,
+        WIDTH=experts.hidden,
+        TILE=_SUM_TILE,
     )
     return out
 
@@ -119,6 +134,7 @@ def _grouped_product(
     x: tl.tensor,
     stack: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
     starts: tl.tensor,
@@ -129,12 +145,14 @@ def _grouped_product(
     PACKING: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
     EXPERT_TILE: tl.constexpr,
     PAIR_TILE: tl.constexpr,
     COLUMN_TILE: tl.constexpr,
     DEPTH_TILE: tl.constexpr,
 ) -> None:
-    """out[pair] = its expert's matrix times x[pair // PAIRS_PER_ROW]. If GATED, silu(gate's product) * up's."""
+    """out[pair] = its expert's matrix times x[pair // PAIRS_PER_ROW]. If GATED, the activation of two products."""
     experts = tl.arange(0, EXPERT_TILE)
     sizes = tl.load(starts + experts + 1, experts < EXPERTS, other=0)
     sizes -= tl.load(starts + experts, experts < EXPERTS, other=0)
@@ -166,8 +184,22 @@ def _grouped_product(
         if GATED:
             up = add_tile_product(up, stack, scales, read + OUTPUTS, depth, source, INPUTS, GROUP, PACKING, RAGGED)
     total = scale_outputs(total, scales, read[:, None], GROUP)
+    if bias is not None:
+        total += tl.load(bias + read[:, None])
+    if ACTIVATION == "relu2":
+        total = squared_relu(total)
     if GATED:
-        total = total * tl.sigmoid(total) * scale_outputs(up, scales, read[:, None] + OUTPUTS, GROUP)
+        up = scale_outputs(up, scales, read[:, None] + OUTPUTS, GROUP)
+        if bias is not None:
+            up += tl.load(bias + read[:, None] + OUTPUTS)
+        if ACTIVATION == "clamped_swiglu":
+            total = tl.where(total > LIMIT, LIMIT, total)
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+            total = total * tl.sigmoid(total * _SWIGLU_ALPHA) * (up + 1)
+        elif ACTIVATION == "gelu":
+            total = gelu(total) * up
+        else:
+            total = total * tl.sigmoid(total) * up
     tl.store(out + pairs * OUTPUTS + columns[:, None], total, in_block & (columns < OUTPUTS)[:, None])
 
 
@@ -176,6 +208,7 @@ def _sum_choices(
     results: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     first: tl.int32,
     EXPERTS: tl.constexpr,
@@ -191,5 +224,8 @@ def _sum_choices(
         local = tl.load(ids + pair) - first
         held = (local >= 0) & (local < EXPERTS)  # nothing was written for any other pair
         result = tl.load(results + pair * WIDTH + columns, columns < tl.where(held, WIDTH, 0), other=0.0)
-        total += tl.load(weights + pair, held, other=0.0) * result.to(tl.float32)
+        weight = tl.load(weights + pair, held, other=0.0)
+        if scales is not None:
+            weight *= tl.load(scales + local, held, other=0.0)
+        total += weight * result.to(tl.float32)
     tl.store(out + row * WIDTH + columns, total, columns < WIDTH)

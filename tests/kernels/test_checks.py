@@ -8,6 +8,7 @@ from outrider.kernels.checks.shape import ExpertShape, KernelShape
 from outrider.kernels.interface import Ops, Routing
 from outrider.kernels.ops import ops_for
 from outrider.kernels.reference import ReferenceOps
+from outrider.kernels.states import StateShape
 
 CPU = torch.device("cpu")
 SHAPE = KernelShape(
@@ -20,6 +21,8 @@ SHAPE = KernelShape(
     intermediate_size=96,
     vocab_size=700,
     experts=ExpertShape(8, 8, 32, Routing(2)),
+    output_gate=True,
+    states=StateShape(layers=2, heads=2, group=3, key_dim=8, value_dim=40, conv_size=4),
 )
 UNUSUAL = replace(
     SHAPE,
@@ -31,8 +34,29 @@ UNUSUAL = replace(
     scale=0.4,
     activation="gelu",
     vocab_shards=3,
-    experts=ExpertShape(12, 2, 16, Routing(3, sigmoid=True, scale=2.5, groups=4, top_groups=2)),
+    output_gate=False,
+    value_norm=True,
+    shares_kv=True,
+    states=StateShape(layers=1, heads=1, group=1, key_dim=12, value_dim=8, conv_size=2),
+    experts=ExpertShape(
+        12, 2, 16, Routing(3, sigmoid=True, scale=2.5, groups=4, top_groups=2), "gelu", output_scales=True
+    ),
 )
+CLAMPED = replace(
+    SHAPE, sinks=True, experts=ExpertShape(6, 6, 40, Routing(2, biases_logits=True), "clamped_swiglu", biases=True)
+)
+MAMBA = replace(
+    SHAPE,
+    activation="relu2",
+    experts=ExpertShape(6, 3, 40, Routing(2), "relu2", hidden=32),
+    selective_scan=True,
+    looks_ahead=True,
+    window=30,
+)
+SHORT_CONV = StateShape(layers=2, heads=3, group=1, key_dim=0, value_dim=20, conv_size=3)
+LATENT = replace(SHAPE, query_heads=37, kv_heads=1, head_dim=52, latent_dim=40, rotary_dim=12, states=SHORT_CONV)
+SHAPES = {"plain": SHAPE, "unusual": UNUSUAL, "clamped": CLAMPED, "mamba": MAMBA, "latent": LATENT}
+SHAPES["latent in int8"] = replace(LATENT, query_heads=9, block_size=5, kv_dtype=torch.int8)
 
 
 def failures(ops, shape=SHAPE):
@@ -68,13 +92,13 @@ class RoundingOps(ReferenceOps):
 
 
 def test_every_operation_has_a_finding():
-    setting_up = {"prepare_matrix", "prepare_experts", "allocate_kv", "pages"}  # whose results the others read
+    setting_up = {"prepare_matrix", "prepare_experts", "allocate_kv", "allocate_states", "pages"}  # for the others
     on_tables = {"lay_out", "advance", "append_accepted"}  # a GPU runs the reference's own code
     operations = {name for name in vars(Ops) if not name.startswith("_")} - setting_up - on_tables
-    assert {finding.name for finding in check_kernels(ReferenceOps(CPU), SHAPE, UNUSUAL)} == operations
+    assert {finding.name for finding in check_kernels(ReferenceOps(CPU), *SHAPES.values())} == operations
 
 
-@pytest.mark.parametrize("shape", [SHAPE, UNUSUAL], ids=["plain", "unusual"])
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_the_cpu_kernels_pass(shape):
     assert failures(ops_for(CPU, 1), shape) == {}
 
@@ -170,7 +194,7 @@ def test_a_wrong_kernel_is_found(name, fault):
 
 def test_a_fault_that_shows_in_only_one_kind_of_layer_is_found():
     ops = ReferenceOps(CPU)
-    ops.attend = lambda *arguments: ReferenceOps(CPU).attend(*arguments[:-1])  # the scale is lost
+    ops.attend = lambda *arguments: ReferenceOps(CPU).attend(*arguments[:-2])  # the scale is lost
     ops.gelu_mul = ops.silu_mul
     assert failures(ops, SHAPE) == {}
     for shapes in ((SHAPE, UNUSUAL), (UNUSUAL, SHAPE)):

@@ -25,6 +25,7 @@ from triton.backends.compiler import GPUTarget
 
 from outrider.kernels.gpu import matmul
 from outrider.kernels.gpu.backend import TritonOps
+from outrider.kernels.gpu.chaining import chained
 from outrider.kernels.gpu.tuning import tuning_for
 from outrider.kernels.interface import (
     BlockScales,
@@ -37,6 +38,14 @@ from outrider.kernels.interface import (
     QKNorm,
     Routing,
     Scales,
+)
+from outrider.kernels.states import (
+    Convolution,
+    DeltaRule,
+    LinearAttentionWeights,
+    SelectiveScan,
+    StateShape,
+    StateTables,
 )
 from tests.kernels.gpu.quantized import LAYOUTS
 from tests.kernels.scenes import Piece, layout_of, random_parents, sampling_table, shuffled_tables, trees_of
@@ -124,11 +133,17 @@ class Compiler:
                 "cubin_bytes": len(kernel.asm["cubin"]),
                 **resources_of(kernel.asm["cubin"]),
                 "tensor_cores": any(op in kernel.asm["ptx"] for op in ("mma.sync", "wgmma.mma_async")),
+                "is_chained": kernel.metadata.launch_pdl,
+                "waits_first": first_access(kernel.asm["ptx"]) == "griddepcontrol.wait",
                 "loop": product_loop(kernel.asm["cubin"]) if kernel.name.endswith("_product") else {},
             }
             for key, kernel in self.kernels.items()
             if key not in known
         ]
+
+
+def first_access(ptx):
+    return re.search(r"griddepcontrol\.wait|ld\.global|st\.global|cp\.async", ptx)[0]
 
 
 def dump(cubin, option):
@@ -256,6 +271,7 @@ def launch_warm_up(ops, deterministic_ops):
     for pieces in WARM_UP:
         launch_step(ops, pieces)
     launch_step(deterministic_ops, WARM_UP[0])
+    launch_delta_net(ops, WARM_UP[0])
     launch_products(ops, [(4096, 14336)], "bfloat16", (2, 40, 200))
     for rows in (9, 17):  # the narrow tiles and the wide ones
         launch_experts(ops, rows)
@@ -269,6 +285,7 @@ def launch_later_steps(ops, deterministic_ops):
     launch_products(ops, [(4096, 14336)], "bfloat16", (1, 16, 33, 128, 8192))
     for (step, pieces), mode in product(enumerate(LATER_STEPS), (ops, deterministic_ops)):
         launch_step(mode, pieces, shift=step, layer=step, window=(0, 1, 4096, 4095, 0)[step])
+        launch_delta_net(mode, pieces, shift=step)
 
 
 def launch_attention(ops, head_dim, dtype, kv_dtype=None):
@@ -301,6 +318,60 @@ def launch_8_bit_cache(ops, kv_dtype):
     queries = ops.rotate_and_store(qkv, torch.empty(8, KV_SHAPE.head_dim), None, layout, cache, 0)
     ops.attend(queries, layout, cache, 0, 0)
     ops.compact_kv(cache, trees_of(pieces, layout), layout.slots)
+
+
+def launch_delta_net(ops, pieces, shift=0, rule=None):
+    """At the sizes of Qwen3.5-27B."""
+    shape = StateShape(layers=2, heads=16, group=3, key_dim=128, value_dim=128, conv_size=4)
+    layout = layout_for(pieces)
+    trees, layout = shifted_fields(trees_of(pieces, layout), shift), shifted_fields(layout, shift)
+    qkv, z, ba = (torch.empty(len(layout.positions), width, dtype=torch.bfloat16) for width in (10240, 6144, 96))
+    vector = torch.empty(1)
+    weights = LinearAttentionWeights(
+        vector.int(), Convolution(vector, vector), vector, vector, rule or DeltaRule(vector, 1e-6)
+    )
+    tables = StateTables(torch.empty(1, dtype=torch.int32), layout.block_tables.clone(), KV_SHAPE.block_size)
+    cache = ops.allocate_states(shape, 1 + shift, 1 + shift)
+    ops.mul_gates(ops.linear_attention(qkv, z, ba, weights, layout, tables, cache, shift % 2), z)
+    ops.commit_states(cache, tables, trees, torch.empty_like(trees.slots), trees.slots, trees.slots)
+
+
+def launch_family_ops(ops):
+    """Gemma 4's widest heads and its shared KV, and gpt-oss's sinks and experts."""
+    layout = layout_for(WARM_UP[0])
+    x, vector = torch.empty(1, 8 * 512, dtype=torch.bfloat16), torch.empty(8)
+    cache = ops.allocate_kv(replace(KV_SHAPE, heads=2, head_dim=512), blocks=1)
+    ops.rotate_and_store(x, torch.empty(8, 512), QKNorm(vector, vector, 1e-6, True), layout, cache, 0, store=False)
+    ops.attend(x, layout, cache, 0, 0)
+    ops.attend(x, layout, ops.allocate_kv(replace(KV_SHAPE, head_dim=64), blocks=1), 0, 0, sinks=vector)
+    ops.add_and_scale(x, x, 0.5, cap=30.0)
+    ops.norm_by(x, ops.sum_squares(x, 1.0), vector, 1e-6)
+    x = torch.empty(1, 2880, dtype=torch.bfloat16)
+    stack = unread_matrix(1, 2880, "MXFP4")
+    experts = Experts(
+        stack.data, stack.data, 32, 2880, 2880, stack.scales, stack.scales, "clamped_swiglu", 7.0, *[vector] * 3
+    )
+    ops.mix_experts(x, torch.empty(1, 4, dtype=torch.int32), torch.empty(1, 4), experts, 0)
+
+
+def launch_latent_attention(ops):
+    """At the sizes of GLM-4.7-Flash, for the target and for its MTP module."""
+    cache = ops.allocate_kv(replace(KV_SHAPE, heads=1, head_dim=576, latent_dim=512), blocks=1)
+    x, vector, layout = torch.empty(1, 20, 576, dtype=torch.bfloat16), torch.empty(8), layout_for(WARM_UP[0])
+    ops.linear_by_head(x[..., :192], Matrix(x, 20 * 512, 192), x[..., :512])
+    ops.rotate_and_store_latent(x[0], vector, 1e-6, x[..., 512:], x[..., 512:], vector, layout, cache, 0)
+    for first_keys in (None, layout.kv_starts):
+        ops.attend(x.flatten(1), replace(layout, first_keys=first_keys), cache, 0, 0)
+
+
+def launch_other_hybrids(ops):
+    layout, vector = layout_for(WARM_UP[0]), torch.empty(1)
+    launch_delta_net(ops, WARM_UP[0], rule=SelectiveScan(vector))
+    tables = StateTables(vector.int(), layout.block_tables, KV_SHAPE.block_size)
+    cache = ops.allocate_states(StateShape(layers=2, heads=8, group=1, key_dim=0, value_dim=256, conv_size=3), 1, 1)
+    x = torch.empty(1, 3 * 2048, dtype=torch.bfloat16)
+    ops.relu2(ops.short_conv(x, Convolution(vector, vector), layout, tables, cache, 0))
+    ops.commit_states(cache, tables, trees_of(WARM_UP[0], layout), *[layout.slots] * 3)
 
 
 def sweep_cases(ops, deterministic_ops):
@@ -344,6 +415,7 @@ def main():
     parser.add_argument("--sweep", action="store_true")
     arguments = parser.parse_args()
     compiler = Compiler(arguments.capability)
+    chained(torch.device("cpu")).update(CHAINED=arguments.capability >= 90, launch_pdl=arguments.capability >= 90)
     ops, deterministic_ops = (TritonOps(torch.device("cpu"), deterministic) for deterministic in (False, True))
     ops.tuning = deterministic_ops.tuning = tuning_for(divmod(arguments.capability, 10))
     if arguments.sweep:
@@ -358,6 +430,9 @@ def main():
         "float32": compiler.report_on(lambda: launch_attention(ops, 256, torch.float32)),
         "float32_experts": compiler.report_on(lambda: launch_experts(ops, 1, dtype=torch.float32, routing=Routing(8))),
         "partial_rotation": compiler.report_on(lambda: launch_partial_rotation(ops)),
+        "families": compiler.report_on(lambda: launch_family_ops(deterministic_ops)),
+        "latent": compiler.report_on(lambda: launch_latent_attention(deterministic_ops)),
+        "hybrids": compiler.report_on(lambda: launch_other_hybrids(ops)),
         "blocks": compiler.report_on(lambda: launch_blocks(ops)),
         "8_bit_cache": compiler.report_on(lambda: launch_8_bit_cache(ops, kv_dtype)),
     }

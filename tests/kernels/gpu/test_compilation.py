@@ -19,7 +19,9 @@ KERNELS = {
     "_attend",
     "_attend_by_position",
     "_choose_experts",
+    "_commit_states",
     "_compact_kv",
+    "_convolve",
     "_dense_product",
     "_draft_in_chunk",
     "_draw_in_chunk",
@@ -28,6 +30,7 @@ KERNELS = {
     "_find_chunk_peaks",
     "_find_kept_range",
     "_fold_splits",
+    "_gate",
     "_grouped_product",
     "_log_sum_exp",
     "_merge_drafts",
@@ -36,8 +39,10 @@ KERNELS = {
     "_pick_winner",
     "_project_down",
     "_project_up",
+    "_recur",
     "_rotate_and_store",
     "_router_product",
+    "_mul_gates",
     "_sort_pairs",
     "_sum_choices",
 }
@@ -79,12 +84,22 @@ def test_only_attention_spills_registers(report):
     assert max(spills.values(), default=0) < 1024, spills
 
 
-def test_float8_compiles_with_or_without_a_type_for_it(report):
+def test_float8_compiles_with_or_without_a_type_for_it(report, capability):
     assert [(kernel["name"], kernel["tensor_cores"]) for kernel in report["float8"]] == [
+        *[("_round_row", False)] * (capability == 90),
         ("_dense_product", True),
         ("_add_parts", False),
         ("_embed", False),
     ]
+
+
+def test_a_steps_kernels_wait_for_the_one_before_where_they_are_chained(report, capability):
+    names = {"_add_rms_norm", "_dense_product", "_add_parts", "_act_and_mul", "_rotate_and_store"}
+    names |= {"_attend_by_position", "_fold_splits"}
+    for trait in ("is_chained", "waits_first"):
+        assert {kernel["name"] for kernel in report["warm_up"] if kernel[trait]} == (
+            names if capability == 90 else set()
+        )
 
 
 def test_4_bit_weights_are_unpacked_in_registers(report):
@@ -94,6 +109,13 @@ def test_4_bit_weights_are_unpacked_in_registers(report):
         assert kernel["loop"] and not kernel["spilled_bytes"]
         assert not {"STS", "STSM", "LDG"} & set(kernel["loop"])  # every load is a copy in the background
         assert sum(kernel["loop"].values()) < 8 * 64  # a thread takes 64 weights in a pass
+
+
+def test_what_single_families_need_compiles(report):
+    names = {kernel["name"] for kernel in report["families"] if kernel["cubin_bytes"]}
+    assert names >= {"_attend_by_position", "_add_and_scale", "_sum_squares", "_norm_by", "_grouped_product"}
+    assert {kernel["name"] for kernel in report["latent"]} >= {"_head_product", "_store_latent", "_attend_by_position"}
+    assert {kernel["name"] for kernel in report["hybrids"]} >= {"_recur", "_short_conv", "_commit_states", "_relu2"}
 
 
 def test_an_8_bit_cache_compiles(report):

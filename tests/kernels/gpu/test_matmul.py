@@ -21,7 +21,9 @@ WEIGHTS = [(torch.int8, None), (torch.int8, 96), (torch.float8_e4m3fn, 128)]
 def test_products(ops, reference, dtype, form, group, rows, outputs, inputs):
     ops.deterministic = True
     weight = ops.prepare_matrix(random_weight(outputs, inputs, dtype, form, group))
-    x = torch.randn(rows, inputs).to(ops.device, dtype)
+    ops.tuning = replace(ops.tuning, converts_float8=ops.device.type == "cpu" or ops.tuning.converts_float8)
+    sizes = 4.0 ** -torch.arange(rows)[:, None]  # FP8 weights round their inputs, each row by a scale of its own
+    x = (torch.randn(rows, inputs).to(torch.float8_e4m3fn).float() * sizes).to(ops.device, dtype)
     bias = torch.randn(outputs, device=ops.device) if rows > 1 else None
     assert_close(ops.linear(x, weight, bias), reference.linear(x.float(), weight, bias), dtype)
 
