@@ -30,20 +30,79 @@ EXPERTS = {
     "Mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2},
     "Glm4Moe": {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 20},
 }
+NORMS_THAT_ADD_ONE = ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3NextRMSNorm", "Gemma3RMSNorm")
+FACTORS = ("norm", "ln_q", "layer_scalar", "router.scale", "per_expert_scale", ".D")
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+WINDOWED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = WINDOWED | {"global_head_dim": 32, "final_logit_softcapping": 3.0}
+GEMMA4_SHARING = {"num_hidden_layers": 6, "layer_types": WINDOWED["layer_types"] * 3, "num_kv_shared_layers": 2}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32}
+GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+SHARED_EXPERT = EXPERTS["Qwen3Moe"] | {"shared_expert_intermediate_size": 28}
+MULTIPLIERS = {"embedding_multiplier": 3, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 2}
+GRANITE_MAMBA = {"mamba_n_heads": 12, "mamba_d_state": 10, "mamba_chunk_size": 32, "shared_intermediate_size": 56}
+NEMOTRON = {"mamba_num_heads": 12, "mamba_head_dim": 6, "ssm_state_size": 10, "n_groups": 2, "chunk_size": 32}
+NEMOTRON |= {"hybrid_override_pattern": "M*E-M", "moe_shared_expert_intermediate_size": 28, "pad_token_id": None}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "pad_token_id": None}
+LATENT = {"q_lora_rank": 28, "kv_lora_rank": 24, "qk_nope_head_dim": 10, "qk_rope_head_dim": 16, "v_head_dim": 14}
+LATENT |= EXPERTS["Glm4Moe"] | {"num_key_value_heads": 6}
+FAMILY_SIZES = EXPERTS | {
+    "GraniteMoe": MULTIPLIERS | EXPERTS["Mixtral"] | {"head_dim": 8},
+    "GraniteMoeHybrid": MULTIPLIERS
+    | EXPERTS["Mixtral"]
+    | GRANITE_MAMBA
+    | LFM2
+    | {"layer_types": DELTA_NET["layer_types"]},
+    "NemotronH": NEMOTRON | EXPERTS["Glm4Moe"] | {"num_hidden_layers": 5},
+    "Lfm2": LFM2 | {"block_multiple_of": 8},
+    "Lfm2Moe": LFM2 | EXPERTS["Qwen3Moe"] | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "DeepseekV3": LATENT | {"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2},
+    "Glm4MoeLite": LATENT,
+    "Qwen3_5Text": DELTA_NET,
+    "Qwen3_5MoeText": DELTA_NET | SHARED_EXPERT,
+    "Qwen3Next": DELTA_NET | SHARED_EXPERT,
+    "SmolLM3": {"pad_token_id": None, "no_rope_layer_interval": 2},
+    "Gemma3Text": WINDOWED | {"query_pre_attn_scalar": 24},
+    "Gemma4Text": GEMMA4 | {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8},
+    "Gemma4UnifiedText": GEMMA4,
+    "GptOss": WINDOWED | {"num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
+    "Olmo3": WINDOWED,
+    "Phi3": {"pad_token_id": None, "head_dim": 8, "original_max_position_embeddings": 64},
+    "Granite": MULTIPLIERS,
+}
 
 
 def save_model(folder, family="Llama", dtype=torch.float32, shard_size="1GB", **overrides):
     sizes = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "max_position_embeddings": 256}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16}
     ids = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS}
-    config = getattr(transformers, f"{family}Config")(**sizes | heads | ids | EXPERTS.get(family, {}) | overrides)
+    config = getattr(transformers, f"{family}Config")(**sizes | heads | ids | FAMILY_SIZES.get(family, {}) | overrides)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    with torch.no_grad():  # transformers' own norms of 1 and biases of 0 would hide mistakes
-        for name, parameter in model.state_dict().items():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    redraw(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return model
+
+
+@torch.no_grad()
+def redraw(model):
+    """transformers' own norms of 1 and biases of 0 would hide mistakes, and its states forget a stale one too soon."""
+    adds_one = {name for name, module in model.named_modules() if type(module).__name__ in NORMS_THAT_ADD_ONE}
+    for name, parameter in model.state_dict().items():
+        if name.endswith("A_log"):
+            parameter.uniform_(-6, -2)
+        elif name.endswith("sinks"):
+            parameter.normal_(2, 2)
+        else:
+            is_factor = any(part in name for part in FACTORS) and name.removesuffix(".weight") not in adds_one
+            parameter.normal_(1.0 if is_factor else 0.0, 0.2)
 
 
 def save_tokenizer(folder, template=TEMPLATE, special=()):
@@ -102,9 +161,15 @@ def engine_for(model, proposer=None, ops=None, recorder=None, costs=None, **sett
     return start_engine(config, Checkpoint(config), mesh, ops, proposer, recorder, costs=costs)
 
 
+def requests_of(engine, job):
+    """A job may end with a dict of keywords."""
+    *arguments, keywords = job if isinstance(job[-1], dict) else (*job, {})
+    return engine.input_processor.requests(*arguments, **keywords)
+
+
 def run(engine, *jobs):
     """Runs (prompt, params) pairs."""
-    return run_requests(engine, [request for job in jobs for request in engine.input_processor.requests(*job)])
+    return run_requests(engine, [request for job in jobs for request in requests_of(engine, job)])
 
 
 def run_requests(engine, requests, preempt_every=0):
@@ -120,6 +185,8 @@ def run_requests(engine, requests, preempt_every=0):
             for sequence in queues.running[-1:]:
                 queues.preempt(sequence)
     assert engine.stats().kv_blocks_used == 0
+    if state_manager := engine.kv_cache_manager.state_manager:
+        assert state_manager.pool.available + len(state_manager.pool.pinned) == state_manager.pool.total
     return [replies[request.id] for request in requests]
 
 

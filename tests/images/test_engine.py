@@ -16,7 +16,7 @@ from outrider.serve_app.text.tokenizer import Tokenizer
 from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.multimodal.vision_adapters import ImageProcessor
 from tests.captured import Replayer
-from tests.images.pictures import END, PAD, START, file_of, message, noise
+from tests.images.pictures import END, PAD, START, file_of, message, noise, save_qwen_vl
 from tests.ranks import Replica
 from tests.tiny import Oracle, answers, config_for, edit_json, engine_for, random_prompt, run_requests
 
@@ -47,22 +47,30 @@ def assert_follows(logits, tokens, logprobs, tolerance):
     assert [one.logprob for one in logprobs] == pytest.approx(logits.log_softmax(-1).amax(-1).tolist(), abs=tolerance)
 
 
+CHUNKS_AND_PREEMPTION = {"enable_prefix_caching": False, "max_num_batched_tokens": 7}
+
+
 @pytest.mark.parametrize(
-    "settings",
-    [{}, {"enable_prefix_caching": False, "max_num_batched_tokens": 7}, {"tensor_parallel_size": 2}],
-    ids=["whole", "chunks and preemption", "tp"],
+    ("family", "settings"),
+    [
+        ("Qwen2_5_VL", {}),
+        ("Qwen2_5_VL", CHUNKS_AND_PREEMPTION),
+        ("Qwen3VL", CHUNKS_AND_PREEMPTION),
+        ("Qwen3VLMoe", {"tensor_parallel_size": 2}),
+        ("Qwen3_5", {}),
+        ("Qwen3_5Moe", CHUNKS_AND_PREEMPTION),
+    ],
 )
-def test_positions_on_three_axes(qwen, ask, settings):
-    [engine] = Replica(qwen.folder, **{"max_num_batched_tokens": 256} | settings).engines
+def test_positions_on_three_axes(tmp_path, ask, family, settings):
+    model, processor = save_qwen_vl(tmp_path, family)
+    [engine] = Replica(tmp_path, **{"max_num_batched_tokens": 256} | settings).engines
     requests, preempts = ask_all(ask, engine), "enable_prefix_caching" in settings
     for photos, request, reply in zip(SCENES, requests, run_requests(engine, requests, 11 * preempts), strict=True):
         ids = torch.tensor([[*request.prompt, *reply.tokens[:-1]]])
-        inputs = (
-            {**qwen.processor(photos, return_tensors="pt"), "mm_token_type_ids": (ids == PAD).int()} if photos else {}
-        )
-        qwen.model.model.rope_deltas = None
+        inputs = {**processor(photos, return_tensors="pt"), "mm_token_type_ids": (ids == PAD).int()} if photos else {}
+        model.model.rope_deltas = None
         with torch.no_grad():
-            assert_follows(qwen.model(ids, **inputs).logits, reply.tokens, reply.logprobs, 5e-4)
+            assert_follows(model(ids, **inputs).logits, reply.tokens, reply.logprobs, 5e-4)
     assert bool(engine.stats().preemptions) == preempts
 
 

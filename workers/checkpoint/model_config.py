@@ -5,13 +5,11 @@ from typing import Any, Literal
 
 from ...parallel.layout import ParallelConfig
 from ..core.errors import StartupError
+from .recurrent_config import Projections, RecurrentConfig
 from .rope import Rope
 
 HFConfig = dict[str, Any]
 """The content of a config.json."""
-
-Projections = dict[str, tuple[int, int]]
-"""The outputs and inputs of linear layers, by name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,53 +23,98 @@ class AttentionConfig:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    qk_norm_across_heads: bool = False  # in place of `qk_norm`, which is over each head
+    value_norm: bool = False  # beside `qk_norm`, with no weight
+    values_are_keys: bool = False  # before their norms: there is no projection for values
+    kv_source: str = ""  # the attention whose KV it reads. It then has only queries.
+    sinks: bool = False
+    looks_ahead: bool = False  # a token of an image sees all of that image
+    query_growth: tuple[float, int] | None = None  # queries are scaled by 1 + a * ln(1 + position // b)
+    output_gate: bool = False  # the query's projection has each head's query, and then the logits of its gate
     name: str = "self_attn"
     projection_names: tuple[str, str, str, str] = ("q_proj", "k_proj", "v_proj", "o_proj")
+    joined_qkv_name: str = ""  # of one projection in place of the first three
     qk_norm_names: tuple[str, str] = ("q_norm", "k_norm")
 
     def projections(self, hidden_size: int) -> Projections:
         query, key, value, output = (f"{self.name}.{name}" for name in self.projection_names)
         query_size = self.num_heads * self.head_dim
         kv_size = self.num_kv_heads * self.head_dim
-        return {
-            query: (query_size, hidden_size),
-            key: (kv_size, hidden_size),
-            value: (kv_size, hidden_size),
-            output: (hidden_size, query_size),
-        }
+        sizes = {query: query_size * (1 + self.output_gate), key: kv_size, value: kv_size}
+        if self.joined_qkv_name:
+            sizes = {f"{self.name}.{self.joined_qkv_name}": sum(sizes.values())}
+        elif self.kv_source or self.values_are_keys:
+            sizes = {name: sizes[name] for name in ((query,) if self.kv_source else (query, key))}
+        return {name: (size, hidden_size) for name, size in sizes.items()} | {output: (hidden_size, query_size)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionConfig(AttentionConfig):
+    """To the cache it is one KV head, whose `head_dim` is the latent and then the key's rotated part."""
+
+    latent_dim: int
+    plain_dim: int  # of each head's query and key, before the rotated part
+    value_dim: int
+    query_rank: int = 0  # 0 has a single projection for the queries
+    rotates_neighbours: bool = True
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.head_dim - self.latent_dim
+
+    def projections(self, hidden_size: int) -> Projections:
+        """But for kv_b_proj, which is taken apart."""
+        query_size = self.num_heads * (self.plain_dim + self.rotary_dim)
+        shapes = {"q_proj": (query_size, hidden_size)}
+        if self.query_rank:
+            shapes = {"q_a_proj": (self.query_rank, hidden_size), "q_b_proj": (query_size, self.query_rank)}
+        shapes["kv_a_proj_with_mqa"] = self.head_dim, hidden_size
+        shapes["o_proj"] = hidden_size, self.num_heads * self.value_dim
+        return {f"{self.name}.{name}": shape for name, shape in shapes.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLPConfig:
     intermediate_size: int
-    activation: Literal["silu", "gelu"] = "silu"  # of the gate; GELU is the tanh approximation
+    activation: Literal["silu", "gelu", "relu2"] = "silu"  # GELU is the tanh approximation; relu2 has no gate
     bias: bool = False
     name: str = "mlp"
     projection_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    joined_gate_up_name: str = ""  # of one projection in place of the first two
 
     def projections(self, hidden_size: int) -> Projections:
         gate, up, down = (f"{self.name}.{name}" for name in self.projection_names)
-        return {
-            gate: (self.intermediate_size, hidden_size),
-            up: (self.intermediate_size, hidden_size),
-            down: (hidden_size, self.intermediate_size),
-        }
+        inward = dict.fromkeys(
+            (up,) if self.activation == "relu2" else (gate, up), (self.intermediate_size, hidden_size)
+        )
+        if self.joined_gate_up_name:
+            inward = {f"{self.name}.{self.joined_gate_up_name}": (2 * self.intermediate_size, hidden_size)}
+        return inward | {down: (hidden_size, self.intermediate_size)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoEConfig:
-    """A mixture of SwiGLU experts. `top_k` and the five fields after it are those of the kernels' `Routing`."""
+    """A mixture of MLPs. `top_k` and the six fields after it are those of the kernels' `Routing`."""
 
     num_experts: int
     intermediate_size: int  # of each expert
     top_k: int
     normalize: bool = True
-    sigmoid: bool = False  # such a router also has a bias, for choosing
+    sigmoid: bool = False
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
+    biases_logits: bool = False
+    activation: Literal["silu", "gelu", "clamped_swiglu", "relu2"] = "silu"
+    activation_limit: float = 0.0
+    bias: bool = False  # of the experts' projections
+    latent_size: int = 0  # if the experts work between two projections, to this size and back
     shared_expert: MLPConfig | None = None  # that every token passes through; its name is within the layer
-    name: str = "mlp"
+    shared_expert_gate: str = ""  # the name of a projection to one number, whose sigmoid scales that expert
+    name: str = "mlp"  # of the module that has `experts` and the next three; "" is the layer itself
+    router_name: str = "gate"
+    choice_bias_name: str = "gate.e_score_correction_bias"  # of a sigmoid router, unless it has none
+    expert_scales_name: str = ""  # of a factor for each expert's output
     projection_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     def __post_init__(self) -> None:
@@ -88,21 +131,23 @@ class MoEConfig:
             )
 
     def projections(self, hidden_size: int) -> Projections:
-        return self.shared_expert.projections(hidden_size) if self.shared_expert else {}
+        gate = {self.shared_expert_gate: (1, hidden_size)} if self.shared_expert_gate else {}
+        return self.shared_expert.projections(hidden_size) | gate if self.shared_expert else {}
 
 
 @dataclass(frozen=True)
 class LayerConfig:
     prefix: str  # of its tensors' names
-    attention: AttentionConfig
-    mlp: MLPConfig | MoEConfig
+    attention: AttentionConfig | RecurrentConfig | None
+    mlp: MLPConfig | MoEConfig | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class MTPConfig:
     """The multi-token prediction modules that config.json speaks of. The checkpoint may have dropped them."""
 
-    layers: tuple[LayerConfig, ...]  # one for each module, whose other parts share its prefix
+    layers: tuple[LayerConfig, ...]  # one for each module
+    prefix: str = ""  # of all of a lone module's tensors. By default, a module's other parts have its layer's.
     embedding_norm: str
     state_norm: str
     projection: str
@@ -110,6 +155,11 @@ class MTPConfig:
     state_first: bool = False  # in the projection's input
     zeroes_first_embedding: bool = False
     copies: tuple[str, ...] = ()  # of the target's tensors
+
+    @property
+    def prefixes(self) -> list[str]:
+        """Of each module."""
+        return [self.prefix or layer.prefix for layer in self.layers]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,12 +169,17 @@ class ModelConfig:
     context_length: int
     dtype: str
     norm_eps: float
+    norm_offset: float = 0.0  # as in `RMSNorm`
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # logits become cap * tanh(logits / cap)
     tied_embeddings: bool
     has_head: bool  # an embedding model may be saved without one
+    head_bias: bool = False
     layers: tuple[LayerConfig, ...]
     mtp: MTPConfig | None = None
     embedding_name: str = "model.embed_tokens"
     head_name: str = "lm_head"
+    foreign_parameters: int = 0  # of a model that runs through transformers, whose `layers` have only attention
     hf_config: HFConfig = field(repr=False, compare=False)  # with the family's defaults, for keys that only it reads
 
     @property
@@ -132,8 +187,22 @@ class ModelConfig:
         return len(self.layers)
 
     @property
+    def attentions(self) -> list[AttentionConfig]:
+        """Of the layers that have KV."""
+        return [layer.attention for layer in self.layers if isinstance(layer.attention, AttentionConfig)]
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.foreign_parameters > 0
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether other layers have a recurrent state."""
+        return any(isinstance(layer.attention, RecurrentConfig) for layer in self.layers)
+
+    @property
     def windows(self) -> tuple[int, ...]:
-        return tuple(layer.attention.window for layer in self.layers)
+        return tuple(attention.window for attention in self.attentions)
 
     @property
     def kv_window(self) -> int:
@@ -155,13 +224,15 @@ class ModelConfig:
         return {
             f"{layer.prefix}.{name}": shape
             for layer in self.layers
-            for part in (layer.attention, layer.mlp)
+            for part in filter(None, (layer.attention, layer.mlp))
             for name, shape in part.projections(self.hidden_size).items()
         }
 
     def fit(self, layout: ParallelConfig) -> ParallelConfig:
         """The layout as it applies to this model: a dense one has no experts to spread."""
-        num_heads = min(layer.attention.num_heads for layer in self.layers)
+        if self.is_foreign and layout.tp > 1:
+            raise StartupError("a model that runs through transformers needs a tensor_parallel_size of 1")
+        num_heads = min(layer.attention.num_heads for layer in self.layers if layer.attention)
         if layout.tp > num_heads:
             raise StartupError(f"tensor_parallel_size is {layout.tp}, but the model has {num_heads} heads")
         mlps = [layer.mlp for layer in self.layers + self.mtp_layers]

@@ -11,4 +11,5 @@ def open_weights(files: ModelFiles, load_format: str, allow_pickle: bool = False
         return DummyWeights()
     if files.gguf:
         return GGUFWeights(files.gguf.parts, files.gguf.tensors(), quant_config)
-    return StoredWeights(files.weight_files(allow_pickle), quant_config, files.tensor_name)
+    alternating = files.config.get("model_type") == "gpt_oss"
+    return StoredWeights(files.weight_files(allow_pickle), quant_config, files.tensor_name, alternating)

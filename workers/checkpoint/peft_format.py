@@ -21,7 +21,7 @@ _WEIGHTS = "adapter_model.safetensors"
 _MOST_BYTES = {_CONFIG: 1 << 20, _WEIGHTS: 8 << 30}
 _FACTOR = re.compile(
     r"(?:base_model\.model\.)*"  # PEFT adds one each time that it wraps a model, and transformers needs none
-    r"(?P<module>(?:(?:\w+\.)*?(?:text_|language_)?model\.)?(?P<projection>layers\..+)|.+)"
+    r"(?P<module>(?:(?:\w+\.)*?(?:(?:text_|language_)?model|backbone)\.)?(?P<projection>layers\..+)|.+)"
     r"\.lora_(?P<side>[AB])(?:\.default)?\.weight"  # a plain state dict still has the adapter's name
 )
 _APPLIED = "peft_type r lora_alpha alpha_pattern rank_pattern use_rslora bias init_lora_weights"

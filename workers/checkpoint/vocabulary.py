@@ -11,7 +11,22 @@ from ..core.errors import StartupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # The reasoning and tool parsers read these in the text, and some checkpoints flag them as special.
-_MARKER = re.compile(r"</?(think|tool_call|arg_key|arg_value)>")
+_MARKERS = frozenset(
+    [
+        *(
+            f"<{end}{name}>"
+            for name in ("think", "tool_call", "arg_key", "arg_value", "function_calls", "TOOLCALL")
+            for end in ("", "/")
+        ),
+        *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+        *("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+        *(f"<|tool_call{name}|>" for name in ("_start", "_begin", "_argument_begin", "_end")),
+        *("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+        *(f"<\uff5ctool▁{name}\uff5c>" for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")),
+    ]
+)
+HARMONY_MARKERS = frozenset(("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"))
+"""Markers only in a vocabulary that has them all: in others, <|end|> ends the reply."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +61,13 @@ def read_vocabulary(folder: Path, vocab_size: int) -> Vocabulary:
 
     added = {int(token): entry for token, entry in settings.get("added_tokens_decoder", {}).items()}
     added |= {entry["id"]: entry for entry in spec.get("added_tokens", ())}
+    is_harmony = HARMONY_MARKERS.issubset(entry["content"] for entry in added.values())
+    markers = _MARKERS | HARMONY_MARKERS if is_harmony else _MARKERS
     special_tokens = {}
     for token, entry in added.items():
         if token >= vocab_size:
             continue
-        if entry.get("special") and not _MARKER.fullmatch(entry["content"]):
+        if entry.get("special") and entry["content"] not in markers:
             special_tokens[token] = entry["content"].encode()
             token_bytes[token] = b""
         else:

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..core.errors import StartupError
+from .stacked_experts import ExpertView, is_stack, unstack
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a matrix are alike
@@ -49,7 +50,10 @@ class Weights(Protocol):
 
 
 class StoredWeights:
-    def __init__(self, files: list[Path], quant_config: Any, rename: Callable[[str], str] = str) -> None:
+    def __init__(
+        self, files: list[Path], quant_config: Any, rename: Callable[[str], str] = str, alternating: bool = False
+    ) -> None:
+        """`alternating` is for stacked experts, as in `unstack`."""
         self.checksums = [0, 0]
         self.quant_config = quant_config
         # Older checkpoints store the frequencies, which the config implies.
@@ -62,6 +66,8 @@ class StoredWeights:
                     raise StartupError(f"{name} is stored twice: in {self._files[name][0].name} and in {file.name}")
                 if not name.endswith(unused):
                     self._files[name] = file, stored
+        self._views: dict[str, ExpertView] = {}  # of the tensors that are part of a stack
+        self._unstack_experts(alternating)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -77,6 +83,8 @@ class StoredWeights:
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         file, stored_name = self._find(name)
+        if view := self._views.get(name):
+            return view.shape
         if (tensor := self._unpickled.get(stored_name)) is not None:
             return tuple(tensor.shape)
         with safe_open(file, "pt") as tensors:
@@ -113,6 +121,16 @@ class StoredWeights:
             more = f" and {len(left) - 3} more" if len(left) > 3 else ""
             raise StartupError(f"config.json has no place for the checkpoint's {', '.join(left[:3])}{more}")
 
+    def _unstack_experts(self, alternating: bool) -> None:
+        stacks = [name for name in self._files if is_stack(name)]
+        for name, stack, view in unstack(stacks, self.shape_of, alternating):
+            if name in self._files:
+                raise StartupError(f"{name} is stored twice: alone, and in {stack}")
+            self._files[name] = self._files[stack]
+            self._views[name] = view
+        for stack in stacks:
+            del self._files[stack]
+
     def _suffixes_of(self, module: str) -> set[str]:
         return {name.removeprefix(module) for name in self._files if name.startswith(f"{module}.")}
 
@@ -123,7 +141,13 @@ class StoredWeights:
 
     def _read(self, name: str, shape: tuple[int, ...] | None = None, part: range | None = None, dim: int = 0) -> Tensor:
         file, stored_name = self._find(name)
-        index = () if shape is None else _index_of(part, dim)  # a scale may have no dimension to index
+        index = _index_of(part, dim) if shape else ()  # a scale may have no dimension to index
+        if view := self._views.get(name):
+            _check_shape(name, list(view.shape), shape)
+            if stored_name in self._unpickled:
+                return view.read(self._unpickled[stored_name])[index].detach().contiguous()
+            with safe_open(file, "pt") as tensors:
+                return view.read(tensors.get_slice(stored_name))[index].contiguous()
         if (tensor := self._unpickled.get(stored_name)) is not None:
             _check_shape(stored_name, list(tensor.shape), shape)
             return tensor[index].detach().contiguous()
@@ -135,7 +159,8 @@ class StoredWeights:
 
     def _forget(self, name: str) -> None:
         _, stored_name = self._files.pop(name)
-        self._unpickled.pop(stored_name, None)
+        if self._views.pop(name, None) is None:
+            self._unpickled.pop(stored_name, None)
 
     def _unpickle(self, file: Path) -> list[str]:
         try:

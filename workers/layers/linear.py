@@ -1,12 +1,13 @@
 """Linear layers, whole or split over a TP group. Each multiplies by its quant method, and then adds LoRA's update."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from ...kernels.interface import LoRAStack
-from .quantization.base import Shard
+from .quantization.base import LinearMethod, Shard
 from .weight_loader import Partition, WeightLoader
 
 
@@ -15,9 +16,11 @@ class Linear:
 
     lora: LoRAStack  # set once the engine has slots for adapters
 
-    def __init__(self, shards: Sequence[Shard], bias: Tensor | None, loader: WeightLoader) -> None:
+    def __init__(
+        self, shards: Sequence[Shard], bias: Tensor | None, loader: WeightLoader, method: LinearMethod | None = None
+    ) -> None:
         self.shards = shards
-        method = loader.method_for(*(shard.name for shard in shards))
+        method = method or loader.method_for(*(shard.name for shard in shards))
         self._matrix = method.load(loader.weights, shards)
         self._apply = method.apply
         self._bias = bias
@@ -43,12 +46,26 @@ class MergedColumnParallelLinear(Linear):
     """This rank's outputs of several layers, side by side in the order of `outputs`."""
 
     def __init__(self, input_size: int, outputs: Mapping[str, Partition], loader: WeightLoader, bias: bool) -> None:
-        shards = [Shard(name, (rows.size, input_size), rows.part) for name, rows in outputs.items()]
+        shards = [Shard(name, (rows.size, input_size), rows.part, order=rows.order) for name, rows in outputs.items()]
         bias_vector = None
         if bias:
-            parts = [loader.vector(f"{name}.bias", rows.size, rows.part) for name, rows in outputs.items()]
+            parts = [
+                shard.in_order(loader.vector(f"{shard.name}.bias", shard.shape[0], shard.part)) for shard in shards
+            ]
             bias_vector = torch.cat(parts)
         super().__init__(shards, bias_vector, loader)
+
+
+class JoinedColumnParallelLinear(Linear):
+    """This rank's outputs of several layers that the checkpoint stores as one."""
+
+    def __init__(
+        self, name: str, input_size: int, outputs: Sequence[Partition], loader: WeightLoader, bias: bool = False
+    ) -> None:
+        shard = joined_shard(name, input_size, outputs)
+        super().__init__(
+            [shard], shard.in_order(loader.vector(f"{name}.bias", shard.shape[0])) if bias else None, loader
+        )
 
 
 class RowParallelLinear(Linear):
@@ -59,3 +76,10 @@ class RowParallelLinear(Linear):
         if loader.mesh.tp.rank:  # the sum must hold the bias once
             bias_vector = None
         super().__init__([Shard(name, (output_size, inputs.size), inputs.part, dim=1)], bias_vector, loader)
+
+
+def joined_shard(name: str, input_size: int, outputs: Sequence[Partition]) -> Shard:
+    """This rank's outputs of several layers that the checkpoint stores as one, one below the other."""
+    *starts, size = accumulate((rows.size for rows in outputs), initial=0)
+    order = torch.cat([start + torch.tensor(rows.part) for start, rows in zip(starts, outputs, strict=True)])
+    return Shard(name, (size, input_size), order=order if len(order) < size else None)

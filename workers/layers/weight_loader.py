@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Ops
-from ...kernels.quantizing import INT4_GROUP
+from ...kernels.quantizing import INT4_GROUP, dequantize
 from ...parallel.layout import shard_in_units
 from ...parallel.mesh import Mesh
 from ..checkpoint.weights import Weights
 from ..core.config import Quantization
 from ..core.errors import StartupError
-from .quantization.base import LinearMethod, QuantConfig
+from .quantization.base import LinearMethod, QuantConfig, Shard
 from .quantization.online import OnlineLinearMethod
 from .quantization.unquantized import AsStoredLinearMethod, DequantizingLinearMethod, UnquantizedLinearMethod
 from .rotary import RotaryTables
@@ -24,6 +24,7 @@ class Partition:
 
     size: int  # of the whole
     part: range
+    order: Tensor | None = None  # of outputs, as in `Shard`
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ class WeightLoader:
         """A norm's weight or a bias, in float32."""
         self.mesh.heartbeat.beat()  # every layer has one, so a long load shows progress
         return self.weights.take(name, (size,), part).to(self.ops.device, torch.float32, copy=True)
+
+    def matrix(self, shard: Shard) -> Tensor:
+        """A layer's values in the model's dtype, however they are stored."""
+        return dequantize(self._stored_method(shard.name).read(self.weights, shard), self.dtype)
 
     def method_for(self, *names: str) -> LinearMethod:
         """The method of the layers `names`, which are merged into one."""

@@ -13,7 +13,7 @@ from ..layers.linear import Linear
 class LoRALinear:
     def __init__(self, base: Linear, num_slots: int, max_rank: int, dtype: torch.dtype, device: torch.device) -> None:
         self._shards = base.shards
-        self._bounds = [0, *accumulate(len(shard.rows) for shard in base.shards)]
+        self._bounds = [0, *accumulate(shard.num_outputs for shard in base.shards)]
         num_parts = len(base.shards)
         num_inputs = len(base.shards[0].columns)
         padded_rank = max_rank + -max_rank % LOW_RANK_MULTIPLE
@@ -37,6 +37,6 @@ class LoRALinear:
             rank = len(down)
             outputs = slice(self._bounds[part], self._bounds[part + 1])
             stack.down[slot, part, :rank] = down[:, shard.columns.start : shard.columns.stop]
-            stack.up[slot, :rank, outputs] = up[shard.rows.start : shard.rows.stop].T
+            stack.up[slot, :rank, outputs] = shard.in_order(up[shard.rows.start : shard.rows.stop]).T
             stack.ranks[slot, part] = rank
             stack.scales[slot, part] = scale

@@ -1,6 +1,6 @@
 """GLM-4.5: partial rotation, a sigmoid router beside a shared expert, and MTP modules stored as further layers."""
 
-from ..checkpoint.model_config import HFConfig, MLPConfig, ModelConfig, MoEConfig, MTPConfig
+from ..checkpoint.model_config import AttentionConfig, HFConfig, MLPConfig, ModelConfig, MoEConfig, MTPConfig
 from .hf_config import read_attention, read_model, read_num_mtp_modules
 from .llama import LlamaForCausalLM, llama_layer, llama_settings
 
@@ -27,24 +27,31 @@ class Glm4MoeForCausalLM(LlamaForCausalLM):
         attention = read_attention(
             config, qkv_bias=config["attention_bias"], qk_norm=bool(config.get("use_qk_norm")), partial_rotary=True
         )
-        dense = MLPConfig(intermediate_size=config["intermediate_size"])
-        moe = _moe(config)
-        num_layers = config["num_hidden_layers"]
-        num_dense = config["first_k_dense_replace"]
-        layers = [llama_layer(index, attention, dense if index < num_dense else moe) for index in range(num_layers)]
-        mtp_indices = range(num_layers, num_layers + read_num_mtp_modules(config))
-        mtp = MTPConfig(
-            layers=tuple(llama_layer(index, attention, moe) for index in mtp_indices),
-            embedding_norm="enorm",
-            state_norm="hnorm",
-            projection="eh_proj",
-            final_norm="shared_head.norm",
-            copies=("embed_tokens", "shared_head.head"),
-        )
-        return read_model(config, layers, mtp)
+        return describe_with_mtp(config, attention)
 
 
-def _moe(config: HFConfig) -> MoEConfig:
+def describe_with_mtp(config: HFConfig, attention: AttentionConfig) -> ModelConfig:
+    """DeepSeek-V3's arrangement: a few dense layers, then those with experts, and then the MTP modules."""
+    dense = MLPConfig(intermediate_size=config["intermediate_size"])
+    moe = sigmoid_moe(config)
+    num_layers = config["num_hidden_layers"]
+    is_dense = [index < config["first_k_dense_replace"] for index in range(num_layers)]
+    if config.get("mlp_layer_types"):
+        is_dense = [kind == "dense" for kind in config["mlp_layer_types"]]
+    layers = [llama_layer(index, attention, dense if own else moe) for index, own in enumerate(is_dense)]
+    mtp_indices = range(num_layers, num_layers + read_num_mtp_modules(config))
+    mtp = MTPConfig(
+        layers=tuple(llama_layer(index, attention, moe) for index in mtp_indices),
+        embedding_norm="enorm",
+        state_norm="hnorm",
+        projection="eh_proj",
+        final_norm="shared_head.norm",
+        copies=("embed_tokens", "shared_head.head"),
+    )
+    return read_model(config, layers, mtp)
+
+
+def sigmoid_moe(config: HFConfig) -> MoEConfig:
     shared_size = config["moe_intermediate_size"] * config["n_shared_experts"]
     return MoEConfig(
         num_experts=config["n_routed_experts"],

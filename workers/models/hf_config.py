@@ -1,5 +1,6 @@
 """Reads the keys of config.json that mean the same in every family."""
 
+import math
 from collections.abc import Sequence
 
 from ..checkpoint.model_config import AttentionConfig, HFConfig, LayerConfig, ModelConfig, MTPConfig
@@ -43,6 +44,41 @@ def read_attention(
     )
 
 
+def sliding_layers(config: HFConfig, period: int = 0) -> list[bool]:
+    """Whether each layer has a window. Without `layer_types`, all but the last of each `period` have."""
+    if not (layer_types := config.get("layer_types")):
+        return [not period or (index + 1) % period > 0 for index in range(config["num_hidden_layers"])]
+    if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
+        raise StartupError(f"the layer type {unknown.pop()!r} is not supported for this model")
+    return [layer_type == "sliding_attention" for layer_type in layer_types]
+
+
+def recurrent_layers(layer_types: Sequence[str]) -> list[bool]:
+    """Whether each layer has a state in place of attention. Older configs have shorter names."""
+    kinds = {"attention": False, "full_attention": False, "mamba": True, "linear_attention": True, "conv": True}
+    if unknown := set(layer_types) - kinds.keys():
+        raise StartupError(f"the layer type {unknown.pop()!r} is not supported for this model")
+    return [kinds[layer_type] for layer_type in layer_types]
+
+
+def read_step_limits(config: HFConfig) -> tuple[float, float]:
+    """Of Mamba-2. transformers saves an infinity as an object, since JSON has none."""
+    limits = config.get("mamba_dt_limit") or config.get("time_step_limit") or (0.0, math.inf)
+    least, most = (float(limit["__float__"] if isinstance(limit, dict) else limit) for limit in limits)
+    return least, most
+
+
+def with_rope_of(config: HFConfig, slides: bool, sliding_theta: float) -> HFConfig:
+    """For a family in which only the full layers' rope is scaled: the config as one type of layer reads it."""
+    by_type = config.get("rope_parameters") or {}
+    if slides:
+        settings = {"rope_theta": sliding_theta} | (by_type.get("sliding_attention") or {})
+    else:
+        is_nested = any(isinstance(value, dict) for value in by_type.values())
+        settings = (by_type.get("full_attention") or {} if is_nested else by_type) | (config.get("rope_scaling") or {})
+    return config | {"rope_parameters": settings, "rope_scaling": None}
+
+
 def read_num_mtp_modules(config: HFConfig) -> int:
     count = config.get("num_mtp_layers", config.get("num_nextn_predict_layers")) or 0
     if not isinstance(count, int) or not 0 <= count <= _MAX_MTP_MODULES:
@@ -54,12 +90,15 @@ def read_model(config: HFConfig, layers: Sequence[LayerConfig], mtp: MTPConfig |
     """The model around `layers`."""
     if len(layers) != config["num_hidden_layers"]:
         raise StartupError("config.json's layer_types and num_hidden_layers disagree")
+    ropes = [layer.attention.rope for layer in layers if isinstance(layer.attention, AttentionConfig)]
+    if not ropes:
+        raise StartupError("a model with no attention layer is not supported")
     tied = bool(config.get("tie_word_embeddings"))
     has_head = tied or not any(name.endswith("Model") for name in config.get("architectures") or ())
     return ModelConfig(
         vocab_size=config["vocab_size"],
         hidden_size=config["hidden_size"],
-        context_length=min(layer.attention.rope.context_length for layer in layers),
+        context_length=max(rope.context_length for rope in ropes),
         dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
         norm_eps=config["rms_norm_eps"],
         tied_embeddings=tied or not has_head,  # the embedding stands in for a head that is missing

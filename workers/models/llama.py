@@ -2,13 +2,21 @@
 
 from torch import Tensor
 
-from ..checkpoint.model_config import AttentionConfig, HFConfig, LayerConfig, MLPConfig, ModelConfig, MoEConfig
+from ..checkpoint.model_config import (
+    AttentionConfig,
+    HFConfig,
+    LayerConfig,
+    MLPConfig,
+    ModelConfig,
+    MoEConfig,
+)
+from ..checkpoint.recurrent_config import RecurrentConfig
 from ..core.errors import StartupError
-from ..layers.attention import Attention
+from ..layers.decoder_layer import build_attention
 from ..layers.embedding import load_embedding_and_head
 from ..layers.forward_batch import ForwardBatch
 from ..layers.moe import build_mlp
-from ..layers.norm import RMSNorm
+from ..layers.norm import hidden_norm
 from ..layers.weight_loader import WeightLoader
 from .decoder import Decoder
 from .hf_config import check_sizes, read_attention, read_model
@@ -25,12 +33,15 @@ _DEFAULTS = {
 class LlamaBlock:
     """All of a layer but the norm of its input, which EAGLE's first layer lacks."""
 
+    mlp_norm_name = "post_attention_layernorm"
+
     def __init__(
         self, model: ModelConfig, config: LayerConfig, loader: WeightLoader, input_size: int | None = None
     ) -> None:
+        assert config.attention and config.mlp
         prefix = config.prefix
-        self.attention = Attention(model, config.attention, prefix, loader, input_size)
-        self._mlp_norm = RMSNorm(f"{prefix}.post_attention_layernorm", model.hidden_size, model.norm_eps, loader)
+        self.attention = build_attention(model, config.attention, prefix, loader, input_size)
+        self._mlp_norm = hidden_norm(f"{prefix}.{self.mlp_norm_name}", model, loader)
         self.mlp = build_mlp(model, config.mlp, prefix, loader)
 
     def forward(self, x: Tensor, residual: Tensor, batch: ForwardBatch) -> Tensor:
@@ -39,10 +50,12 @@ class LlamaBlock:
 
 
 class LlamaDecoderLayer(LlamaBlock):
+    input_norm_name = "input_layernorm"
+
     def __init__(
         self, model: ModelConfig, config: LayerConfig, loader: WeightLoader, input_size: int | None = None
     ) -> None:
-        self.input_norm = RMSNorm(f"{config.prefix}.input_layernorm", model.hidden_size, model.norm_eps, loader)
+        self.input_norm = hidden_norm(f"{config.prefix}.{self.input_norm_name}", model, loader)
         super().__init__(model, config, loader, input_size)
 
 
@@ -50,7 +63,7 @@ class LlamaForCausalLM(Decoder):
     def __init__(self, model: ModelConfig, loader: WeightLoader) -> None:
         embedding, head = load_embedding_and_head(model, loader)
         layers = [LlamaDecoderLayer(model, layer, loader) for layer in model.layers]
-        norm = RMSNorm("model.norm", model.hidden_size, model.norm_eps, loader)
+        norm = hidden_norm("model.norm", model, loader)
         super().__init__(model, loader, embedding=embedding, layers=layers, norm=norm, head=head)
 
     @staticmethod
@@ -70,5 +83,5 @@ def llama_settings(hf_config: HFConfig) -> HFConfig:
     return config
 
 
-def llama_layer(index: int, attention: AttentionConfig, mlp: MLPConfig | MoEConfig) -> LayerConfig:
+def llama_layer(index: int, attention: AttentionConfig | RecurrentConfig, mlp: MLPConfig | MoEConfig) -> LayerConfig:
     return LayerConfig(f"model.layers.{index}", attention, mlp)

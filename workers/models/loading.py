@@ -37,7 +37,8 @@ def build_model(checkpoint: Checkpoint, loader: WeightLoader) -> CausalLM:
     """Every tensor of the checkpoint must find its place."""
     model_config = checkpoint.model_config
     model = checkpoint.family.model_class()(model_config, loader)
-    loader.weights.leave(*(f"{layer.prefix}." for layer in model_config.mtp_layers), *TOWER_PREFIXES)
+    mtp_prefixes = model_config.mtp.prefixes if model_config.mtp else []
+    loader.weights.leave(*(f"{prefix}." for prefix in mtp_prefixes), *TOWER_PREFIXES)
     loader.weights.check_all_taken()
     return model
 

@@ -23,11 +23,13 @@ class Qwen3MoeForCausalLM(LlamaForCausalLM):
         bias = config["attention_bias"]
         attention = read_attention(config, qkv_bias=bias, output_bias=bias, qk_norm=True)
         attention = replace(attention, window=qwen_window(config))
-        layers = [llama_layer(index, attention, _mlp(config, index)) for index in range(config["num_hidden_layers"])]
+        layers = [
+            llama_layer(index, attention, qwen_mlp(config, index)) for index in range(config["num_hidden_layers"])
+        ]
         return read_model(config, layers)
 
 
-def _mlp(config: HFConfig, index: int) -> MLPConfig | MoEConfig:
+def qwen_mlp(config: HFConfig, index: int) -> MLPConfig | MoEConfig:
     num_experts = config.get("num_local_experts", config["num_experts"])
     is_sparse = (index + 1) % config["decoder_sparse_step"] == 0 and index not in (config.get("mlp_only_layers") or ())
     if not (num_experts and is_sparse):

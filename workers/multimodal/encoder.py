@@ -4,9 +4,8 @@ import weakref
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.opening import open_weights
@@ -27,7 +26,7 @@ class Encoder:
         self._processor = ImageProcessor(checkpoint)
         weights = open_weights(checkpoint, load_format)
         device = loader.ops.device
-        dtype = loader.dtype if device.type == "cuda" else torch.float32
+        dtype = self._dtype = loader.dtype if device.type == "cuda" else torch.float32
         with device:
             tower = self._processor.adapter.new_tower()
         for prefix, module in tower.items():
@@ -41,7 +40,7 @@ class Encoder:
         self._tower: list[nn.Module] = list(tower.values())
         self._thread = ThreadPoolExecutor(1, "outrider-vision", _fix_threads, (threads,))
         self._wanted: weakref.WeakValueDictionary[_Key, Encoding] = weakref.WeakValueDictionary()
-        self._kept: OrderedDict[_Key, np.ndarray] = OrderedDict()  # only that thread touches it
+        self._kept: OrderedDict[_Key, Tensor] = OrderedDict()  # only that thread touches it
 
     def start(self, image: Image, namespace: bytes) -> Encoding:
         """Tenants share nothing, or the time would tell one of them which images another has sent."""
@@ -52,18 +51,18 @@ class Encoder:
         return encoding
 
     @torch.no_grad()
-    def _states_of(self, key: _Key, image: Image, wanted: weakref.ref[Encoding]) -> np.ndarray:
+    def _states_of(self, key: _Key, image: Image, wanted: weakref.ref[Encoding]) -> Tensor:
         if key not in self._kept:
             pieces = []
             for piece in (
                 self._processor.adapter.encode(self._processor.inputs_for(image.data), *self._tower) if wanted() else ()
             ):
-                pieces.append(piece.float().cpu().numpy())
+                pieces.append(piece.to(self._dtype))
                 if not wanted():
                     break
             if not wanted():
-                return np.empty(0)
-            self._kept[key] = np.concatenate(pieces)
+                return torch.empty(0)
+            self._kept[key] = torch.cat(pieces)
         self._kept.move_to_end(key)
         states = self._kept[key]
         while sum(kept.nbytes for kept in self._kept.values()) > _KEPT_BYTES:

@@ -28,7 +28,7 @@ def folder(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "GPT2LMHeadModel .* is not supported"),
+        ({"architectures": ["OtherForCausalLM"], "model_type": "other"}, "OtherForCausalLM .* is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope type 'longrope'"),

@@ -314,3 +314,9 @@ def test_older_files_of_quantization_settings_stand_in_for_the_configs(tmp_path,
     for config, settings in [({}, expected), ({"quantization_config": {"bits": 8}}, {"bits": 8})]:
         (tmp_path / "config.json").write_text(json.dumps(config))
         assert ModelFiles(str(tmp_path), None, None).config["quantization_config"] == settings
+
+
+def test_rope_settings_that_overflow_are_refused(twins, tmp_path):
+    file = twins.write(tmp_path / "model.gguf", keys={"llama.rope.freq_base": 1e-44})
+    with pytest.raises(StartupError, match="angles that are not finite"):
+        opened(file).model_config.attentions[0].rope.table(256)

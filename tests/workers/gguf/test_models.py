@@ -34,8 +34,9 @@ from tests.tiny import (
     run_requests,
     save_tokenizer,
 )
-from tests.workers.gguf.writing import SIZES, Twins, save_twins
+from tests.workers.gguf.writing import HYBRID_SIZES, SIZES, Twins, save_twins
 from tests.workers.models.test_decoder import LLAMA3, YARN, logits_of, our_logits, their_logits
+from tests.workers.models.test_qwen3_5 import assert_ranks_match
 
 PROMPT = random_prompt(40)
 EXACT = ReferenceOps(torch.device("cpu"))
@@ -71,6 +72,10 @@ def file(twins, tmp_path_factory):
         ("Qwen3Moe", {}),
         ("Glm4Moe", {"use_qk_norm": True, "attention_bias": True, "n_group": 4, "topk_group": 2}),
         ("Glm4Moe", {"norm_topk_prob": False, "routed_scaling_factor": 2.5, "n_shared_experts": 2}),
+        ("SmolLM3", {"num_hidden_layers": 4, "no_rope_layer_interval": 4}),
+        ("Qwen3_5Text", {}),
+        ("Qwen3_5MoeText", {}),
+        ("Qwen3Next", {}),
     ],
 )
 def test_each_family_matches_transformers(tmp_path, family, overrides):
@@ -97,6 +102,23 @@ def test_tensors_that_the_converter_joined_are_parted(tmp_path):
         changes |= dict.fromkeys(names) | {f"blk.1.{joined}.weight": (data, "Q8_0")}
     logits = exact_logits(twins.write(tmp_path / "a.gguf", tensors=changes))
     assert_close(logits, their_logits(twins.folder, PROMPT), atol=3e-4, rtol=0)
+
+
+def test_a_hybrids_joined_tensors_and_large_blocks_are_brought_into_the_order_of_its_heads(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "linear_value_head_dim": 128}
+    twins = save_twins(tmp_path / "plain", "Qwen3_5Text", "Q4_K", **sizes)
+    joins = {
+        "0.attn_qkv_gate": "attn_qkv attn_gate",
+        "0.ssm_beta_alpha": "ssm_beta ssm_alpha",
+        "1.attn_qkv": "attn_q attn_k attn_v",
+    }
+    changes = {}
+    for joined, parts in joins.items():
+        names = [f"blk.{joined[0]}.{part}.weight" for part in parts.split()]
+        data = np.concatenate([twins.tensors[name][0] for name in names])
+        changes |= dict.fromkeys(names) | {f"blk.{joined}.weight": (data, "Q4_K")}
+    file = twins.write(tmp_path / "a.gguf", tensors=changes)
+    assert_ranks_match(file, their_logits(twins.folder), atol=5e-3, dtype="float32", tensor_parallel_size=2)
 
 
 @pytest.mark.parametrize(
@@ -173,8 +195,9 @@ def test_it_drafts_and_is_drafted_for(twins, file, target_is_gguf):
     assert_drafts_were_accepted_and_rejected(speculated)
 
 
-def test_its_mtp_modules_draft_as_those_of_the_folder_do(tmp_path):
-    folder = save_drafter("glm", tmp_path, moe_intermediate_size=32, **SIZES).target
+@pytest.mark.parametrize(("kind", "sizes"), [("glm", {"moe_intermediate_size": 32}), ("qwen3_5", HYBRID_SIZES)])
+def test_its_mtp_modules_draft_as_those_of_the_folder_do(tmp_path, kind, sizes):
+    folder = save_drafter(kind, tmp_path, **sizes | SIZES).target
     save_tokenizer(folder)
     file = Twins(folder, "Q8_0").write(tmp_path / "a.gguf")
 

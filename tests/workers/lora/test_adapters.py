@@ -1,6 +1,7 @@
 """LoRA in the engine, against PEFT."""
 
 import shutil
+import threading
 from dataclasses import replace
 
 import peft
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from outrider import SamplingParams
 from outrider.workers.core.errors import AdapterError
+from outrider.workers.lora import slots
 from tests.adapters import base_model, describe, save_adapter, save_with_peft
 from tests.captured import Replayer
 from tests.ranks import Replica
@@ -154,6 +156,33 @@ def test_one_that_waits_for_a_slot_is_passed_only_by_the_base_model(model, varia
     while engine.has_work:
         started |= dict.fromkeys(update.id for update in engine.step())
     assert list(started) == [requests[at].id for at in (0, 3, 1, 2)] and engine.stats().adapters == ()
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_slow_disk_holds_up_no_stream(model, variants, monkeypatch, tp):
+    (adapter, reference), [engine] = variants[1], Replica(model, max_loras=1, tensor_parallel_size=tp).engines
+    go_on, readers, read = threading.Event(), [], slots.read_adapter
+    monkeypatch.setattr(slots, "read_adapter", lambda *given: readers.append(1) or (go_on.wait(60) and read(*given)))
+    [stream], [adapted] = (
+        ask(engine, None, params=replace(GREEDY, max_tokens=150, speculation=False)),
+        ask(engine, adapter),
+    )
+    engine.add(stream)
+    while not engine.step():
+        pass
+    engine.add(adapted)
+    assert [update.id for _ in range(30) for update in engine.step()] == [stream.id] * 30
+    go_on.set()
+    assert_follows(reference, adapted, replies_until_idle(engine)[adapted.id])
+    assert len(readers) == tp
+
+
+def replies_until_idle(engine):
+    replies = {}
+    while engine.has_work:
+        for update in engine.step():
+            update.merge_into(replies)
+    return replies
 
 
 @pytest.mark.parametrize("settings", [{"async_scheduling": True}, {"tensor_parallel_size": 2}])

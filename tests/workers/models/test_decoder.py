@@ -9,17 +9,30 @@ from torch.testing import assert_close
 from outrider import SamplingParams
 from outrider.kernels.cpu.backend import NumbaOps
 from outrider.kernels.reference import ReferenceOps
+from outrider.kernels.states import NO_SLOT, StateTables
 from outrider.parallel.mesh import lone_mesh
 from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.core.config import EngineConfig
 from outrider.workers.layers.forward_batch import ForwardBatch
 from outrider.workers.models.loading import load_decoder
 from tests.kernels.scenes import Piece, ints, layout_of, shuffled_tables
-from tests.tiny import SMOLLM, edit_json, engine_for, random_prompt, run, save_model
+from tests.tiny import (
+    GEMMA4_EXPERTS,
+    GEMMA4_SHARING,
+    SMOLLM,
+    WINDOWED,
+    edit_json,
+    engine_for,
+    random_prompt,
+    run,
+    save_model,
+)
 
 PROMPT = random_prompt(100)
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.75}
+LONG_ROPE |= {"short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 2.0, 4.0]}
 
 
 def our_logits(folder, tokens=PROMPT, ops=None, **settings):
@@ -30,7 +43,9 @@ def our_logits(folder, tokens=PROMPT, ops=None, **settings):
 
 def logits_of(decoder, tokens, group_rows):
     layout = layout_of([Piece(0, 0, len(tokens))], shuffled_tables(1, 8), 16)
-    inputs = ForwardBatch(layout, decoder.allocate_cache(8, 16), group_rows)
+    cache = decoder.allocate_cache(8, 16, num_state_slots=1, num_nodes=1)
+    tables = StateTables(ints([0]), ints([[NO_SLOT] * 8]), 16)
+    inputs = ForwardBatch(layout, cache, group_rows, state_tables=tables, tokens=ints(tokens))
     return decoder.head.logits(decoder.forward(decoder.embedding.embed(ints(tokens)), inputs).final)
 
 
@@ -62,6 +77,41 @@ def their_logits(folder, tokens=PROMPT):
             {"use_qk_norm": True, "attention_bias": True, "n_group": 4, "topk_group": 2, "n_shared_experts": 2},
         ),
         ("Glm4Moe", {"norm_topk_prob": False, "routed_scaling_factor": 2.5, "first_k_dense_replace": 0}),
+        ("Ministral", WINDOWED),
+        (
+            "Ministral3",
+            {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "llama_4_scaling_beta": 0.3, **YARN}},
+        ),
+        ("Phi3", {"sliding_window": 20}),
+        ("Phi3", {"rope_parameters": LONG_ROPE}),
+        ("Olmo3", {"rope_scaling": {"rope_type": "yarn", **YARN}, "attention_bias": True}),
+        ("Granite", {}),
+        ("GraniteMoe", {}),
+        ("GraniteMoeHybrid", {}),
+        ("GraniteMoeHybrid", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True}),
+        ("GraniteMoeHybrid", {"mamba_n_groups": 3, "mamba_conv_bias": False, "time_step_limit": (0.5, 1.0)}),
+        ("NemotronH", {}),
+        ("NemotronH", {"moe_latent_size": 36, "n_groups": 4, "use_bias": True, "n_group": 2}),
+        ("Lfm2", {}),
+        ("Lfm2", {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
+        ("Lfm2Moe", {}),
+        ("Lfm2Moe", {"use_expert_bias": False, "norm_topk_prob": False}),
+        ("DeepseekV3", {"rope_parameters": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.8, **YARN}}),
+        ("DeepseekV3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}),
+        ("Glm4MoeLite", {}),
+        ("Gemma3Text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "final_logit_softcapping": 2.0}),
+        ("Gemma4Text", GEMMA4_SHARING | {"use_double_wide_mlp": True}),
+        ("Gemma4Text", GEMMA4_EXPERTS | {"use_bidirectional_attention": "vision"}),
+        ("Gemma4UnifiedText", {"attention_k_eq_v": True}),
+        ("GptOss", {}),
+        ("SmolLM3", {}),
+        ("SmolLM3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 20}),
+        ("Qwen3_5Text", {}),
+        ("Qwen3_5Text", {"attention_bias": True, "linear_num_value_heads": 3, "linear_value_head_dim": 40}),
+        ("Qwen3_5Text", {"layer_types": None, "full_attention_interval": 2, "linear_conv_kernel_dim": 2}),
+        ("Qwen3_5MoeText", {}),
+        ("Qwen3Next", {}),
+        ("Qwen3Next", {"norm_topk_prob": False, "mlp_only_layers": [1]}),
     ],
 )
 def test_each_family_matches_transformers(tmp_path, family, overrides):

@@ -10,7 +10,7 @@ from outrider.workers.checkpoint.model_config import LayerConfig, MLPConfig
 from outrider.workers.core.errors import StartupError
 from outrider.workers.layers.attention import Attention
 from outrider.workers.layers.embedding import load_embedding_and_head
-from outrider.workers.layers.mlp import GatedMLP
+from outrider.workers.layers.mlp import MLP
 from outrider.workers.layers.norm import RMSNorm
 from outrider.workers.models.decoder import Decoder
 from outrider.workers.models.hf_config import check_sizes, read_attention, read_model
@@ -27,7 +27,7 @@ class ToyDecoderLayer:
         self.attention = Attention(model, config.attention, prefix, loader)
         self._attention_output_norm = toy_norm(f"{prefix}.after_attn", model, loader)
         self._mlp_norm = toy_norm(f"{prefix}.before_ffn", model, loader)
-        self.mlp = GatedMLP(model, config.mlp, prefix, loader)
+        self.mlp = MLP(model, config.mlp, prefix, loader)
         self._mlp_output_norm = toy_norm(f"{prefix}.after_ffn", model, loader)
 
     def forward(self, x, residual, batch):

@@ -43,7 +43,7 @@ def convert(parts: list[Path]) -> dict[str, Any]:
 def _types_by_size(tensors: dict[str, TensorEntry]) -> list[str]:
     sizes: Counter[str] = Counter()
     for entry in tensors.values():
-        if len(entry.shape) > 1:
+        if len(entry.shape) == 2:
             sizes[entry.type] += entry.size
     return [name for name, _ in sizes.most_common()]
 

@@ -37,7 +37,7 @@ class ConvertedGGUF:
     def tensors(self) -> dict[str, TensorEntry]:
         """By the names that the families know."""
         table = self._read("tensors.json")
-        return {name: TensorEntry(kind, tuple(shape), *place) for name, (kind, shape, *place) in table.items()}
+        return {name: TensorEntry.from_json(fields) for name, fields in table.items()}
 
     def _read(self, name: str) -> Any:
         try:

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...core.errors import StartupError
 
 FLOAT_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -12,8 +14,24 @@ QUANTIZED_TYPES = (
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
     *("IQ4_NL", "IQ4_XS", "MXFP4"),
 )
+MAX_EXPERTS = 4096
 _MAX_SIZE = 1 << 24
 _REQUIRED: Any = object()
+
+
+class HeadTiling(NamedTuple):
+    """Qwen3.5's converter puts every key head's first value head first, then every second one, and so on."""
+
+    dim: int
+    first: int  # of the rows or columns that belong to value heads, which run to the end
+    key_heads: int
+    group: int
+    size: int  # of a value head there
+
+    def order(self) -> np.ndarray:
+        """Where the file has each row or column."""
+        tiled = np.arange(self.group * self.key_heads * self.size).reshape(self.group, self.key_heads, self.size)
+        return np.concatenate([np.arange(self.first), self.first + tiled.swapaxes(0, 1).flatten()])
 
 
 class TensorEntry(NamedTuple):
@@ -23,6 +41,13 @@ class TensorEntry(NamedTuple):
     start: int
     size: int  # in bytes
     interleaved_head: int = 0  # the size of a head, if the rows of its two halves alternate in the file
+    tiling: HeadTiling | None = None
+    is_negated_exp: bool = False  # the file has -exp(x) for x
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> "TensorEntry":
+        entry = TensorEntry(*fields)
+        return entry._replace(shape=tuple(entry.shape), tiling=entry.tiling and HeadTiling(*entry.tiling))
 
     def rows(self, first: int, count: int) -> "TensorEntry":
         """Along the first dimension."""
@@ -54,11 +79,21 @@ class HeaderKeys:
             raise StartupError(f"{self.prefix}{name} is {value}, and must be from {lowest} to {highest}")
         return value
 
+    def by_layer(self, name: str) -> list[int]:
+        """Of a size that is given once for all layers, or as a list."""
+        if isinstance(self.values.get(self.prefix + name), list):
+            return self.array(name, int) or [0]
+        return [self.integer(name)]
+
     def number(self, name: str, default: Any = _REQUIRED) -> Any:
         value = self._value(name, default, (int, float), "a number")
         if value != default and not 0 <= value < math.inf:
             raise StartupError(f"{self.prefix}{name} is {value}, and must be finite and not negative")
         return value
+
+    def norm_eps(self) -> float:
+        """Nemotron's files have it under a LayerNorm's name."""
+        return self.number("attention.layer_norm_epsilon", 0) or self.number("attention.layer_norm_rms_epsilon")
 
     def flag(self, name: str, default: Any = _REQUIRED) -> Any:
         return self._value(name, default, (bool,), "true or false")

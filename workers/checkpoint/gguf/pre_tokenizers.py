@@ -15,9 +15,14 @@ _THREE_DIGITS = r"\p{N}{1,3}"
 
 _LLAMA3 = "|".join([_CONTRACTION, _LEAD + r"\p{L}+", _THREE_DIGITS, _SIGNS, _SPACES])
 _QWEN2 = "|".join([_CONTRACTION, _LEAD + r"\p{L}+", _DIGIT, _SIGNS, _SPACES])
+_QWEN35 = "|".join([_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES])
 _CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
 _TEKKEN = "|".join([*_CASED_WORDS, _DIGIT, _SIGNS_AND_SLASHES, _SPACES])
 _GPT4O = "|".join([*(f"{word}{_CONTRACTION}?" for word in _CASED_WORDS), _THREE_DIGITS, _SIGNS_AND_SLASHES, _SPACES])
+_KIMI_WORDS = (word.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]") + f"{_CONTRACTION}?" for word in _CASED_WORDS)
+_KIMI = "|".join([r"\p{Han}+", *_KIMI_WORDS, _THREE_DIGITS, _SIGNS, _SPACES])
+_DEEPSEEK_WORDS = (r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+", r" ?[\p{P}\p{S}]+[\r\n]*")
+_DEEPSEEK_V3 = (_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", "|".join([*_DEEPSEEK_WORDS, _SPACES]))
 _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", _DIGIT)
 
 
@@ -32,12 +37,15 @@ class Splitting:
 _NAMES = {
     Splitting((_GPT2,)): ("gpt-2", "phi-2"),
     Splitting((_DIGIT, _GPT2)): ("smollm", "starcoder", "refact"),
-    Splitting((_LLAMA3,), whole_words=True, adds_bos=True): ("llama-bpe", "llama3", "llama-v3", "falcon3"),
+    Splitting((_LLAMA3,), whole_words=True, adds_bos=True): ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2"),
     Splitting((_LLAMA3,), whole_words=True): ("glm4",),
     Splitting((_LLAMA3,)): ("smaug-bpe", "dbrx", "chatglm-bpe"),
     Splitting((_QWEN2,), composes=True): ("qwen2", "deepseek-r1-qwen"),
+    Splitting((_QWEN35,), composes=True): ("qwen35",),
     Splitting((_TEKKEN,), whole_words=True, adds_bos=True): ("tekken", "pixtral"),
     Splitting((_GPT4O,)): ("gpt-4o",),
+    Splitting(_DEEPSEEK_V3): ("deepseek-v3",),
+    Splitting((_KIMI,)): ("kimi-k2",),
     Splitting(_DEEPSEEK_CODER): ("deepseek-coder",),
 }
 PRE_TOKENIZERS = {name: splitting for splitting, names in _NAMES.items() for name in names}

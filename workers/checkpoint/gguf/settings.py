@@ -9,7 +9,7 @@ from ...core.errors import StartupError
 from ..model_config import HFConfig
 from .architectures import find_architecture
 from .header import FLOAT_DTYPES, GGUFHeader, HeaderKeys
-from .tensor_names import ROPE_DIVISORS
+from .tensor_names import ROPE_TENSORS
 from .tokenizer import stop_token_ids
 
 _MAX_HEAD_SIZE = 4096
@@ -24,27 +24,34 @@ def model_settings(header: GGUFHeader, parts: list[Path]) -> HFConfig:
     hidden_size = keys.integer("embedding_length")
     num_heads = keys.integer("attention.head_count")
     head_dim = keys.integer("attention.key_length", hidden_size // num_heads)
-    if not 0 < head_dim <= _MAX_HEAD_SIZE or keys.integer("attention.value_length", head_dim) != head_dim:
+    value_dim = (
+        head_dim if keys.integer("attention.kv_lora_rank", 0) else keys.integer("attention.value_length", head_dim)
+    )
+    if not 0 < head_dim <= _MAX_HEAD_SIZE or value_dim != head_dim:
         raise StartupError(f"its keys and values must have heads of one size, from 1 to {_MAX_HEAD_SIZE}")
     num_mtp_layers = keys.integer("nextn_predict_layers", 0)
     config = {
         "dtype": _dtype(header),
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden_size,
-        "intermediate_size": keys.integer("feed_forward_length"),
         "num_hidden_layers": keys.integer("block_count", highest=len(header.tensors)) - num_mtp_layers,
         "num_nextn_predict_layers": num_mtp_layers,
         "num_attention_heads": num_heads,
-        "num_key_value_heads": keys.integer("attention.head_count_kv", num_heads),
         "head_dim": head_dim,
         "is_causal": keys.flag("attention.causal", True),
-        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": keys.norm_eps(),
         "max_position_embeddings": keys.integer("context_length"),
         "partial_rotary_factor": keys.integer("rope.dimension_count", head_dim) / head_dim,
         "rope_theta": keys.number("rope.freq_base", 10000.0),
-        "rope_scaling": _rope_scaling(keys.under("rope")) | _rope_divisors(header, parts),
+        "rope_scaling": _rope_scaling(keys) | _rope_factors(header, parts),
         "tie_word_embeddings": "output.weight" not in header.tensors,
     }
+    if per_layer_table := header.tensors.get("per_layer_token_embd.weight"):
+        config["vocab_size_per_layer_input"] = per_layer_table.shape[0]
+    if not architecture.has_sizes_by_layer:
+        has_only_experts = keys.integer("expert_count", 0) and not keys.integer("feed_forward_length", 0)
+        config["intermediate_size"] = keys.integer(f"{'expert_' if has_only_experts else ''}feed_forward_length")
+        config["num_key_value_heads"] = keys.integer("attention.head_count_kv", num_heads)
     return config | architecture.settings(keys, header.tensors)
 
 
@@ -76,7 +83,11 @@ def _dtype(header: GGUFHeader) -> str:
     return FLOAT_DTYPES[halves.pop()] if halves else "float16"
 
 
-def _rope_scaling(rope: HeaderKeys) -> dict[str, Any]:
+def _rope_scaling(keys: HeaderKeys) -> dict[str, Any]:
+    rope = keys.under("rope")
+    all_dim = rope.number("scaling.yarn_log_multiplier", None)
+    if all_dim and keys.prefix == "deepseek2.":
+        all_dim *= 10
     kind = rope.text("scaling.type", "linear")
     factor = rope.number("scaling.factor", rope.number("scale_linear", 0))
     if kind == "none" or (kind in ("linear", "yarn") and not factor):
@@ -88,16 +99,21 @@ def _rope_scaling(rope: HeaderKeys) -> dict[str, Any]:
         "attention_factor": rope.number("scaling.yarn_attn_factor", None),
         "beta_fast": rope.number("scaling.yarn_beta_fast", None),
         "beta_slow": rope.number("scaling.yarn_beta_slow", None),
-        "truncate": rope.flag("scaling.yarn_truncate", None),
+        "truncate": rope.flag("scaling.yarn_truncate", keys.prefix != "gpt-oss."),  # whose first files have no key
+        "mscale": all_dim and 1.0,
+        "mscale_all_dim": all_dim,
+        "llama_4_scaling_beta": keys.number("attention.temperature_scale", None),
     }
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def _rope_divisors(header: GGUFHeader, parts: list[Path]) -> dict[str, Any]:
-    """All that a file keeps of Llama 3's rope scaling."""
-    if (entry := header.tensors.get(ROPE_DIVISORS)) is None:
-        return {}
-    if entry.type != "F32" or len(entry.shape) > 1 or entry.shape[0] > _MAX_HEAD_SIZE:
-        raise StartupError(f"{ROPE_DIVISORS} must have an F32 for each frequency")
-    divisors = np.fromfile(parts[entry.part], "<f4", count=entry.shape[0], offset=entry.start)
-    return {"frequency_divisors": divisors.tolist()}
+def _rope_factors(header: GGUFHeader, parts: list[Path]) -> dict[str, Any]:
+    """All that a file keeps of Llama 3's rope scaling, of Gemma 4's, and of LongRoPE."""
+    settings: dict[str, Any] = {}
+    for name, setting in ROPE_TENSORS.items():
+        if (entry := header.tensors.get(name)) is None:
+            continue
+        if entry.type != "F32" or len(entry.shape) > 1 or entry.shape[0] > _MAX_HEAD_SIZE:
+            raise StartupError(f"{name} must have an F32 for each frequency")
+        settings[setting] = np.fromfile(parts[entry.part], "<f4", count=entry.shape[0], offset=entry.start).tolist()
+    return settings | ({"rope_type": "longrope"} if "long_factor" in settings else {})

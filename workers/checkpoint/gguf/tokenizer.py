@@ -7,6 +7,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from ...core.errors import StartupError
+from ..vocabulary import HARMONY_MARKERS
 from .header import HeaderKeys
 from .pre_tokenizers import PRE_TOKENIZERS
 
@@ -18,6 +19,7 @@ _END_TOKENS = frozenset(
     [
         *("</s>", "<|endoftext|>", "<|end_of_text|>", "<\uff5cend▁of▁sentence\uff5c>"),
         *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|EOT|>"),
+        *("<|return|>", "<|call|>"),
     ]
 )
 
@@ -50,7 +52,11 @@ class TokenTable:
 def stop_token_ids(keys: HeaderKeys) -> list[int]:
     table = TokenTable(keys)
     named = {table.id_of(role) for role in ("eos", "eot", "eom")}
-    spelt = {token for text, token in table.ids(TokenType.CONTROL).items() if text in _END_TOKENS}
+    added = table.ids(TokenType.CONTROL, TokenType.USER_DEFINED)
+    ends = _END_TOKENS - HARMONY_MARKERS if HARMONY_MARKERS.issubset(added) else _END_TOKENS
+    spelt = {token for text, token in table.ids(TokenType.CONTROL).items() if text in ends}
+    if "<turn|>" in added:  # Gemma 4 hands over to a tool with a token that its files do not flag
+        spelt |= {added[text] for text in ("<turn|>", "<|tool_response>") if text in added}
     return sorted(token for token in named | spelt if token is not None)
 
 
@@ -60,7 +66,7 @@ def tokenizer_files(keys: HeaderKeys) -> dict[str, Any]:
     if not table.texts:
         return {}
     kind = table.keys.text("model")
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise StartupError(f"its tokenizer is of the kind {kind!r:.60}, which is not supported")
     tokenizer, adds_bos = _byte_level(table) if kind == "gpt2" else _sentencepiece(table)
     special = table.ids(TokenType.CONTROL, TokenType.UNKNOWN)
@@ -102,11 +108,13 @@ def _parse_merge(merge: str, vocabulary: dict[str, int]) -> tuple[str, str]:
 def _sentencepiece(table: TokenTable) -> tuple[Tokenizer, bool]:
     """As `_byte_level`."""
     unknown = next(iter(table.ids(TokenType.UNKNOWN)), None)
-    model = models.BPE(
-        table.vocabulary(), _merges_by_score(table), unk_token=unknown, fuse_unk=True, byte_fallback=True
-    )
+    vocabulary = table.vocabulary()
+    lists_merges = table.keys.text("model") == "gemma4"
+    listed = table.keys.array("merges", str, []) if lists_merges else []
+    merges = [_parse_merge(merge, vocabulary) for merge in listed] or _merges_by_score(table)
+    model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     tokenizer = Tokenizer(model)
-    adds_space = table.keys.flag("add_space_prefix", True)
+    adds_space = table.keys.flag("add_space_prefix", not lists_merges)
     prepending = [normalizers.Prepend(_SPACE)] if adds_space else []
     stripping = [decoders.Strip(" ", left=1)] if adds_space else []
     tokenizer.normalizer = normalizers.Sequence([*prepending, normalizers.Replace(" ", _SPACE)])

@@ -47,6 +47,8 @@ class GGUFWeights:
         if entry.type not in FLOAT_DTYPES or getattr(torch, FLOAT_DTYPES[entry.type]) not in dtypes:
             raise StartupError(f"{name} is stored as {entry.type}, which is not supported for such a tensor")
         whole = _floats(entry, self._read_rows(name, entry, range(entry.shape[0]))).view(entry.shape)
+        if entry.is_negated_exp:
+            whole = (-whole.float()).log()
         return whole if part is None else whole.narrow(dim, part.start, len(part)).contiguous()
 
     def take_matrix(
@@ -55,6 +57,11 @@ class GGUFWeights:
         """With nothing rounded. `dtype` is the model's."""
         entry = self._pop(name, shape)
         data = self._read_rows(name, entry, rows)
+        if entry.tiling and entry.tiling.dim == 1:
+            order = torch.from_numpy(entry.tiling.order()[columns.start : columns.stop])
+            if entry.type in FLOAT_DTYPES:
+                return _floats(entry, data)[:, order]
+            return decode(entry.type, data, dtype).take_columns(order, entry.tiling.size)
         if entry.type in FLOAT_DTYPES:
             return _floats(entry, data)[:, columns.start : columns.stop].contiguous()
         if len(columns) == shape[1]:
@@ -91,6 +98,9 @@ class GGUFWeights:
 
     def _read_rows(self, name: str, entry: TensorEntry, rows: range) -> Bytes:
         """In the order that transformers has them. `rows` holds whole heads."""
+        if entry.tiling and entry.tiling.dim == 0:
+            as_stored = self._read_rows(name, entry._replace(tiling=None), range(entry.shape[0]))
+            return as_stored[entry.tiling.order()[rows.start : rows.stop]]
         wanted = entry.rows(rows.start, len(rows))
         path = self._parts[entry.part]
         try:

@@ -82,7 +82,7 @@ class ActOrderLinearMethod(LinearMethod):
         return stored.weight.widened().index_select(1, stored.order.columns)
 
     def load(self, weights: Weights, shards: Sequence[Shard], padding: int = 0) -> Any:
-        parts = [self.read_sorted(weights, shard) for shard in shards]
+        parts = [_in_order(self.read_sorted(weights, shard), shard) for shard in shards]
         runs = [list(alike) for _, alike in groupby(parts, _order_of)]
         matrices = [matrix for run in runs for matrix in self._prepare_run(run, padding if run is runs[-1] else 0)]
         return matrices[0] if len(matrices) == 1 else matrices
@@ -113,6 +113,12 @@ class ActOrderLinearMethod(LinearMethod):
         inputs = run[0].order.inputs.to(self.ops.device)
         columns = run[0].order.columns.to(self.ops.device)
         return [SortedMatrix(matrix, inputs, columns) for matrix in matrices]
+
+
+def _in_order(part: Weight | SortedWeight, shard: Shard) -> Weight | SortedWeight:
+    if isinstance(part, SortedWeight):
+        return SortedWeight(shard.in_order(part.weight), part.order)
+    return shard.in_order(part)
 
 
 def _order_of(part: Weight | SortedWeight) -> list[int] | None:

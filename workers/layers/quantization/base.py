@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -12,10 +12,12 @@ from torch import Tensor
 from ....kernels.block_quantized import GROUP_MULTIPLE, BlockQuantized
 from ....kernels.interface import Matrix, Ops, Quantized, Weight
 from ....kernels.quantizing import dequantize
-from ....kernels.weight_rows import form_of, join_rows, pad_rows
+from ....kernels.weight_rows import form_of, join_rows, pad_rows, take_rows
 from ...checkpoint.weights import FLOAT_TYPES, Weights
 from ...core.config import Quantization
 from ...core.errors import StartupError
+
+W = TypeVar("W", bound=Weight)
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Shard:
     shape: tuple[int, int]  # the outputs and inputs of the whole
     part: range | None = None  # None is all of it
     dim: int = 0  # that `part` runs along
+    order: Tensor | None = field(default=None, compare=False)  # which of `rows` give the outputs, if not all in turn
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.rows if self.order is None else self.order)
 
     @property
     def rows(self) -> range:
@@ -39,13 +46,21 @@ class Shard:
         """Its part of a tensor that has the layer's own shape."""
         return weights.take(f"{self.name}.{suffix}", self.shape, self.part, self.dim, dtypes)
 
+    def in_order(self, weight: W) -> W:
+        """Takes what has a row for each of `rows`, and gives a row for each output."""
+        return weight if self.order is None else cast(W, take_rows(weight, self.order))
+
 
 @dataclass(frozen=True)
 class ExpertShards:
     name: str
-    gate: Shard
+    gate: Shard | None
     up: Shard
     down: Shard
+
+    @property
+    def parts(self) -> list[Shard]:
+        return [*filter(None, (self.gate, self.up, self.down))]
 
 
 class LinearMethod(ABC):
@@ -68,7 +83,7 @@ class LinearMethod(ABC):
 
         Shards that are stored differently stay so, in a list of matrices.
         """
-        matrices = self.prepare((self.read(weights, shard) for shard in shards), padding)
+        matrices = self.prepare((shard.in_order(self.read(weights, shard)) for shard in shards), padding)
         return matrices[0] if len(matrices) == 1 else matrices
 
     def prepare(self, stored: Iterable[Weight], padding: int) -> list[Matrix]:
@@ -82,8 +97,8 @@ class LinearMethod(ABC):
 
         def load_expert(index: int) -> tuple[Weight, Weight]:
             expert = experts[index]
-            parts = (self.convert(self.read(weights, shard)) for shard in (expert.gate, expert.up, expert.down))
-            gate_up, down = self._stackable(*parts)
+            *inward, down = (self.convert(self.read(weights, shard)) for shard in expert.parts)
+            gate_up, down = self._stackable(inward, down)
             forms.add((form_of(gate_up), form_of(down)))
             if len(forms) > 1:
                 raise StartupError(f"{expert.name} is quantized unlike the experts before it; set quantization to int8")
@@ -114,16 +129,18 @@ class LinearMethod(ABC):
             return weight
         return dequantize(weight, self.dtype)
 
-    def _stackable(self, gate: Weight, up: Weight, down: Weight) -> tuple[Weight, Weight]:
-        """An expert as `Ops.prepare_experts` takes it."""
-        if isinstance(gate, BlockQuantized) and isinstance(up, BlockQuantized) and isinstance(down, BlockQuantized):
-            if gate.layout != up.layout:
-                return join_rows([gate.in_common_layout(), up.in_common_layout()]), down
-            return join_rows([gate, up]), down
-        both_in_8_bits = isinstance(gate, Quantized) and isinstance(down, Quantized)
-        if both_in_8_bits and form_of(gate) == form_of(up) and is_int8_by_row(gate) == is_int8_by_row(down):
-            return join_rows([gate, up]), down
-        return torch.cat([dequantize(gate, self.dtype), dequantize(up, self.dtype)]), dequantize(down, self.dtype)
+    def _stackable(self, inward: list[Weight], down: Weight) -> tuple[Weight, Weight]:
+        """An expert as `Ops.prepare_experts` takes it. `inward` is its gate, if it has one, and its up projection."""
+        are_alike = form_of(inward[0]) == form_of(inward[-1])
+        in_blocks = [part for part in inward if isinstance(part, BlockQuantized)]
+        if len(in_blocks) == len(inward) and isinstance(down, BlockQuantized):
+            if in_blocks[0].layout != in_blocks[-1].layout:
+                return join_rows([part.in_common_layout() for part in in_blocks]), down
+            return join_rows(inward), down
+        both_in_8_bits = isinstance(inward[0], Quantized) and isinstance(down, Quantized)
+        if both_in_8_bits and are_alike and is_int8_by_row(inward[0]) == is_int8_by_row(down):
+            return join_rows(inward), down
+        return torch.cat([dequantize(part, self.dtype) for part in inward]), dequantize(down, self.dtype)
 
 
 class QuantConfig(ABC):

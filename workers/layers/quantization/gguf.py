@@ -37,9 +37,9 @@ class UnroundedGGUFLinearMethod(GGUFLinearMethod):
     def convert(self, weight: Weight) -> Weight:
         return weight
 
-    def _stackable(self, gate: Weight, up: Weight, down: Weight) -> tuple[Weight, Weight]:
-        floats = [part for part in (gate, up, down) if isinstance(part, Tensor)]
+    def _stackable(self, inward: list[Weight], down: Weight) -> tuple[Weight, Weight]:
+        floats = [part for part in (*inward, down) if isinstance(part, Tensor)]
         if not floats:
-            return super()._stackable(gate, up, down)
-        dtype = floats[0].dtype if form_of(gate) == form_of(up) == form_of(down) else torch.float32
-        return torch.cat([dequantize(gate, dtype), dequantize(up, dtype)]), dequantize(down, dtype)
+            return super()._stackable(inward, down)
+        dtype = floats[0].dtype if all(form_of(part) == form_of(down) for part in inward) else torch.float32
+        return torch.cat([dequantize(part, dtype) for part in inward]), dequantize(down, dtype)
