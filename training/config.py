@@ -14,6 +14,7 @@ class TrainingConfig:
     output: Path
     work_dir: Path
     minutes: float
+    method: str = "eagle3"
     chat_template: str | None = None
     max_tokens: int = 256
     draft_vocab_size: int | None = None
@@ -21,6 +22,7 @@ class TrainingConfig:
     num_workers: int = 1
 
     def __post_init__(self) -> None:
+        require(self.method in ("eagle3", "dflash"), "--method", "eagle3 or dflash", self.method)
         require(0 < self.minutes <= 100_000, "--minutes", "above 0 and at most 100000", self.minutes)
         require(0 < self.max_disk_gb <= 100_000, "--max-disk-gb", "above 0 and at most 100000", self.max_disk_gb)
         require_count("--max-tokens", self.max_tokens, 16, 4096)

@@ -1,4 +1,4 @@
-"""Writes a trained head as an EAGLE-3 checkpoint in the layout of the `speculators` package."""
+"""Writes a trained head in the layout of the `speculators` package."""
 
 import json
 import shutil
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..workers.checkpoint.checkpoint import Checkpoint
 from ..workers.core.errors import StartupError
 from .acceptance import DEPTH
+from .block_head import BlockHead
 from .head import Head
 from .recipe import HeadShape
 
@@ -22,14 +23,25 @@ def require_free(output: Path) -> None:
         raise StartupError(f"{output} exists; remove it or pick another --output")
 
 
-def export_head(head: Head, output_table: Tensor, vocabulary: Tensor, target: Checkpoint, output: Path) -> None:
+def export_head(
+    head: Head | BlockHead, output_table: Tensor, vocabulary: Tensor, target: Checkpoint, output: Path
+) -> None:
     """The folder appears whole. A rename cannot replace one that has come to hold files in the meantime."""
     dtype = output_table.dtype
     ids = vocabulary.cpu()
-    tensors = {name: tensor.to("cpu", dtype).contiguous() for name, tensor in _folded(head, output_table[vocabulary])}
+    output_rows = output_table[vocabulary]
+    taps = list(head.shape.taps)
+    if isinstance(head, BlockHead):
+        folded = _folded_block(head, output_rows)
+        block = {"block_size": head.shape.block_size, "mask_token_id": head.mask_token_id}
+        config = _config("dflash", head.shape, len(ids), target) | block | {"aux_hidden_state_layer_ids": taps}
+    else:
+        folded = _folded(head, output_rows)
+        norms = {"fc_norm": True, "norm_before_residual": False, "norm_output": True}
+        config = _config("eagle3", head.shape, len(ids), target) | norms | {"eagle_aux_hidden_state_layer_ids": taps}
+    tensors = {name: tensor.to("cpu", dtype).contiguous() for name, tensor in folded}
     if len(ids) < len(output_table):
         tensors |= {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(len(output_table)), ids)}
-    config = _config(head.shape, len(ids), target)
     with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=output.parent) as scratch:
         folder = Path(scratch, "head")
         folder.mkdir()
@@ -63,29 +75,34 @@ def _folded(head: Head, output_rows: Tensor) -> list[tuple[str, Tensor]]:
     return [(f"{name}.weight", tensor.detach()) for name, tensor in tensors.items()]
 
 
-def _config(shape: HeadShape, draft_tokens: int, target: Checkpoint) -> dict[str, Any]:
+@torch.no_grad()
+def _folded_block(head: BlockHead, output_rows: Tensor) -> list[tuple[str, Tensor]]:
+    tensors = {name: parameter.detach() for name, parameter in head.named_parameters()}
+    tensors["fc.weight"] = head.fc.weight / head.tap_sizes
+    tensors["norm.weight"] = head.norm.weight * head.final_colouring.diag()
+    return [*tensors.items(), ("lm_head.weight", output_rows)]
+
+
+def _config(method: str, shape: HeadShape, draft_tokens: int, target: Checkpoint) -> dict[str, Any]:
     model = target.model_config
-    greedy = {"proposal_type": "greedy", "speculative_tokens": DEPTH, "verifier_accept_k": 1, "accept_tolerance": 0.0}
+    depth = shape.block_size - 1 if shape.block_size else DEPTH
+    greedy = {"proposal_type": "greedy", "speculative_tokens": depth, "verifier_accept_k": 1, "accept_tolerance": 0.0}
     return {
-        "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
+        "architectures": ["DFlashDraftModel" if shape.block_size else "Eagle3DraftModel"],
+        "speculators_model_type": method,
         "speculators_version": "0.9.0",
         "speculators_config": {
-            "algorithm": "eagle3",
+            "algorithm": method,
             "default_proposal_method": "greedy",
             "proposal_methods": [greedy],
             "verifier": {"architectures": target.config.get("architectures") or [], "name_or_path": target.pinned_name},
         },
         "draft_vocab_size": draft_tokens,
-        "eagle_aux_hidden_state_layer_ids": list(shape.taps),
-        "fc_norm": True,
-        "norm_before_residual": False,
-        "norm_output": True,
         "dtype": model.dtype,
         "tie_word_embeddings": False,
         "transformer_layer_config": {
-            "model_type": "llama",
-            "num_hidden_layers": 1,
+            "model_type": "qwen3" if shape.block_size else "llama",
+            "num_hidden_layers": shape.layers,
             "vocab_size": model.vocab_size,
             "hidden_size": shape.hidden,
             "intermediate_size": shape.inner,

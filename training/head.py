@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from .batch import TrainingBatch
 from .recipe import HeadShape
+from .rotation import rotated, turns_at
 
 
 class Head(nn.Module):
@@ -51,7 +52,7 @@ class Head(nn.Module):
         joined, embedded = self.inputs(batch)
         states = self.fc(joined).float()
         x = torch.cat([embedded, self.hidden_norm(states).to(embedded.dtype)], 1)
-        turns = self._turns(batch.positions)
+        turns = turns_at(batch.positions, self.shape)
         known = self._keys_and_values(x, turns)
         x, states, embedded, turns = (rows[batch.scored] for rows in (x, states, embedded, turns))
         drafted: list[Tensor] = []
@@ -60,7 +61,7 @@ class Head(nn.Module):
                 states = states.roll(1, 0)
                 x = torch.cat([embedded, self.hidden_norm(states).to(embedded.dtype)], 1)
                 drafted.append(self._keys_and_values(x, turns))
-            queries = _rotated(self.q_proj(x).unflatten(1, (self.shape.heads, -1)), turns)
+            queries = rotated(self.q_proj(x).unflatten(1, (self.shape.heads, -1)), turns)
             states = states + self.o_proj(_attend(queries, known, drafted, batch))
             x = self.mlp_norm(states).to(embedded.dtype)
             states = self.norm(states + self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x)))
@@ -69,24 +70,10 @@ class Head(nn.Module):
     def _keys_and_values(self, x: Tensor, turns: Tensor) -> Tensor:
         """[rows, 2, heads, head_dim]"""
         keys, values = (project(x).unflatten(1, (self.shape.heads, -1)) for project in (self.k_proj, self.v_proj))
-        return torch.stack([_rotated(keys, turns), values], 1)
+        return torch.stack([rotated(keys, turns), values], 1)
 
     def _normalised(self, x: Tensor) -> Tensor:
         return functional.rms_norm(x.float(), x.shape[-1:], eps=self.shape.norm_eps)
-
-    def _turns(self, positions: Tensor) -> Tensor:
-        """[rows, 2, 1, head_dim / 2]: cosines and sines."""
-        size = self.shape.head_dim
-        angles = positions[:, None] * self.shape.rope_theta ** -(
-            torch.arange(0, size, 2, device=positions.device) / size
-        )
-        return torch.stack([angles.cos(), angles.sin()], 1)[:, :, None]
-
-
-def _rotated(x: Tensor, turns: Tensor) -> Tensor:
-    first, second = x.chunk(2, -1)
-    cos, sin = turns.to(x.dtype).unbind(1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
 def _attend(queries: Tensor, known: Tensor, drafted: list[Tensor], batch: TrainingBatch) -> Tensor:

@@ -1,11 +1,13 @@
 """The sizes and rates of training, which follow from the model and the device."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from ..workers.checkpoint.model_config import ModelConfig
+
+_BLOCK_SIZE = 8
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class HeadShape:
     taps: tuple[int, ...]  # layers whose inputs it reads; one past the last is what leaves that
     norm_eps: float
     rope_theta: float = 10_000.0
+    block_size: int = 0  # of a block drafter
+    layers: int = 1
 
     @property
     def heads(self) -> int:
@@ -33,6 +37,7 @@ class Recipe:
     common_tokens: int  # that every step's softmax covers
     draft_tokens: int
     dtype: torch.dtype  # of the products
+    level_weight: float = 0.6  # of each level's loss beside the one before it
 
 
 def recipe_for(model: ModelConfig, device: torch.device) -> Recipe:
@@ -40,7 +45,7 @@ def recipe_for(model: ModelConfig, device: torch.device) -> Recipe:
     hidden = model.hidden_size
     layers = model.num_layers
     gpu = device.type == "cuda"
-    head_dim = model.layers[0].attention.head_dim
+    head_dim = model.attentions[0].head_dim
     if hidden % head_dim:
         head_dim = math.gcd(hidden, 64)
     shape = HeadShape(hidden, (3 if gpu else 2) * hidden, head_dim, _taps(layers), model.norm_eps)
@@ -53,6 +58,19 @@ def recipe_for(model: ModelConfig, device: torch.device) -> Recipe:
         common_tokens=32_000 if gpu else 1536,
         draft_tokens=32_000 if gpu else 8192,
         dtype=torch.bfloat16 if _has_bfloat16(device) else torch.float32,
+    )
+
+
+def block_recipe_for(model: ModelConfig, device: torch.device) -> Recipe:
+    """Every token costs a block's rows in each layer. Published drafters have more layers, and far more text."""
+    usual = recipe_for(model, device)
+    return replace(
+        usual,
+        shape=replace(usual.shape, block_size=_BLOCK_SIZE, layers=2),
+        batch_tokens=usual.batch_tokens // 4,
+        learning_rate=usual.learning_rate / 2,
+        depths=(_BLOCK_SIZE - 1,),
+        level_weight=math.exp(-1 / 4),
     )
 
 

@@ -79,6 +79,7 @@ def identity_of(config: TrainingConfig, target: Checkpoint, prompts: Prompts | N
         "model": model.hexdigest(),
         "--data": prompts.digest if prompts else None,
         "--chat-template": config.chat_template,
+        "--method": None if config.method == "eagle3" else config.method,
         "--num-workers": config.num_workers,
     }
 

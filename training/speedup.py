@@ -44,7 +44,8 @@ def measure_speedup(
     while count < len(prompts) and (not count or (time.monotonic() < deadline and not is_interrupted())):
         for speculation in (True, False) if count % 2 else (False, True):
             params = SamplingParams(temperature=0, max_tokens=_REPLY_TOKENS, min_tokens=2, speculation=speculation)
-            reply = engine.run([engine.prepare(prompts[count], params)])[0].outputs[0]
+            call = engine.prepare(prompts[count], params)
+            reply = engine.run([call], texts=[None], progress=lambda _: None)[0].outputs[0]
             milliseconds[speculation] += reply.metrics.decode_ms
             if speculation:
                 tokens = tokens + len(reply.token_ids) - 1

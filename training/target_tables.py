@@ -16,7 +16,8 @@ from ..workers.layers.weight_loader import stored_method
 @dataclass(frozen=True)
 class TargetTables:
     embedding: Tensor
-    output: Tensor
+    output: Tensor  # with the logits' scale
+    logit_cap: float = 0.0
 
 
 def load_tables(checkpoint: Checkpoint, device: torch.device) -> TargetTables:
@@ -30,4 +31,5 @@ def load_tables(checkpoint: Checkpoint, device: torch.device) -> TargetTables:
         if weights.has_module(name):  # a tied model has either
             stored = stored_method(weights, name, ops, dtype).read(weights, Shard(name, shape))
             tables.append(dequantize(stored, dtype).to(device, copy=True))
-    return TargetTables(tables[0], tables[-1])
+    output = tables[-1] if model.logit_scale == 1 else tables[-1] * model.logit_scale
+    return TargetTables(tables[0], output, model.logit_cap)

@@ -13,6 +13,7 @@ from ..parallel.group import Group
 from ..workers.core.errors import StartupError
 from .acceptance import DEPTH, HeadAcceptance, count_steps
 from .batch import TrainingBatch, batch_of, grouped
+from .block_head import BlockHead
 from .first_fit import fit_linear_head
 from .head import Head
 from .recipe import Recipe
@@ -20,7 +21,6 @@ from .store import SampleStore
 from .target_tables import TargetTables
 from .work_folder import replacing
 
-_LEVEL_WEIGHT = 0.6  # of each level's loss beside the one before it
 _REGRESSION_WEIGHT = 1.0  # the whole state says more than its likeliest tokens, which counts when text is scarce
 _RARE_TOKENS = 384  # drawn anew for each step's softmax
 _WARM_UP_STEPS = 8
@@ -35,12 +35,13 @@ class Trainer:
     ) -> None:
         self._recipe = recipe
         self._output = tables.output
+        self._logit_cap = tables.logit_cap
         self._store = store
         self._team = team
         self._device = tables.output.device
         self._draft_tokens = draft_tokens
         self._autocast = torch.autocast(self._device.type, torch.bfloat16, enabled=recipe.dtype == torch.bfloat16)
-        self.head = Head(recipe.shape, tables.embedding).to(self._device)
+        self.head = (BlockHead if recipe.shape.block_size else Head)(recipe.shape, tables.embedding).to(self._device)
         groups = [
             {"params": [parameter for parameter in self.head.parameters() if parameter.dim() == dim], "scale": scale}
             for dim, scale in ((2, 1), (1, _NORM_RATE))
@@ -61,7 +62,9 @@ class Trainer:
         self._ranking = counts.argsort(descending=True, stable=True)  # among equals, tokenizers list common ones first
         self._batches = self._endless_batches(random.Random(f"{self._team.rank} {self.steps}"))
         if not self.steps:
-            if self._team.rank == 0:
+            if isinstance(self.head, BlockHead):
+                self.head.measure_inputs(self._fitting_batches(_FITTING_BATCH_TOKENS))
+            elif self._team.rank == 0:
                 fit_linear_head(self.head, self._fitting_batches, self._autocast)
             for tensor in self.head.state_dict().values():
                 self._team.broadcast(tensor)
@@ -122,14 +125,18 @@ class Trainer:
         others = drafted[torch.randint(len(drafted), (_RARE_TOKENS,), device=self._device)]
         output = self._output[torch.cat([common, batch.labels, others]).unique()].to(self._recipe.dtype)
         finals = batch.finals.to(self._recipe.dtype)
-        teacher = (finals @ output.T).float().softmax(1)
+        logits = (finals @ output.T).float()
+        if self._logit_cap:
+            logits = self._logit_cap * (logits / self._logit_cap).tanh()
+        teacher = logits.softmax(1)
         wanted = (finals @ self.head.final_whitening).float()
         losses = []
         divergence = 0.0
         for level, predicted in enumerate(self.head(batch, depth)):
             surprise = functional.cross_entropy(self._logits(predicted, output).float(), teacher, reduction="none")
             error = (predicted.float() - wanted).square().mean(1)
-            losses.append(_LEVEL_WEIGHT**level * ((surprise + _REGRESSION_WEIGHT * error) * (batch.places >= level)))
+            weight = self._recipe.level_weight**level
+            losses.append(weight * ((surprise + _REGRESSION_WEIGHT * error) * (batch.places >= level)))
             if level == 0:
                 divergence = (surprise.detach() - torch.special.entr(teacher).sum(1)).mean().item()
         return torch.stack(losses).sum(0).mean(), divergence

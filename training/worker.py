@@ -21,7 +21,7 @@ from .config import MAX_PROMPT_TOKENS, TrainingConfig
 from .export import export_head
 from .prompts import Prompts
 from .questions import Questions
-from .recipe import recipe_for
+from .recipe import block_recipe_for, recipe_for
 from .speedup import measure_speedup
 from .stopwatch import Stopwatch
 from .store import SampleIntake, SampleStore
@@ -64,7 +64,7 @@ class Worker:
         self._questions = Questions(prompts, tokenizer, longest_prompt, rank, workers)
         self._ledger = self._folder.read_ledger(rank)
         self._store = SampleStore(self._folder.of_worker(rank), int(config.max_disk_gb * 1e9 / workers))
-        self._recipe = recipe_for(model, mesh.device)
+        self._recipe = (block_recipe_for if config.method == "dflash" else recipe_for)(model, mesh.device)
         self._tables = load_tables(self._target, mesh.device)
         draft_tokens = config.draft_vocab_size or self._recipe.draft_tokens
         self._trainer = Trainer(self._recipe, self._tables, self._store, self._team, draft_tokens)

@@ -81,7 +81,9 @@ class Writer:
         )
         input_processor = self._engine.input_processor
         if len(question.tokens) + _SHORTEST_REPLY > input_processor.max_length:
-            raise StartupError(f"a prompt has {len(question.tokens)} tokens, and {input_processor.length_limit}")
+            raise StartupError(
+                f"a prompt has {len(question.tokens)} tokens, and the context {input_processor.max_length}"
+            )
         (request,) = input_processor.requests(question.tokens, _REQUEST if question.opening else reply)
         self._engine.add(request)
         first_own = min(first_own or len(question.tokens), len(question.tokens))

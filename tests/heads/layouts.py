@@ -39,7 +39,11 @@ def write_eagle(head, folder, layout="original", file="model.safetensors"):
 
 def write_eagle3(head, folder, layout="specforge", file="model.safetensors", name_taps=False):
     size, vocabulary = head.config.vocab_size, head.vocabulary
-    tensors = _renamed(head, {"block": "layers.0" if layout == "speculators" else "midlayer"})
+    tensors = _renamed(head, {"block": "layers.0" if layout in ("speculators", "deepspec") else "midlayer"})
+    if layout == "deepspec":
+        own = {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": [tap - 1 for tap in head.taps]}
+        _write(folder, file, head.config.to_diff_dict() | own, tensors)
+        return
     if layout != "speculators" or len(vocabulary) < size:
         tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))
         tensors["t2d"] = torch.isin(torch.arange(size), vocabulary)
@@ -53,7 +57,7 @@ def write_eagle3(head, folder, layout="specforge", file="model.safetensors", nam
         config = _speculators_config(head, "eagle3") | flags
         config["architectures"] = ["Eagle3DraftModel"]
         config["eagle_aux_hidden_state_layer_ids"] = list(head.taps) if name_taps else None
-        config |= {"target_hidden_size": None, "embed_requires_grad": False}
+        config |= {"target_hidden_size": head.target.config.hidden_size, "embed_requires_grad": False}
     else:
         config, nested = _flat_config(head.config), {}
         if layout == "specforge":

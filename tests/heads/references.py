@@ -14,8 +14,8 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 BLOCKS = {"llama": LlamaDecoderLayer, "qwen2": Qwen2DecoderLayer, "qwen3": Qwen3DecoderLayer}
 
 
-def rms_norm(config, times=1):
-    return LlamaRMSNorm(times * config.hidden_size, config.rms_norm_eps)
+def rms_norm(config, times=1, eps=None):
+    return LlamaRMSNorm(times * config.hidden_size, eps or config.rms_norm_eps)
 
 
 def additive(visible):
@@ -51,6 +51,8 @@ class Head(nn.Module):
 
     def step(self, module, states, tokens, positions, visible, **cache):
         angles = self.rotary(states, positions[None])
+        if getattr(self.config, "layer_types", None) == ["sliding_attention"]:
+            visible = visible.triu(1 - self.config.sliding_window)
         return self(module, states, tokens, position_embeddings=angles, attention_mask=additive(visible), **cache)
 
     @torch.no_grad()
@@ -100,9 +102,11 @@ class Eagle3(Head):
         self.norm_before_residual, self.norm_output = norm_before_residual, norm_output
         if own_embedding:
             self.embed_tokens = nn.Embedding(config.vocab_size, size)
-        self.fc_norm = nn.ModuleList(rms_norm(config) if fc_norm else nn.Identity() for _ in self.taps)
+        self.fc_norm = nn.ModuleList(
+            rms_norm(target.config, eps=config.rms_norm_eps) if fc_norm else nn.Identity() for _ in self.taps
+        )
         self.input_norm = rms_norm(config, len(self.taps)) if norm_before_fc else nn.Identity()
-        self.fc = nn.Linear(len(self.taps) * size, size, bias=False)
+        self.fc = nn.Linear(len(self.taps) * target.config.hidden_size, size, bias=False)
         self.block = BLOCKS[config.model_type](config, 0)
         self.block.hidden_norm = rms_norm(config)
         for name in ("q_proj", "k_proj", "v_proj"):
@@ -165,6 +169,25 @@ class Mtp(Head):
         embedded, states = stage.token_norm(self.embed(tokens)), stage.state_norm(states)
         parts = [states, embedded.masked_fill(first[:, None], 0)] if self.mimo else [embedded, states]
         return stage.last_norm(stage.block(stage.join(torch.cat(parts, dim=-1)), **attention))
+
+
+class QwenMtp(Head):
+    """Qwen3.5's one module, whose parts have the names of the checkpoint."""
+
+    def __init__(self, target):
+        config = copy.deepcopy(target.config)
+        config.layer_types = ["full_attention"] * config.num_hidden_layers
+        super().__init__(target, config)
+        del self.rotary
+        self.rotary = lambda states, positions: target.model.rotary_emb(states, positions.expand(3, 1, -1))
+        for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+            self.add_module(name, copy.deepcopy(target.model.norm))
+        self.fc = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
+        self.layers = nn.ModuleList([type(target.model.layers[0])(config, 0)])
+
+    def forward(self, module, states, tokens, **attention):
+        parts = [self.pre_fc_norm_embedding(self.embed(tokens)), self.pre_fc_norm_hidden(states)]
+        return self.norm(self.layers[0](self.fc(torch.cat(parts, dim=-1)), **attention))
 
 
 class DraftModel:

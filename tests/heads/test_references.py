@@ -1,10 +1,12 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from transformers.cache_utils import MtpCache
 from transformers.modeling_layers import MtpModel
 
-from tests.heads.formats import KINDS, REDUCED, save_drafter
+from tests.heads.formats import BLOCK_KINDS, KINDS, REDUCED, save_drafter
+from tests.heads.make_stored import ANCHOR, NAMES, STORED, TEXT
 from tests.tiny import VOCAB, random_prompt
 
 
@@ -27,6 +29,13 @@ def test_the_glm_reference_equals_the_mtp_model_of_transformers(name, tmp_path):
     assert path.shape[1] == options.get("modules", 1)
     found = drafter.logits(tokens[0].tolist(), path[0, :-1].tolist())
     torch.testing.assert_close(found, expected[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_block_references_equal_the_models_of_speculators(name, tmp_path):
+    expected, drafter = load_file(STORED)[name], save_drafter("block", tmp_path, **BLOCK_KINDS[name][1])
+    found = drafter.logits(TEXT[: ANCHOR + 1], TEXT[ANCHOR + 1 : ANCHOR + len(expected)])
+    torch.testing.assert_close(found[:, drafter.reference.vocabulary or slice(None)], expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -3,8 +3,7 @@ import random
 
 import pytest
 
-from outrider.serve_app.cli.train_draft import _records_in
-from outrider.serve_app.jobs.jsonl import read_jsonl
+from outrider.serve_app.jobs.prompt_formats import FilePrompt, read_file_prompts
 from outrider.serve_app.text.tokenizer import Tokenizer
 from outrider.training import prompts as prompts_module
 from outrider.training.acceptance import count_steps
@@ -16,6 +15,7 @@ from tests.tiny import save_tokenizer
 from tests.training.runs import train_draft
 
 USER, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 LINES = [
     {"prompt": "Why?"},
     {"messages": [USER, REPLY]},
@@ -23,15 +23,23 @@ LINES = [
 ]
 
 
+CONTENTS = [
+    "Why?",
+    [USER],
+    [{"role": role, "content": text} for role, text in zip(["user", "assistant", "user"], "abc", strict=True)],
+]
+
+
 def prompts_of(records):
-    return read_prompts(((f"line {number}", one) for number, one in enumerate(records, 1)), "data")
+    contents = (record.get("prompt") or record["messages"] for record in records)
+    return read_prompts((FilePrompt(f"line {number}", one) for number, one in enumerate(contents, 1)), "data")
 
 
 def test_three_formats_read_the_same_from_any_editor(tmp_path):
     plain, windows, lines = tmp_path / "plain", tmp_path / "windows", [*map(json.dumps, LINES)]
     plain.write_text("\n".join(lines))
     windows.write_bytes(("\ufeff" + "\r\n\r\n".join(lines + lines[:1]) + "\r\n").encode())
-    first, second = (read_prompts(read_jsonl(path), "data") for path in (plain, windows))
+    first, second = (read_prompts(read_file_prompts(path), "data") for path in (plain, windows))
     shared = [{"role": role, "content": text} for role, text in zip(["user", "assistant", "user"], "abc", strict=True)]
     assert sorted((one.content for one in first.items), key=len) == [[USER], shared, "Why?"]
     assert first.digest == second.digest
@@ -41,7 +49,7 @@ def test_three_formats_read_the_same_from_any_editor(tmp_path):
 def test_what_pandas_writes_for_a_missing_value_is_absent(tmp_path):
     missing = {"prompt": float("nan"), "messages": float("nan"), "conversations": None}
     (tmp_path / "data").write_text("\n".join(json.dumps(missing | line) for line in LINES))
-    assert read_prompts(_records_in(tmp_path / "data"), "data").digest == prompts_of(LINES).digest
+    assert [found.content for found in read_file_prompts(tmp_path / "data")] == CONTENTS
 
 
 def test_a_large_file_is_sampled_from_end_to_end(monkeypatch):
@@ -55,10 +63,10 @@ def test_a_large_file_is_sampled_from_end_to_end(monkeypatch):
     [
         ("{", "line 3 is not valid JSON"),
         ('{"text": "a"}', "line 3 needs one of"),
-        ('{"prompt": " "}', "line 3: `prompt` must be"),
-        ('{"messages": "a"}', "line 3: `messages` must be a list"),
-        ('{"messages": [{"role": "system", "content": "a"}]}', "line 3 has no turn by the user"),
-        ('{"conversations": [{"from": "human", "value": 1}]}', "line 3, turn 1 needs texts"),
+        ('{"prompt": " "}', "line 3: prompt: must be"),
+        ('{"messages": "a"}', "line 3: messages: must be a list"),
+        (json.dumps({"messages": [{"role": "user", "content": [IMAGE]}]}), "line 3 has an image"),
+        ('{"conversations": [{"from": "human", "value": 1}]}', "line 3: conversations: turn 1 needs texts"),
         ('{"prompt": "a"}', "at least two different prompts"),
     ],
 )

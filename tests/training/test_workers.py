@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from outrider.parallel.layout import ParallelConfig
-from outrider.serve_app.jobs.jsonl import read_jsonl
+from outrider.serve_app.jobs.prompt_formats import read_file_prompts
 from outrider.training.config import TrainingConfig
 from outrider.training.prompts import read_prompts
 from outrider.training.store import SampleStore
@@ -27,7 +27,10 @@ def test_over_gloo_they_keep_one_head_and_bring_their_own_prompts(language, coun
     config = TrainingConfig(
         engine=engine, output=tmp_path / "head", work_dir=work.path, minutes=3, max_tokens=30, num_workers=2
     )
-    prompts, meshes = read_prompts(read_jsonl(language.data), "data"), meshes_for(ParallelConfig(1, 2), nodes="ab")
+    prompts, meshes = (
+        read_prompts(read_file_prompts(language.data), "data"),
+        meshes_for(ParallelConfig(1, 2), nodes="ab"),
+    )
     trainers, start_round = [], Trainer.start_round
     noted = mock.patch.object(Trainer, "start_round", lambda trainer: (trainers.append(trainer), start_round(trainer)))
     with work.claimed({}, {}), untimed(), noted:

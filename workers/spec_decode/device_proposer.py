@@ -10,7 +10,7 @@ from ..batch.hidden_states import HiddenStateTap
 from ..batch.request_states import RequestStates
 from ..batch.sampling_metadata import SamplingMetadata
 from ..core.scheduler_output import NewRequestData
-from ..layers.kv_cache import Pool
+from ..layers.kv_cache import ModelCache, Pool
 from .proposer_spec import ProposerSpec
 from .tree.builder import TreeBuilder
 from .tree.draft_batch import DraftBatch
@@ -22,6 +22,7 @@ class VerifyOutput:
 
     slots: Tensor  # of every row, padding included
     hidden_states: Tensor | None  # likewise, if the pass tapped them
+    rope_shifts: Tensor | None = None  # [rows, 3] from each row's index to its rotary position, if that has axes
     sampled: SamplingMetadata | None = None
     logits: Tensor | None = None
     accepted_rows: Tensor | None = None  # for each sampled row: the one whose KV has moved to its slot, or its root
@@ -47,6 +48,6 @@ class ProposerFactory:
 
     name: str
     spec: ProposerSpec
-    create: Callable[[RequestStates, int], DeviceProposer]  # for so many blocks
+    create: Callable[[RequestStates, ModelCache], DeviceProposer]  # beside the target's cache
     tap: HiddenStateTap | None = None
     token_ids: Tensor | None = None  # of the logits that it keeps, if its vocabulary is reduced

@@ -10,7 +10,7 @@ from ..layers.linear import ReplicatedLinear
 from ..layers.weight_loader import WeightLoader
 from ..models.interfaces import CausalLM
 from ..models.llama import LlamaBlock, LlamaDecoderLayer
-from .drafter import Drafter, cache_allocator
+from .drafter import Drafter, cache_allocator, rope_with_axes
 from .head_config import embedding_of, head_layers, read_block, refuse_unless
 
 
@@ -35,6 +35,7 @@ class Eagle:
 
 def load_eagle(config: HFConfig, target: CausalLM, loader: WeightLoader) -> Drafter:
     refuse_unless(config, "layernorms", False)
+    refuse_unless(config, "target_hidden_size", config.get("hidden_size"))
     block = read_block(config, target)
     module = Eagle(block, target, loader, nested="transformer_layer_config" in config)
     embedding = embedding_of(block, target, loader)
@@ -46,4 +47,5 @@ def load_eagle(config: HFConfig, target: CausalLM, loader: WeightLoader) -> Draf
         allocate_cache=cache_allocator(module.attentions, loader),
         max_length=target.max_length,
         tap=HiddenStateTap(block.hidden_size),
+        rope_with_axes=rope_with_axes(block.attentions[0].rope, target),
     )

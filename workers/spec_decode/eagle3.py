@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ..batch.hidden_states import HiddenStateTap
 from ..checkpoint.model_config import HFConfig, ModelConfig
-from ..core.errors import StartupError
 from ..layers.embedding import LMHead
 from ..layers.forward_batch import ForwardBatch
 from ..layers.linear import ReplicatedLinear
@@ -13,8 +12,8 @@ from ..layers.norm import RMSNorm
 from ..layers.weight_loader import WeightLoader
 from ..models.interfaces import CausalLM, ModelOutput
 from ..models.llama import LlamaDecoderLayer
-from .drafter import Drafter, cache_allocator
-from .head_config import embedding_of, head_layers, read_block, refuse_unless
+from .drafter import Drafter, cache_allocator, rope_with_axes
+from .head_config import checked_taps, draft_token_ids, embedding_of, head_layers, read_block, refuse_unless
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 
@@ -52,17 +51,17 @@ class TapFusion:
 
     def __init__(self, config: HFConfig, taps: tuple[int, ...], block: ModelConfig, loader: WeightLoader) -> None:
         self._taps = taps
-        hidden = block.hidden_size
-        joined_size = len(taps) * hidden
+        tap_size = config.get("target_hidden_size") or block.hidden_size
+        joined_size = len(taps) * tap_size
         self._joined_norm = None
         if config.get("norm_before_fc"):
             self._joined_norm = RMSNorm("input_norm", joined_size, block.norm_eps, loader)
         self._tap_norms = []
         if config.get("fc_norm"):
             self._tap_norms = [
-                RMSNorm(f"fc_norm.{index}", hidden, block.norm_eps, loader) for index in range(len(taps))
+                RMSNorm(f"fc_norm.{index}", tap_size, block.norm_eps, loader) for index in range(len(taps))
             ]
-        self._fc = ReplicatedLinear("fc", joined_size, hidden, loader, bias="fc.bias" in loader.weights)
+        self._fc = ReplicatedLinear("fc", joined_size, block.hidden_size, loader, bias="fc.bias" in loader.weights)
 
     def __call__(self, output: ModelOutput) -> Tensor:
         parts = [output.tapped[layer] for layer in self._taps]
@@ -79,16 +78,14 @@ def load_eagle3(stored: HFConfig, target: CausalLM, loader: WeightLoader) -> Dra
     block = read_block(stored, target)
     refuse_unless(config, "use_aux_hidden_state", True)
     refuse_unless(config, "use_aux_norm", False)
-    refuse_unless(config, "target_hidden_size", block.hidden_size)
     refuse_unless(config, "logit_scale", 1)
     if config.get("norm_before_fc"):
         refuse_unless(config, "fc_norm", False)
-    taps = _taps(stored, target.model_config.num_layers)
+    taps = checked_taps(_taps(stored, target.model_config.num_layers), target)
     module = Eagle3(config, block, loader)
     fusion = TapFusion(config, taps, block, loader)
     embedding = embedding_of(block, target, loader)
-    token_ids = _token_ids(module.vocab_size, block, loader)
-    loader.weights.leave("t2d")
+    token_ids = draft_token_ids(module.vocab_size, block, loader)
     loader.weights.check_all_taken()
     return Drafter(
         modules=[module],
@@ -97,22 +94,11 @@ def load_eagle3(stored: HFConfig, target: CausalLM, loader: WeightLoader) -> Dra
         max_length=target.max_length,
         tap=HiddenStateTap(block.hidden_size, taps, fusion),
         token_ids=token_ids,
+        rope_with_axes=rope_with_axes(block.attentions[0].rope, target),
     )
 
 
-def _taps(config: HFConfig, num_layers: int) -> tuple[int, ...]:
-    """The original layout names the layers whose outputs it reads, and speculators those whose inputs it reads."""
-    outputs = (config.get("eagle_config") or {}).get(_TAPS)
-    taps = [layer + 1 for layer in outputs] if outputs else config.get(_TAPS) or [2, num_layers // 2, num_layers - 3]
-    if not all(isinstance(layer, int) and 0 <= layer <= num_layers for layer in taps):
-        raise StartupError(f"it reads the inputs of layers {taps}, and the model has {num_layers} layers")
-    return tuple(taps)
-
-
-def _token_ids(size: int, block: ModelConfig, loader: WeightLoader) -> Tensor | None:
-    if size == block.vocab_size and "d2t" not in loader.weights:
-        return None
-    ids = torch.arange(size) + loader.weights.take_ids("d2t", size)  # it holds offsets
-    if ids.min() < 0 or ids.max() >= block.vocab_size or len(ids.unique()) < size:
-        raise StartupError("its d2t does not map draft tokens to distinct tokens of the model")
-    return ids.to(loader.ops.device, torch.int32)
+def _taps(config: HFConfig, num_layers: int) -> list[int]:
+    """The original layout and DeepSpec's name the layers whose outputs are read, and speculators' the next ones."""
+    outputs = (config.get("eagle_config") or {}).get(_TAPS) or config.get("target_layer_ids")
+    return [layer + 1 for layer in outputs] if outputs else config.get(_TAPS) or [2, num_layers // 2, num_layers - 3]

@@ -7,11 +7,11 @@ from ..batch.hidden_states import HiddenStateTap
 from ..checkpoint.model_config import MTPConfig
 from ..layers.forward_batch import ForwardBatch
 from ..layers.linear import ReplicatedLinear
-from ..layers.norm import RMSNorm
+from ..layers.norm import hidden_norm
 from ..layers.weight_loader import WeightLoader
 from ..models.interfaces import CausalLM
 from ..models.llama import LlamaDecoderLayer
-from .drafter import Drafter, cache_allocator
+from .drafter import Drafter, cache_allocator, rope_with_axes
 
 
 class MTPModule:
@@ -21,10 +21,10 @@ class MTPModule:
         self.logits = target.head.logits
         model = target.model_config
         hidden = model.hidden_size
-        prefix = config.layers[index].prefix
-        self._embedding_norm = RMSNorm(f"{prefix}.{config.embedding_norm}", hidden, model.norm_eps, loader)
-        self._state_norm = RMSNorm(f"{prefix}.{config.state_norm}", hidden, model.norm_eps, loader)
-        self._final_norm = RMSNorm(f"{prefix}.{config.final_norm}", hidden, model.norm_eps, loader)
+        prefix = config.prefixes[index]
+        self._embedding_norm = hidden_norm(f"{prefix}.{config.embedding_norm}", model, loader)
+        self._state_norm = hidden_norm(f"{prefix}.{config.state_norm}", model, loader)
+        self._final_norm = hidden_norm(f"{prefix}.{config.final_norm}", model, loader)
         self._projection = ReplicatedLinear(f"{prefix}.{config.projection}", 2 * hidden, hidden, loader)
         self.layer = LlamaDecoderLayer(model, config.layers[index], loader)
         loader.weights.leave(*(f"{prefix}.{name}." for name in config.copies))
@@ -50,4 +50,5 @@ def load_mtp(config: MTPConfig, target: CausalLM, loader: WeightLoader) -> Draft
         allocate_cache=cache_allocator([module.layer.attention for module in modules], loader),
         max_length=target.max_length,
         tap=HiddenStateTap(target.model_config.hidden_size),
+        rope_with_axes=rope_with_axes(target.model_config.attentions[0].rope, target),
     )

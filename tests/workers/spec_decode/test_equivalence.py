@@ -37,14 +37,19 @@ def twin(folder, noise, family="Mistral", **overrides):
     return folder / "target", head
 
 
-@pytest.fixture(scope="module", params=["draft_model", "eagle", "eagle3", "glm", "mimo"])
+@pytest.fixture(scope="module", params=["draft_model", "eagle", "eagle3", "glm", "mimo", "block", "self_draft"])
 def drafted(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "self_draft":
+        target, _ = twin(folder, 0, "Gemma3Text", tie_word_embeddings=False)
+        return target, {"method": "self_draft"}, run(engine_for(target, **PLAIN), *JOBS)
     if request.param == "draft_model":
         target, head = twin(folder, 0.05, sliding_window=40)
     else:
         window = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 0}
-        options = {"glm": {"modules": 2}, "mimo": window}.get(request.param, {})
+        options = {"glm": {"modules": 2}, "mimo": window, "block": {"kind": "dflash2", "size": 16}}.get(
+            request.param, {}
+        )
         drafter = save_drafter(request.param, folder, **options)
         target, head = drafter.target, drafter.head
     return target, {"model": head and str(head)}, run(engine_for(target, **PLAIN), *JOBS)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from outrider import LLM, SamplingParams
 from outrider.kernels.cpu.backend import NumbaOps
 from outrider.workers.core.errors import StartupError
-from tests.heads.formats import KINDS, save_drafter
+from tests.heads.formats import BLOCK_KINDS, KINDS, save_drafter
 from tests.heads.references import DraftModel
 from tests.ranks import Replica
 from tests.tiny import VOCAB, answers, edit_json, engine_for, random_prompt, run, save_model, save_tokenizer
@@ -25,18 +25,21 @@ class Watching(NumbaOps):
 
     new_graph_backend = None  # a replay would pass it by
 
-    def __init__(self):
+    def __init__(self, vocab_size=VOCAB):
         super().__init__(1)
-        self.seen = []
+        self.seen, self._vocab_size = [], vocab_size
 
     def top_drafts(self, logits, table, req_indices, positions, token_ids, count):
-        self._logits = torch.full((len(logits), VOCAB), -torch.inf)
-        self._logits[:, slice(None) if token_ids is None else token_ids.long()] = logits
-        self._positions = positions.tolist()
+        whole = torch.full((len(logits), self._vocab_size), -torch.inf)
+        whole[:, slice(None) if token_ids is None else token_ids.long()] = logits
+        self._rows = list(zip(whole, positions.tolist(), strict=True))
         return super().top_drafts(logits, table, req_indices, positions, token_ids, count)
 
     def grow_trees(self, candidates, frontier, *rest):
-        for column, logits, position in zip(frontier.columns[0].tolist(), self._logits, self._positions, strict=False):
+        rows = self._rows
+        if len({position for _, position in rows}) > 1 or len(rows) < frontier.columns.shape[1]:  # one for each level
+            rows = [rows.pop(0)] * frontier.columns.shape[1]
+        for column, (logits, position) in zip(frontier.columns[0].tolist(), rows, strict=False):
             path = []
             while column >= 0:
                 path.insert(0, int(candidates.tokens[0, column]))
@@ -58,11 +61,11 @@ def speculation_with(drafter, **more):
 
 
 def drafter_of(name, folder):
-    kind, options = KINDS[name]
+    kind, options = (KINDS | BLOCK_KINDS)[name]
     return save_drafter(kind, folder, **options)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", KINDS | BLOCK_KINDS)
 def test_each_format_is_found_with_no_method_named_and_matches_its_reference(name, tmp_path):
     drafter, ops, prompt = drafter_of(name, tmp_path), Watching(), random_prompt(21)
     engine = engine_for(drafter.target, ops=ops, speculation=speculation_with(drafter), max_num_batched_tokens=16)
@@ -80,13 +83,27 @@ def test_a_draft_model_matches_transformers(tmp_path):
     ops.check(DraftModel(*models), prompt + reply.tokens)
 
 
-@pytest.mark.parametrize("name", ["eagle-no-bias", "eagle3-speculators", "glm-3", "mimo-2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "eagle-no-bias",
+        "eagle3-speculators",
+        "glm-3",
+        "mimo-2",
+        "dflash-z-lab",
+        "dflash2-speculators",
+        "dspark-rnn-speculators",
+    ],
+)
 def test_the_same_logits_cold_or_behind_two_shared_blocks_and_on_two_ranks(name, tmp_path):
     drafter, ops, stem = drafter_of(name, tmp_path), Watching(), random_prompt(32)
     prompts = [[*stem, last, 5, 6] for last in (1, 2, 3)]
-    speculation = speculation_with(drafter, method=KINDS[name][0] if drafter.head else "mtp")
+    speculation = speculation_with(
+        drafter, method=name.split("-")[0].replace("dflash2", "dflash") if drafter.head else "mtp"
+    )
     settings = {"speculation": speculation, "tensor_parallel_size": 2, "max_num_batched_tokens": 48}
     replica = Replica(drafter.target, ops_of=lambda rank: None if rank else ops, **settings)
+    replica.engines[0]._controller._proposer = None  # lookup learns from one request to the next
     ops.seen.clear()
     [cold] = replica.run([(prompts[2], replace(PARAMS, cache_salt="cold"))])
     expected = ops.check(drafter, prompts[2] + cold.tokens)
@@ -139,7 +156,7 @@ def test_a_draft_model_with_another_tokenizer_is_refused(tiny_model, tmp_path):
         ({"eagle_aux_hidden_state_layer_ids": [1, 2, 30]}, "auto", r"layers \[1, 2, 30\], and the model has 8"),
         ({"eagle_aux_hidden_state_layer_ids": 3}, "auto", "value of the wrong kind"),
         ({"fc_norm": True}, "auto", "no tensor fc_norm.0.weight"),
-        ({"speculators_model_type": "dflash"}, "auto", "'dflash' is not supported"),
+        ({"speculators_model_type": "peagle"}, "auto", "'peagle' is not supported"),
     ],
 )
 def test_a_head_that_does_not_fit_is_refused_by_name(tmp_path, changes, method, message):
@@ -147,6 +164,22 @@ def test_a_head_that_does_not_fit_is_refused_by_name(tmp_path, changes, method, 
     edit_json(drafter.head / "config.json", **changes)
     with pytest.raises(StartupError, match=f"the drafter .*head: .*{message}"):
         engine_for(drafter.target, speculation=speculation_with(drafter, method=method))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["DFlyDraftModel"]}, "the block drafter DFlyDraftModel is not supported"),
+        ({"block_size": 64}, "block_size must be a whole number from 2 to 63"),
+        ({"dflash_config": {"target_layer_ids": [0, 1]}}, "mask_token_id must be"),
+        ({"is_neox_style": False}, "is_neox_style False .* not supported"),
+    ],
+)
+def test_a_block_drafter_that_does_not_fit_is_refused_by_name(tmp_path, changes, message):
+    drafter = drafter_of("dflash-z-lab", tmp_path)
+    edit_json(drafter.head / "config.json", **changes)
+    with pytest.raises(StartupError, match=message):
+        engine_for(drafter.target, speculation=speculation_with(drafter))
 
 
 def test_a_pickle_that_holds_more_than_tensors_is_not_run(tmp_path):

@@ -141,3 +141,9 @@ def test_the_work_of_a_step_does_not_grow_with_the_context():
     (short_first, short_later), (long_first, long_later) = lines_run(2000), lines_run(50_000)
     assert long_first < 1.5 * short_first
     assert long_later < 2 * short_later
+
+
+def test_the_end_of_a_long_prompt_is_drafted_from_at_once():
+    file = list(range(100, 140))
+    prompt = [*random.Random(0).choices(range(50), k=30_000), *file, 1, 2, 3, *file[:4]]
+    assert LookupProposer().propose(request(prompt), prompt, MIN_PROBS, 63).tokens[:2] == file[4:6]

@@ -26,7 +26,8 @@ JOBS = [
 class ParallelHeads:
     """As in Medusa, each level has a head of its own over the target's last state. These are random."""
 
-    def __init__(self, target, req_states, num_blocks):
+    def __init__(self, target, req_states, target_cache):
+        num_blocks = target_cache.num_blocks
         self._ops = target.loader.ops
         self._table = req_states.sampling
         hidden_size = target.model_config.hidden_size
@@ -59,7 +60,7 @@ def load_parallel_heads(target, block_size, max_num_tokens):
         max_num_tokens=max_num_tokens,
         max_depth=LEVELS,
         max_width=2,
-        pass_sizes=lambda num_tokens, num_trees, depth, width: (num_trees,),
+        block_rows=1,
         reads_context=False,
     )
     tap = HiddenStateTap(target.model_config.hidden_size)

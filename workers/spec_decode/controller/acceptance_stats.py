@@ -7,19 +7,21 @@ from ...core.scheduler_output import DraftFeedback
 from ...scheduler.sequence import Sequence
 
 _HOPE = 0.75  # the share of its first choices that a drafter is taken to get right until it has been seen
-_RUNNERS_UP = (0.4, 0.17, 0.09)  # the shares of its misses in which its next choices are right
+_TRUSTED_LEVELS = 4  # that each have a trust of their own. A block drafter is ever surer than it should be.
+_RUNNERS_UP = (0.4, 0.28, 0.2)  # how often each next choice is right when those before it are not, until that is seen
 
 
 class AcceptanceRecord:
-    _hits: list[RunningMean]
-    _trust: RunningMean
-
     def __init__(self, others: "AcceptanceRecord | None" = None) -> None:
         self._others = others
-        start = [_HOPE, _HOPE, 1.0] if others is None else [rate.value for rate in (*others._hits, others._trust)]
         # A head that reads the target's state at the root has only its own below, and does worse there.
-        *self._hits, self._trust = (
-            RunningMean(value, 24, 100) if others else RunningMean(value, 8, 600) for value in start
+        self._hits: list[RunningMean] = [RunningMean(_HOPE, 8, 600) for _ in range(2)]
+        self._trust: list[RunningMean] = [RunningMean(1.0, 8, 600) for _ in range(_TRUSTED_LEVELS)]
+        if others:
+            self._hits = [RunningMean(rate.value, 24, 100) for rate in others._hits]
+            self._trust = [RunningMean(rate.value, 24, 100) for rate in others._trust]
+        self._runners_up: list[RunningMean] = (
+            others._runners_up if others else [RunningMean(share, 8, 300) for share in _RUNNERS_UP]
         )
         self._pace = RunningMean(others.pace, 6, 50) if others else RunningMean(1.4, 10, 300)
         self._last_step: tuple[int, int, float] | None = None
@@ -39,16 +41,20 @@ class AcceptanceRecord:
         self._last_step = step, length, time
 
     @property
-    def trust(self) -> float:
-        """What its own probabilities must be multiplied by."""
-        return max(self._trust.value, 0.01)
+    def trust(self) -> tuple[float, ...]:
+        """What its own probabilities must be multiplied by, as in `DrafterPlan`."""
+        return tuple(max(rate.value, 0.01) for rate in self._trust)
 
     def learn(self, feedback: list[DraftFeedback]) -> None:
         for depth, level_feedback in enumerate(feedback):
             self._hits[depth > 0].add(level_feedback.rank == 0, 1)
-            self._trust.add(level_feedback.rank == 0, level_feedback.prob)
+            self._trust[min(depth, _TRUSTED_LEVELS - 1)].add(level_feedback.rank == 0, level_feedback.prob)
         if self._others:
             self._others.learn(feedback)
+            return
+        for rank in (level_feedback.rank for level_feedback in feedback):
+            for place, share in enumerate(self._runners_up[:rank], 1):
+                share.add(rank == place, 1)
 
     def forecast(
         self, host_drafts: DraftTree, depth: int, branches: bool, min_prob: float, hopeful: bool
@@ -61,8 +67,10 @@ class AcceptanceRecord:
         for level in range(depth):
             host_prob = host_probs[level + 1] / host_probs[level] if level + 1 < len(host_probs) else 0.0
             prob = max(deeper if level else first, host_prob)
-            for share in _RUNNERS_UP if branches else ():
-                side = trunk * (1 - prob) * share * min(1.0, prob / _HOPE)
+            missed = trunk * (1 - prob) * min(1.0, prob / _HOPE)
+            for share in self._runners_up if branches else ():
+                side = missed * share.value
+                missed -= side
                 path_probs += [
                     side * deeper**below for below in range(depth - level) if side * deeper**below >= min_prob
                 ]

@@ -21,7 +21,7 @@ class StepCosts:
         self, seconds_by_rows: dict[int, float], seconds_per_key: float, window: int = 0, padded: bool = False
     ) -> None:
         self._rows = sorted(seconds_by_rows)
-        self._padded = padded
+        self.is_padded = padded
         self._seconds = [seconds_by_rows[rows] for rows in self._rows]
         self._per_key = seconds_per_key
         self._window = window
@@ -49,7 +49,7 @@ class StepCosts:
         self._keep_rising()
 
     def _locate(self, rows: int) -> tuple[int, float]:
-        rows = bucket(rows) if self._padded else rows
+        rows = bucket(rows) if self.is_padded else rows
         left = min(max(bisect.bisect_right(self._rows, rows) - 1, 0), len(self._rows) - 2)
         return left, (rows - self._rows[left]) / (self._rows[left + 1] - self._rows[left])
 
@@ -67,6 +67,7 @@ class DrafterCosts:
         self._passes = passes
         self._per_token = seconds_per_token
         self._target = target
+        self.is_padded = target.is_padded
 
     def seconds(self, passes: tuple[int, ...], length: float) -> float:
         return self._target.drift * sum(self._passes.seconds(rows, rows * length) for rows in passes)

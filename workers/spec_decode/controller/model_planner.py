@@ -68,7 +68,9 @@ class ModelPlanner:
         self._proposer_spec = proposer_spec
         self._config = config
         self._records = AcceptanceStats()
-        self._deepest = min(config.tree_depth or (_DEEPEST if config.adaptive else MAX_NODES), proposer_spec.max_depth)
+        self._pays_by_level = not proposer_spec.block_rows
+        usual_depth = _DEEPEST if config.adaptive and self._pays_by_level else MAX_NODES
+        self._deepest = min(config.tree_depth or usual_depth, proposer_spec.max_depth)
         self._fixed_width = config.fixed_width and min(config.fixed_width, proposer_spec.max_width)
         self._depth = min(3, self._deepest)  # the best one lately, around which the search goes
         self._steps = self._rest_until = self._probe_at = self._chosen_at = 0
@@ -109,7 +111,7 @@ class ModelPlanner:
         for index in sorted(
             choice.joined, key=lambda index: num_unread_tokens(proposer_spec, outlooks[index].sequence)
         ):
-            if not budget or (len(plans) + 1) * width > max(proposer_spec.max_num_tokens, width):
+            if not budget or len(plans) == proposer_spec.max_trees(width):
                 break
             outlook = outlooks[index]
             sequence = outlooks[index].sequence
@@ -122,22 +124,51 @@ class ModelPlanner:
                     sequence.length - unread, min(unread, budget), first_key, 0, 0, width, choices
                 )
             else:
-                depth = min(choice.depth, self._depth_allowed(outlook), nodes, MAX_NODES // width)
+                depth = min(choice.depth, self._depth_allowed(outlook), proposer_spec.deepest(nodes, width))
                 nodes = min(nodes, len(outlook.host_drafts) + choices * (1 + (depth - 1) * width))
                 trust = self._records.of(sequence.request).trust
                 plans[index] = DrafterPlan(
-                    sequence.length - tokens, tokens, first_key, depth, nodes, width, choices, trust
+                    sequence.length - tokens,
+                    tokens,
+                    first_key,
+                    depth,
+                    nodes,
+                    width,
+                    choices,
+                    trust,
+                    proposer_spec.block_rows,
                 )
             budget -= plans[index].tokens
         return plans
+
+    def usual_plans(self) -> list[DrafterPlan]:
+        """One of each shape that it may choose where steps are padded, for a sequence of one token."""
+        spec = self._proposer_spec
+        widths = (
+            [self._fixed_width] if self._fixed_width else [width for width in (8, 4, 2, 1) if width <= spec.max_width]
+        )
+        if not self._config.adaptive:
+            widths = widths[-1:]
+        return [
+            DrafterPlan(0, 1, 0, depth, depth, width, self._fixed_width or max(width, _CHOICES))
+            for width in widths
+            for depth in range(
+                min(self._deepest, self._config.num_speculative_tokens or MAX_NODES, spec.deepest(MAX_NODES, width)),
+                0,
+                -1,
+            )
+        ]
 
     def observe_feedback(self, request: Request, feedback: Iterable[DraftFeedback]) -> None:
         self._records.of(request).learn(list(feedback))
 
     def observe_step(self, scheduler_output: SchedulerOutput, seconds: float) -> None:
         plans = [plan for _, plan in scheduler_output.drafter_plans]
-        if plans and all(plan.depth and plan.tokens <= _DEEPEST for plan in plans):
-            self._costs.observe(self._proposer_spec.passes_for(plans), fmean(plan.end for plan in plans), seconds)
+        if plans and all(plan.depth and plan.tokens <= max(_DEEPEST, self._deepest + 1) for plan in plans):
+            num_tokens = sum(plan.tokens for plan in plans)
+            depth = max(plan.depth for plan in plans)
+            passes = self._proposer_spec.priced_passes(num_tokens, len(plans), depth, plans[0].width)
+            self._costs.observe(passes, fmean(plan.end for plan in plans), seconds)
 
     def observe_end(self, request: Request, tokens: list[int]) -> None:
         self._records.close(request, len(tokens))
@@ -154,6 +185,8 @@ class ModelPlanner:
     def _search(self, step: Step, able: list[int]) -> DrafterChoice | None:
         start = time.perf_counter()
         depths = range(max(1, self._depth - 1), min(self._depth + 1, self._deepest) + 1)
+        if not self._pays_by_level:
+            depths = range(self._deepest, self._deepest + 1)
         best = max((self._weigh(step, able, depth) for depth in depths), key=lambda choice: choice.saving)
         self._depth = best.depth if best.joined else self._depth
         # Catching up is paid once, so it is judged by all that the drafter would have saved the request so far.
@@ -181,9 +214,8 @@ class ModelPlanner:
         if self._steps < self._probe_at:
             return None
         start = time.perf_counter()
-        probe = max(
-            (self._weigh(step, able, depth, hopeful=True) for depth in (1, 2)), key=lambda option: option.saving
-        )
+        depths = (1, 2) if self._pays_by_level else (self._deepest,)
+        probe = max((self._weigh(step, able, depth, hopeful=True) for depth in depths), key=lambda one: one.saving)
         self._probe_at = self._steps + max(_PROBE_EVERY, _rest_after(start, step))
         seconds = (probe.outcome.time - step.host_outcome.time) * step.prices.plain_seconds
         seconds += sum(self._backlog_seconds(step.outlooks[index].sequence, probe.depth) for index in probe.joined)
@@ -217,12 +249,15 @@ class ModelPlanner:
         rows = rows_by_sequence(nodes[:count])
         if not (joined := [index for index in joined if rows[index]]):
             return DrafterChoice(depth)
-        rows_a_level = math.ceil(sum(rows[index] for index in joined) / (len(joined) * depth))
-        width = fixed_width or min(self._proposer_spec.max_width, rows_a_level)
+        rows_a_tree = fmean(rows[index] for index in joined)
+        useful_width = math.ceil(rows_a_tree / depth if self._pays_by_level else rows_a_tree)
+        if self._costs.is_padded:  # so that few shapes come
+            useful_width = 1 << (useful_width - 1).bit_length()
+        width = fixed_width or min(self._proposer_spec.max_width, useful_width)
         first_rows = sum(
             min(num_unread_tokens(self._proposer_spec, step.outlooks[index].sequence), depth + 1) for index in joined
         )
-        passes = self._proposer_spec.pass_sizes(first_rows, len(joined), depth, width)
+        passes = self._proposer_spec.priced_passes(first_rows, len(joined), depth, width)
         length = fmean(len(sequence.tokens) for sequence in sequences)
         drafting = self._costs.seconds(passes, length) / step.prices.plain_seconds
         outcome = PricedDrafts(outcomes[count].tokens, outcomes[count].time + drafting)

@@ -23,7 +23,9 @@ class _RequestIndex:
 
     def __init__(self, request: Request, tokens: list[int]) -> None:
         self.index = NgramIndex(tokens)
-        self.indexed = max(0, len(request.prompt) - _LOOKBACK)
+        # A prompt is indexed from its end, since an agent's reply draws most on its last turns.
+        self.backlog = range(len(request.prompt))[::-1][:_LOOKBACK]
+        self.indexed = len(request.prompt)
         self.followed = len(request.prompt)
         self.prediction = PredictedOutput(request.prediction)
         self.cursor = PredictedOutput.START
@@ -95,6 +97,9 @@ def _catch_up(text: _RequestIndex, replies: list[NgramIndex], calibration: Calib
     """Index the tokens that are new, and learn from the newest what their matches were worth."""
     tokens = text.index.text
     budget_end = text.indexed + _INDEX_PER_STEP
+    for position in reversed(text.backlog[:_INDEX_PER_STEP]):
+        text.index.add(position)
+    text.backlog = text.backlog[_INDEX_PER_STEP:]
 
     def index_up_to(end: int) -> None:
         for position in range(text.indexed, min(end, budget_end)):

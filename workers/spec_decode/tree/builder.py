@@ -18,14 +18,18 @@ class TreeBuilder:
         self._level = 0
         self._record: list[Tensor] = []
 
-    def add(self, tokens: Tensor, probs: Tensor) -> None:
-        """The children of the frontier's nodes, as `top_drafts` gives them."""
+    def add(self, tokens: Tensor, probs: Tensor, will_read: bool = True) -> None:
+        """The children of the frontier's nodes, as `top_drafts` gives them.
+
+        Unless the drafter `will_read` the next frontier, its `ancestors` mean nothing, and the tree may have any depth.
+        """
         batch = self._batch
         level = self._level
         width = self._batch.form.width
         self._record += [self.frontier.columns.flatten(), tokens.flatten(), probs.view(torch.int32)[:, 0]]
+        first_node = level * width if will_read else 0
         self.frontier = self._ops.grow_trees(
-            batch.candidates, self.frontier, tokens, probs, batch.trust[level], self._column, level * width, width
+            batch.candidates, self.frontier, tokens, probs, batch.trust[level], self._column, first_node, width
         )
         self._column = self._column + tokens.numel() // batch.form.trees
         self._level = level + 1

@@ -3,7 +3,7 @@
 Every level has rows for every tree. A tree that is already as deep as it may get reads in the scratch row.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from ...batch.request_states import RequestStates
 from ...core.draft_tree import MAX_NODES, ROOT
 from ...core.scheduler_output import SchedulerOutput
 
-_FEWEST_ROWS = 8  # of a padded first pass. They cost no more than one, and spare graphs.
+_FEWEST_ROWS = 16  # of a padded first pass. They cost no more than one, and spare graphs.
 
 
 class TreeForm(NamedTuple):
@@ -56,9 +56,7 @@ def draft_shape(scheduled: SchedulerOutput, passes: ForwardPlan, pad_context: in
         forms = [TreeForm(*flags.trees) for flags in passes.partners]
         count = bucket(max(form.trees for form in forms))
         rows = bucket(max(_FEWEST_ROWS, group_rows[0]))
-        local_form, *forms = (
-            form._replace(trees=count, host_drafts=form.host_drafts and MAX_NODES) for form in (local_form, *forms)
-        )
+        local_form, *forms = (form._replace(trees=count, host_drafts=MAX_NODES) for form in (local_form, *forms))
         deeper = [count * max(form.width for form in forms)] * (len(group_rows) - 1)
         return DraftShape(local_form, rows, rows, pad_context, (rows, *deeper), tuple(forms))
     if not scheduled.drafter_plans:
@@ -72,19 +70,28 @@ def draft_shape(scheduled: SchedulerOutput, passes: ForwardPlan, pad_context: in
     return DraftShape(local_form, sum(num_tokens), max(num_tokens), context, group_rows)
 
 
-def pack_rows(scheduled: SchedulerOutput, shape: DraftShape, req_states: RequestStates) -> PackedInputs:
-    """The first pass has one more segment than there are trees, for its padding."""
+def pack_rows(
+    scheduled: SchedulerOutput, shape: DraftShape, req_states: RequestStates, catches_up: bool = False
+) -> PackedInputs:
+    """The first pass has one more segment than there are trees, for its padding.
+
+    Unless the drafter `catches_up`, a tree that does not grow is padding too: its token may have KV by now.
+    """
     form = shape.form
     segments = np.zeros((6, form.trees + 1), np.int32)
-    trust = np.zeros(form.trees, np.float32)
+    trust = np.zeros((max(1, form.depth), form.trees), np.float32)
     owners, sizes, ends, _, _, nodes = segments
     owners[:] = req_states.scratch
     columns = form.host_drafts + form.choices * (1 + (form.depth - 1) * form.width) if form.depth else 0
     candidates = np.zeros((3, form.trees, columns), np.int32)
     candidates[1] = ROOT
     for tree, (request, plan) in enumerate(scheduled.drafter_plans):
+        if not (plan.depth or catches_up):
+            sizes[tree] = ends[tree] = plan.tokens
+            continue
         segments[:, tree] = (request.req_index, plan.tokens, plan.end, plan.first_key, plan.depth, plan.nodes)
-        trust[tree] = plan.trust
+        trust[:, tree] = plan.trust[-1]
+        trust[: len(plan.trust), tree] = plan.trust[: len(trust)]
         if plan.depth and (host_drafts := request.draft.host_drafts):
             candidates[:2, tree, : len(host_drafts)] = host_drafts.tokens, host_drafts.parents
             candidates[2, tree, : len(host_drafts)] = np.array(host_drafts.probs(), np.float32).view(np.int32)
@@ -109,6 +116,8 @@ class Level:
     layout: AttentionMetadata  # below the first level, its ancestors are left for the frontier to fill in
     req_indices: Tensor  # of each row that has logits
     positions: Tensor  # of the tokens that those draw
+    row_req_indices: Tensor  # of every row
+    kv_indices: Tensor  # likewise
 
 
 class DraftBatch:
@@ -137,13 +146,26 @@ class DraftBatch:
         tokens, parents, probs = views["candidates"]
         self.candidates = Candidates(tokens, parents, probs.view(torch.float32))
         self._growing = depths[:count] > self._count_to(self.form.depth)[:, None]
-        self.trust = views["trust"].view(torch.float32) * self._growing  # at each level
+        self._has_tree = depths[:count] > 0
+        self.trust = views["trust"].view(torch.float32)[: self.form.depth] * self._growing  # at each level
 
     def first_level(self) -> Level:
         slots = self._tables.slots(self._row_req_indices, self._indices)
-        return Level(
-            self._layout(self._indices, slots, self.shape.widest, *self._segments), self.req_indices, self._ends
+        layout = self._layout(self._indices, slots, self.shape.widest, *self._segments)
+        return Level(layout, self.req_indices, self._ends, self._row_req_indices, self._indices)
+
+    def blocks(self, size: int) -> AttentionMetadata:
+        """So many rows behind each tree's known tokens, laid out as if they were known too."""
+        req_indices = torch.where(self._has_tree, self.req_indices, self._tables.scratch)
+        starts = torch.where(self._has_tree, self._ends, 1)
+        positions = starts[:, None] + self._count_to(size)
+        slots = self._tables.slots(req_indices[:, None], positions).flatten()
+        row_starts = self._count_to(self.form.trees + 1) * size
+        first_keys = torch.where(self._has_tree, self._first_keys, 1)
+        layout = self._layout(
+            positions.flatten(), slots, size, row_starts, starts, starts + size, req_indices, first_keys
         )
+        return replace(layout, max_kv_length=self.shape.context + size)
 
     def slots_before(self) -> Tensor:
         """Of the position before each row of the first pass."""
@@ -165,7 +187,8 @@ class DraftBatch:
         row_req_indices, positions = (
             (tensor[..., None] + 0 * places).flatten(1) for tensor in (req_indices, ends + levels)
         )
-        slots = self._tables.slots(row_req_indices, (kv_starts[..., None] + places).flatten(1))
+        kv_indices = (kv_starts[..., None] + places).flatten(1)
+        slots = self._tables.slots(row_req_indices, kv_indices)
         drawn = positions + 1
         row_starts *= width
         return [
@@ -182,6 +205,8 @@ class DraftBatch:
                 ),
                 row_req_indices[at],
                 drawn[at],
+                row_req_indices[at],
+                kv_indices[at],
             )
             for at in range(depth - 1)
         ]

@@ -14,6 +14,7 @@ from ...batch.graphs import MOST_UNPADDED_ROWS, GraphBackend, GraphRunner
 from ...batch.packed_inputs import upload
 from ...batch.request_states import RequestStates
 from ...core.scheduler_output import SchedulerOutput
+from ...layers.kv_cache import ModelCache
 from ...sample.acceptance import DraftLogits
 from ..device_proposer import ProposerFactory
 from .builder import TreeBuilder
@@ -38,11 +39,11 @@ class DraftRunner:
         ops: Ops,
         tp: Group,
         req_states: RequestStates,
-        num_blocks: int,
+        target_cache: ModelCache,
         graph_backend: GraphBackend | None,
         pad_context: int,
     ) -> None:
-        self.proposer = drafter.create(req_states, num_blocks)
+        self.proposer = drafter.create(req_states, target_cache)
         self._drafter = drafter
         self._ops = ops
         self._tp = tp
@@ -51,11 +52,11 @@ class DraftRunner:
         self._pad_context = pad_context if graph_backend else 0
 
     def pass_sizes(self, scheduled: SchedulerOutput) -> tuple[int, ...]:
-        return self._drafter.spec.passes_for(plan for _, plan in scheduled.drafter_plans)
+        return self._drafter.spec.passes_for([plan for _, plan in scheduled.drafter_plans])
 
     def propose(self, scheduled: SchedulerOutput, passes: ForwardPlan) -> Proposal | None:
         shape = draft_shape(scheduled, passes, self._pad_context)
-        packed = pack_rows(scheduled, shape, self._req_states)
+        packed = pack_rows(scheduled, shape, self._req_states, self._drafter.spec.reads_context)
 
         def grow() -> tuple[Tensor, ...]:
             batch = DraftBatch(packed.views(), shape, self._req_states)

@@ -1,0 +1,1 @@
+"""Block drafters: DFlash and those built on it. One pass over a block of masks drafts every level of a tree."""
