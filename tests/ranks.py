@@ -15,7 +15,7 @@ from outrider.parallel.rendezvous import Member, Rendezvous, join
 from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.engine.startup import start_engine
 from outrider.workers.rank.follower import start_follower
-from tests.tiny import config_for
+from tests.tiny import config_for, requests_of
 
 
 def in_thread(function, *arguments):
@@ -63,8 +63,10 @@ class Replica:
 
     def run(self, *jobs_by_dp_rank):
         """Returns the replies in the order of the jobs, once the group is asleep again and clean."""
-        rules, replies = self.engines[0].input_processor, {}
-        batches = [[request for job in jobs for request in rules.requests(*job)] for jobs in jobs_by_dp_rank]
+        replies = {}
+        batches = [
+            [request for job in jobs for request in requests_of(self.engines[0], job)] for jobs in jobs_by_dp_rank
+        ]
 
         def drive(dp_rank):
             engine = self.engines[dp_rank]

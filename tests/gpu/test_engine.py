@@ -35,6 +35,7 @@ def started(model, gpu, **settings):
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only CUDA tells of waits")
 def test_it_gives_the_tokens_of_a_cpu_and_never_waits_in_a_launch(eagle3, gpu, deterministic):
     expected = run(engine_for(eagle3.target, dtype="float32", **PLAIN), *JOBS)
     engine = started(
@@ -52,6 +53,8 @@ def test_it_gives_the_tokens_of_a_cpu_and_never_waits_in_a_launch(eagle3, gpu, d
 
 @pytest.mark.parametrize("quantization", ["none", "fp8"])
 def test_the_default_gives_the_same_bits_with_any_drafts_in_any_batch(eagle3, gpu, quantization):
+    if quantization == "fp8" and gpu.type == "cpu":
+        pytest.skip("FP8 needs a GPU")
     exact = {"dtype": "bfloat16", "quantization": quantization}
     alone = started(eagle3.target, gpu, enable_prefix_caching=False, **exact, **PLAIN)
     expected = [run(alone, job)[0] for job in JOBS]

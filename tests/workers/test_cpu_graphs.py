@@ -8,7 +8,7 @@ import torch
 
 from outrider.kernels.cpu.backend import NumbaOps
 from outrider.kernels.cpu.pool import ThreadPool
-from outrider.workers.layers.mlp import GatedMLP
+from outrider.workers.layers.mlp import MLP
 from tests.adapters import save_adapter
 from tests.tiny import (
     Oracle,
@@ -96,8 +96,8 @@ def test_a_graph_takes_each_request_s_adapter_as_it_replays(tiny_model, tmp_path
 
 
 def test_a_layer_that_computes_in_numpy_is_found_at_start_up(tiny_model, monkeypatch, caplog):
-    forward = GatedMLP.forward
-    monkeypatch.setattr(GatedMLP, "forward", lambda *given: torch.from_numpy(2 * forward(*given).numpy()))
+    forward = MLP.forward
+    monkeypatch.setattr(MLP, "forward", lambda *given: torch.from_numpy(2 * forward(*given).numpy()))
     with caplog.at_level(logging.ERROR):
         engine = engine_for(tiny_model, **PLAIN)
     assert "Running without graphs" in caplog.text

@@ -47,7 +47,12 @@ JOBS = [
 ]
 
 
-MODELS = {"full": ("Qwen3", {}), "window": ("Mistral", {"sliding_window": 72}), "experts": ("Glm4Moe", {})}
+MODELS = {
+    "full": ("Qwen3", {}),
+    "window": ("Mistral", {"sliding_window": 72}),
+    "experts": ("Glm4Moe", {}),
+    "hybrid": ("Qwen3_5MoeText", {}),
+}
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -81,7 +86,7 @@ def oracle(plain):
         {"max_num_seqs": 1},
         {"max_num_batched_tokens": 13},
         {"block_size": 1, "cpu_threads": 1},
-        {"block_size": 64, "cpu_threads": 3, "speculation": {"num_speculative_tokens": 63}},
+        {"block_size": 32, "cpu_threads": 3, "speculation": {"num_speculative_tokens": 63}},
     ],
     ids=["batched", "alone", "chunked", "small blocks", "large trees"],
 )

@@ -98,7 +98,8 @@ def test_an_oracle_lookup_and_recycling_all_agree(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings"), [("draft_model", GPU_LIKE), ("eagle", {}), ("eagle3", GPU_LIKE), ("mimo", {})]
+    ("kind", "settings"),
+    [("draft_model", GPU_LIKE), ("eagle", {}), ("eagle3", GPU_LIKE), ("mimo", {}), ("qwen3_5", GPU_LIKE)],
 )
 def test_each_model_drafter(tmp_path, kind, settings):
     if kind == "draft_model":

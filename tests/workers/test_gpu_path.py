@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,11 +12,15 @@ import torch
 from outrider import SamplingParams
 from outrider.kernels.cpu.backend import NumbaOps
 from outrider.kernels.interface import Ops
+from outrider.workers.batch.graphs import CaptureFailed
+from outrider.workers.batch.input_batch import InputBatch
 from outrider.workers.engine.engine import Engine
+from outrider.workers.spec_decode.controller.costs import Costs, DrafterCosts
 from tests.captured import NotCapturable, Replayer, StrictReplayer, outside_the_capture
 from tests.heads.formats import save_drafter
 from tests.ranks import Replica
 from tests.tiny import (
+    FixedCosts,
     Oracle,
     answers,
     assert_drafts_were_accepted_and_rejected,
@@ -177,6 +182,32 @@ def test_a_faulty_replay_is_found_at_start_up_and_the_engine_runs_eagerly(tiny_m
         engine = engine_for(tiny_model, recorder=Faulty)
     assert "Running without graphs" in caplog.text and not engine.findings[0].ok
     assert answers(run(engine, *JOBS)) == answers(plain)
+
+
+def test_a_capture_that_fails_under_traffic_costs_only_its_graph(tiny_model, plain, caplog, monkeypatch):
+    def fail(self, work):
+        raise CaptureFailed("out of memory")
+
+    engine = engine_for(tiny_model, speculation=RECYCLING, **GPU_LIKE)
+    monkeypatch.setattr(Replayer, "record", fail)
+    assert answers(run(engine, *JOBS)) == answers(plain)
+    assert "could not be captured" in caplog.text
+
+
+@pytest.mark.parametrize("method", ["recycling", "self_draft"])
+def test_a_request_or_two_find_their_whole_steps_recorded_at_start_up(tiny_model, monkeypatch, method):
+    target = FixedCosts({1: 10.0, 101: 30.0}, 0.0, padded=True)
+    costs = Costs(target, DrafterCosts(FixedCosts({1: 0.1, 101: 0.3}, 0.0), 0.001, target))
+    speculation = {"method": method, "adaptive": True, "tree_depth": 4}
+    engine = engine_for(tiny_model, speculation=speculation, costs=costs, max_num_seqs=2, **GPU_LIKE)
+    jobs = [(random_prompt(9, seed), SamplingParams(seed=seed, max_tokens=80, temperature=0.3)) for seed in range(2)]
+    expected = run(engine_for(tiny_model, speculation={"method": "none"}), *jobs)
+    monkeypatch.setattr(Replayer, "record", lambda *_: pytest.fail("recorded under traffic"))
+    eager = Mock(side_effect=InputBatch.sampled_rows)
+    monkeypatch.setattr(InputBatch, "sampled_rows", lambda *arguments: eager(*arguments))
+    replies = run(engine, *jobs)
+    assert answers(replies) == answers(expected) and eager.call_count == 1  # the prefill
+    assert_drafts_were_accepted_and_rejected(replies)
 
 
 def test_enforce_eager_records_nothing(tiny_model):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from outrider.workers.layers.kv_cache import PoolKind
 from tests.servers import bare_server, wait_until
 from tests.tiny import answers, assert_drafts_were_accepted_and_rejected, engine_for, run, save_model
 from tests.workers.kv_transfer import test_handoff as handoff
@@ -33,7 +34,7 @@ def test_speculation_chunks_and_cached_prefixes_change_no_bit(pair):
     assert_drafts_were_accepted_and_rejected(replies)
     assert any(reply.cached_tokens for reply in replies)
     pools = engine._runner.pools
-    assert [(pool.pages.dtype, pool.in_window_pool) for pool in pools] == [
+    assert [(pool.pages.dtype, pool.kind is PoolKind.WINDOW) for pool in pools] == [
         (torch.int8, False),
         (torch.int8, True),
         (torch.int8, False),  # the drafter's

@@ -22,6 +22,10 @@ class DeviceTimer:
         else:
             self._marks.append((phase, time.perf_counter()))
 
+    @property
+    def last_phase(self) -> str:
+        return self._marks[-1][0]
+
     def wait(self) -> defaultdict[str, float]:
         """Wait until the device reaches the last mark, and return the seconds in each phase."""
         if self._queued:

@@ -1,15 +1,23 @@
 """Replays a pass as a graph once its shape has come twice."""
 
+import contextlib
+import logging
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 GRAPH_BYTES = 1 << 30  # set aside for all CUDA graphs of a rank: their activations, outputs and the driver's share
 MOST_UNPADDED_ROWS = 128  # beside more, launching costs a CPU next to nothing
 _MOST_SEEN = 4096
+
+
+class CaptureFailed(Exception):
+    """And none of the work was done."""
 
 
 class GraphBackend(Protocol):
@@ -19,7 +27,7 @@ class GraphBackend(Protocol):
         """Does `work`. Returns its outputs, which hold until this backend's next graph runs, and what renews them."""
 
     def on_host(self, function: Callable[[], None]) -> None:
-        """Calls `function` now, and if a graph is being recorded, at this point of each replay."""
+        """Calls `function` now, and if a graph is being recorded, at this point of each replay. Or else never."""
 
 
 class CudaGraphBackend:
@@ -40,15 +48,24 @@ class CudaGraphBackend:
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog polls events
             try:
                 outputs = work()
-            finally:
                 graph.capture_end()
+            except RuntimeError as error:
+                self._abandon(graph)
+                raise CaptureFailed(str(error)) from error
         graph.replay()
         return outputs, graph.replay
 
     def on_host(self, function: Callable[[], None]) -> None:
-        if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("a CUDA graph cannot call back")
-        function()
+        if not torch.cuda.is_current_stream_capturing():
+            function()
+
+    def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
+        """Ending a spoilt capture raises too, before torch has stopped allocating from its pool."""
+        with contextlib.suppress(RuntimeError):
+            graph.capture_end()
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
+        self._pool = torch.cuda.graph_pool_handle()
 
 
 class GraphRunner:
@@ -57,6 +74,7 @@ class GraphRunner:
     def __init__(self, backend: GraphBackend | None) -> None:
         self._backend = backend
         self._seen: set[Hashable] = set()
+        self._failed: set[Hashable] = set()
         self._graphs: dict[Hashable, tuple[Tensor, Any, Callable[[], None]]] = {}
 
     def run(self, key: Hashable | None, work: Callable[[], T], inputs: Tensor) -> T:
@@ -68,10 +86,17 @@ class GraphRunner:
             return outputs
         if key is None or self._backend is None or len(self._graphs) == self._backend.most_graphs:
             return work()
+        if key in self._failed:
+            return work()
         if key not in self._seen:  # the first run compiles its kernels
             self._seen = {key} if len(self._seen) == _MOST_SEEN else self._seen | {key}
             return work()
-        outputs, replay = self._backend.record(work)
+        try:
+            outputs, replay = self._backend.record(work)
+        except CaptureFailed as error:
+            logger.error("a graph could not be captured, so steps of its shape run eagerly: %s", error)
+            self._failed.add(key)
+            return work()
         self._graphs[key] = inputs, outputs, replay
         return outputs
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ...kernels.interface import AttentionMetadata, Ops, RowPlan, Trees
@@ -175,6 +176,7 @@ class InputBatch:
             table=self._req_states.sampling,
             ancestors=self._views["nodes"][3],
             known_tokens=self._req_states.tokens,
+            may_have_drafts=len(trees) > len(sizes),
             tree_starts=starts,
             most_lengths=np.array([request.start + request.num_new_tokens for request in segments]),
             settings={
@@ -189,7 +191,32 @@ class InputBatch:
             },
         )
 
+    def all_rows(self, rows: Tensor) -> SamplingMetadata:
+        """As `sampled_rows`, for a step that only decodes with the table's settings. It can be captured too."""
+        columns = Rows(*rows)
+        shape = self._shape
+        if shape.padded or shape.segments not in (1, shape.rows):
+            places = torch.arange(shape.rows, dtype=torch.int32, device=rows.device)
+            roots = places - self._views["rows"][1].int()
+            starts = self._views["starts"].int()
+        else:  # constants, which a CPU's graph need not compute again
+            tables = np.arange(shape.rows), np.arange(shape.rows) % shape.segments, self.row_starts
+            places, roots, starts = (upload(table.astype(np.int32), rows.device) for table in tables)
+        return SamplingMetadata(
+            rows=places,
+            req_indices=columns.req_indices,
+            positions=columns.next_positions,
+            roots=roots,
+            trees=Trees(starts, columns.tokens, columns.parents, columns.slots),
+            table=self._req_states.sampling,
+            ancestors=self._views["nodes"][3],
+            known_tokens=self._req_states.tokens,
+            may_have_drafts=shape.widest > 1,
+        )
+
     def advance(self) -> None:
-        """The known tokens have KV now."""
-        owners, num_new_tokens = self._views["segments"][:, : len(self._owners)]
+        """The known tokens have KV now. It can be captured too."""
+        owners, num_new_tokens = self._views["segments"]
+        if self._shape.padded or not len(self._owners):
+            num_new_tokens = num_new_tokens * (owners != self._req_states.scratch)
         self._ops.advance(self._req_states.tables, owners, num_new_tokens)

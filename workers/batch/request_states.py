@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...kernels.interface import SamplingTable, SequenceTables
 from ...kernels.sequences import slots_of
+from ...kernels.states import NO_SLOT, StateTables
 from ..core.draft_tree import MAX_NODES
 from ..core.request import Sampling
 from ..core.scheduler_output import NewRequestData, SchedulerOutput
@@ -26,6 +27,7 @@ class RequestStates:
         block_size: int,
         scratch_block: int,
         window_scratch_block: int | None = None,
+        has_states: bool = False,
     ) -> None:
         self.device = device
         self.scratch = count
@@ -44,12 +46,16 @@ class RequestStates:
         self.adapters = column(torch.int32) - 1
         self.rope_shifts = column(torch.int32)
         self.adapted: set[int] = set()  # the rows that have an adapter
-        self._need_hidden_states: dict[int, bool] = {}
+        self._need_hidden_states = {self.scratch: False}
         self.blocks[self.scratch] = scratch_block
         self.window_blocks: Tensor | None = None  # of the sliding-window layers, if they have a pool of their own
         if window_scratch_block is not None:
             self.window_blocks = column(torch.int32, blocks)
             self.window_blocks[self.scratch] = window_scratch_block
+        self.state_tables: StateTables | None = None  # of recurrent layers
+        if has_states:
+            checkpoints = column(torch.int32, blocks).fill_(NO_SLOT)
+            self.state_tables = StateTables(column(torch.int32).fill_(NO_SLOT), checkpoints, block_size)
         self.settings: dict[int, Sampling] = {}  # of the rows that want more than that table holds
 
     @property
@@ -70,6 +76,8 @@ class RequestStates:
             self._write_blocks(self.blocks, scheduled.new_blocks)
         if self.window_blocks is not None and scheduled.new_window_blocks:
             self._write_blocks(self.window_blocks, scheduled.new_window_blocks)
+        if self.state_tables and scheduled.new_checkpoints:
+            self._write_blocks(self.state_tables.checkpoints, scheduled.new_checkpoints)
 
     def slots(self, req_indices: Tensor, indices: Tensor, table: Tensor | None = None) -> Tensor:
         """By the main block table, unless another is given."""
@@ -94,6 +102,9 @@ class RequestStates:
         self.adapters[req_index].fill_(new_req.adapter.slot if new_req.adapter else -1)
         (self.adapted.add if new_req.adapter else self.adapted.discard)(req_index)
         self.rope_shifts[req_index].fill_(new_req.rope_shift)
+        if self.state_tables:
+            self.state_tables.slots[req_index].fill_(new_req.state_slot)
+            self.state_tables.checkpoints[req_index].fill_(NO_SLOT)
         self._need_hidden_states[req_index] = new_req.need_hidden_states
         self.settings.pop(req_index, None)
         if sampling.logprobs is not None or sampling.candidates or sampling.penalties:

@@ -1,7 +1,7 @@
 """The rows of a batch that need logits: the last known token and the drafts of each request that samples."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -23,11 +23,12 @@ class SamplingMetadata:
     table: SamplingTable
     ancestors: Tensor  # of all the batch's rows
     known_tokens: Tensor  # of every request
-    # On the host, by tree.
-    tree_starts: np.ndarray
-    most_lengths: np.ndarray  # the known tokens, at most
-    settings: dict[int, Sampling]  # of those that want more than the table holds
-    grammars: dict[int, tuple[TokenFilter, DraftTree]]
+    may_have_drafts: bool
+    # On the host, by tree. A graph has none of these.
+    tree_starts: np.ndarray = field(default_factory=lambda: np.zeros(1, int))
+    most_lengths: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # the known tokens, at most
+    settings: dict[int, Sampling] = field(default_factory=dict)  # of those that want more than the table holds
+    grammars: dict[int, tuple[TokenFilter, DraftTree]] = field(default_factory=dict)
 
     def select(self, states: Tensor) -> Tensor:
         """Of the states of all the batch's rows."""

@@ -44,6 +44,11 @@ def short_name(digest: bytes) -> int:
     return int.from_bytes(digest[:7])
 
 
+def checkpoint_name(block_name: int) -> int:
+    """Of a hybrid model's recurrent state at the end of the block with this short name."""
+    return ~block_name
+
+
 def _block_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Stands for the block's tokens and all before them. A collision would show one user another's context."""
     return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()

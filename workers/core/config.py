@@ -17,7 +17,20 @@ StoredFormat = Literal[
 KVCacheDType = Literal["auto", "int8", "int8_per_token_head", "fp8", "fp8_e4m3", "fp8_per_token_head"]
 Device = Literal["auto", "cpu", "cuda"]
 GenerationConfig = Literal["auto", "vllm"]
-Method = Literal["auto", "none", "ngram", "suffix", "recycling", "draft_model", "eagle", "eagle3", "mtp"]
+Method = Literal[
+    "auto",
+    "none",
+    "ngram",
+    "suffix",
+    "recycling",
+    "draft_model",
+    "eagle",
+    "eagle3",
+    "mtp",
+    "dflash",
+    "dspark",
+    "self_draft",
+]
 Pooling = Literal["auto", "last", "mean"]
 Role = Literal["mixed", "prefill", "decode"]
 AcceptanceRule = Literal["exact", "rejection", "threshold", "simulated"]
@@ -65,9 +78,9 @@ class SpeculativeConfig:
         require_count("num_speculative_tokens", self.num_speculative_tokens, 1, MAX_NODES)
         require_count("tree_width", self.tree_width, 1, MAX_WIDTH)
         require_count("tree_depth", self.tree_depth, 1, MAX_NODES)
-        if self.method in ("draft_model", "eagle", "eagle3") and not self.model:
+        if self.method in ("draft_model", "eagle", "eagle3", "dflash", "dspark") and not self.model:
             raise StartupError(f"speculative_config.method is {self.method}, which needs speculative_config.model")
-        if self.method in ("none", "ngram", "suffix", "recycling", "mtp") and self.model:
+        if self.method in ("none", "ngram", "suffix", "recycling", "self_draft") and self.model:
             raise StartupError(f"speculative_config.method is {self.method}, which takes no speculative_config.model")
         for rule, name, lowest, highest in (
             ("threshold", "acceptance_threshold", 0.001, 1),
@@ -83,7 +96,8 @@ class SpeculativeConfig:
     @property
     def uses_lookup(self) -> bool:
         """Rejection sampling must verify just what the drafter drew."""
-        return self.method in ("auto", "ngram", "suffix") and self.acceptance != "rejection"
+        is_wanted = self.method in ("auto", "ngram", "suffix", "dflash", "dspark", "self_draft")
+        return is_wanted and self.acceptance != "rejection"
 
     @property
     def fixed_width(self) -> int | None:

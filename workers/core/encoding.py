@@ -2,12 +2,11 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass
-
-import numpy as np
+from typing import Any
 
 
 @dataclass(eq=False)
 class Encoding:
     """The work on it stops once nothing refers to it."""
 
-    states: Future[np.ndarray]
+    states: Future[Any]  # a tensor on the device, with a row for each placeholder

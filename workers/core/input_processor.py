@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .errors import InvalidRequest
+from .errors import ContextLengthExceeded, InvalidRequest
 from .params import SamplingParams, token_ids
 from .request import Adapter, Bar, Beams, Image, Penalties, Request, Sampling, Scoring, Spelling, Stopping, Thinking
 
@@ -66,7 +66,7 @@ class InputProcessor:
         if not len(prompt):
             raise InvalidRequest("prompt", "is empty")
         if len(prompt) >= self.max_length:
-            raise InvalidRequest("prompt", f"has {len(prompt)} tokens, and {self.length_limit}")
+            raise self.too_long("prompt", f"has {len(prompt)} tokens", len(prompt))
         if len(prediction) > 2 * self.max_model_len:
             raise InvalidRequest("prediction", f"has {len(prediction)} tokens, over twice the model's context")
         tokens = self.checked_ids("prompt", prompt)
@@ -126,10 +126,9 @@ class InputProcessor:
         [request] = replace(self, generates=True).requests(prompt, params, tenant=tenant, adapter=adapter)
         return replace(request, sampling=Sampling(), scoring=Scoring(hidden_state=True, state_sum=mean))
 
-    @property
-    def length_limit(self) -> str:
-        limit = "maximum context length is" if self.max_length == self.max_model_len else "KV cache holds"
-        return f"this model's {limit} {self.max_length} tokens, prompt and reply together"
+    def too_long(self, field: str, what: str, num_tokens: int) -> ContextLengthExceeded:
+        cause = "" if self.max_length == self.max_model_len else ", since its KV cache holds no more"
+        return ContextLengthExceeded(field, what, num_tokens, self.max_length, cause)
 
     def checked_ids(self, field: str, ids: Sequence[int]) -> tuple[int, ...]:
         tokens = token_ids(field, ids)

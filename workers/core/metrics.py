@@ -3,22 +3,32 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from .draft_tree import MAX_NODES, DraftSource
 from .outputs import RequestMetrics, StepTimes
 
 BOUNDS = tuple(round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6))
-"""Of every histogram, in seconds."""
+"""Of a histogram of seconds."""
+
+TOKEN_BOUNDS = tuple(step * 10**power for power in range(7) for step in (1, 2, 5))
 
 
 @dataclass(slots=True)
 class Histogram:
     counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
     sum: float = 0.0
+    bounds: ClassVar[tuple[float, ...]] = BOUNDS
 
-    def add(self, seconds: float) -> None:
-        self.counts[bisect_left(BOUNDS, seconds)] += 1
-        self.sum += seconds
+    def add(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+
+@dataclass(slots=True)
+class TokenHistogram(Histogram):
+    counts: list[int] = field(default_factory=lambda: [0] * (len(TOKEN_BOUNDS) + 1))
+    bounds: ClassVar[tuple[float, ...]] = TOKEN_BOUNDS
 
 
 @dataclass(slots=True)
@@ -38,10 +48,15 @@ class EngineMetrics:
     inter_token_latency: Histogram = field(default_factory=Histogram)
     time_per_output_token: Histogram = field(default_factory=Histogram)
     whole_time: Histogram = field(default_factory=Histogram)
+    prefill_time: Histogram = field(default_factory=Histogram)
+    decode_time: Histogram = field(default_factory=Histogram)
+    prompt_lengths: TokenHistogram = field(default_factory=TokenHistogram)
+    reply_lengths: TokenHistogram = field(default_factory=TokenHistogram)
 
     def count_start(self, prompt_tokens: int, cached_tokens: int, seconds: float) -> None:
         self.prompt_tokens += prompt_tokens
         self.cached_tokens += cached_tokens
+        self.prompt_lengths.add(prompt_tokens)
         self.time_to_first_token.add(seconds)
 
     def count_drafts(self, sources: list[DraftSource], committed_nodes: Sequence[int]) -> None:
@@ -56,6 +71,9 @@ class EngineMetrics:
         if reason in ("stop", "length"):
             self.queue_time.add(metrics.queue_ms / 1000)
             self.whole_time.add((metrics.ttft_ms + metrics.decode_ms) / 1000)
+            self.prefill_time.add(metrics.prefill_ms / 1000)
+            self.decode_time.add(metrics.decode_ms / 1000)
+            self.reply_lengths.add(tokens)
             if tokens > 1:
                 self.time_per_output_token.add(metrics.decode_ms / 1000 / (tokens - 1))
 

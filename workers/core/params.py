@@ -28,7 +28,7 @@ _EXACT_FLOATS = 2**53  # a larger float may have been rounded from another whole
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)  # not frozen: vLLM's scripts set its fields, and `LLM` checks them again
 class SamplingParams:
     """How to generate. A sampling setting left at None comes from the model's generation_config.json."""
 
@@ -96,7 +96,7 @@ class SamplingParams:
                 continue
             if kind is numbers.Integral:
                 value = whole(value)
-                object.__setattr__(self, name, value)
+                setattr(self, name, value)
             if not (isinstance(value, kind) and lowest <= value <= highest):  # type: ignore[operator]
                 what = "a whole number" if kind is numbers.Integral else "a number"
                 raise InvalidRequest(name, f"must be {what} from {lowest} to {highest}")
@@ -136,7 +136,7 @@ class SamplingParams:
             raise InvalidRequest("return_logits", f"takes from 1 to {MAX_LOGIT_IDS} token ids, or true for all")
         for name in ("stop_token_ids", "return_logits"):
             if isinstance(ids := getattr(self, name), list | tuple):
-                object.__setattr__(self, name, type(ids)(token_ids(name, ids)))
+                setattr(self, name, type(ids)(token_ids(name, ids)))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest("min_tokens", "must not be above max_tokens")
         if self.num_beams > 1:

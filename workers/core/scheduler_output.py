@@ -1,4 +1,4 @@
-"""What passes between the scheduler and the runner. No tensors."""
+"""What passes between the scheduler and the runner. No tensors, but for images' states."""
 
 import pickle
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from .draft_tree import NO_DRAFT, DraftSource, DraftTree
 from .outputs import PromptScores, TokenLogprobs
-from .request import Sampling
+from .request import Adapter, Sampling
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +43,7 @@ class NewRequestData:
     rope_shift: int = 0  # from a token's index to its rotary position, after any images
     adapter: LoRASlot | None = None
     need_hidden_states: bool = False
+    state_slot: int = 0  # of a hybrid model's recurrent state
 
 
 class ImageSlice(NamedTuple):
@@ -50,8 +51,10 @@ class ImageSlice(NamedTuple):
 
     segment: int
     rows: list[int]  # of the placeholders, counted from the segment's first
-    states: bytes  # float32, in place of their embeddings
+    states: list[Any]  # tensors on TP rank 0's device, in place of their embeddings
+    width: int  # of a row's state, with any DeepStack states behind it
     positions: bytes  # int32, three for each of the segment's first rows; the rest follow the `rope_shift`
+    whole_images: list[tuple[int, int]]  # the first row and the end of each that looks ahead
 
 
 class PromptScoreSpec(NamedTuple):
@@ -79,11 +82,17 @@ class DrafterPlan(NamedTuple):
     nodes: int = 0  # rows of the target's pass, which the device fills with the best of all candidates
     width: int = 1  # nodes that it reads at each level. This and `choices` are the same throughout a step.
     choices: int = 1  # children of each
-    trust: float = 1.0  # scales its probabilities
+    trust: tuple[float, ...] = (1.0,)  # scales its probabilities at each level; the last is for all deeper ones too
+    block_rows: int = 0  # as in `ProposerSpec`
 
     @property
     def end(self) -> int:
         return self.start + self.tokens
+
+    @property
+    def slots(self) -> int:
+        """That its passes write to, past the known tokens."""
+        return (self.block_rows or (self.depth - 1) * self.width) if self.depth else 0
 
 
 class DraftPlan:
@@ -98,7 +107,7 @@ class DraftPlan:
         self.rows = model.nodes if model and self.grows else len(host_drafts)
         self.depth = min(self.rows, max(len(host_drafts), model.depth if model else 0))  # at most
         # Past the known tokens. The drafter's nodes use the same slots as the target's, in a pool of its own.
-        self.slots = max(self.rows, (model.depth - 1) * model.width) if model else self.rows
+        self.slots = max(self.rows, model.slots) if model else self.rows
 
     def __reduce__(self) -> Any:
         """The plan with no drafts is known by its identity."""
@@ -138,6 +147,8 @@ class KVExport(NamedTuple):
     blocks: list[int]
     addresses: tuple[str, ...]
     heads: tuple[Any, ...]  # that each of them holds
+    state_slot: int | None = None  # a recurrent state goes with the prompt's last blocks
+    memory_domains: tuple[str, ...] = ()  # of each of them
 
 
 class KVImport(NamedTuple):
@@ -147,6 +158,7 @@ class KVImport(NamedTuple):
     first_block: int
     blocks: list[int]
     window_blocks: list[int]  # in the sliding-window layers' own pool, for as much of its end as they need
+    state_slot: int | None = None
 
 
 class KVTransfers(NamedTuple):
@@ -175,9 +187,13 @@ class SchedulerOutput:
     grammar_matchers: dict[int, TokenFilter | None] = field(default_factory=dict)
     transfers: KVTransfers = field(default_factory=lambda: KVTransfers([], [], []))
     image_slices: list[ImageSlice] = field(default_factory=list)
+    adapter_to_read: Adapter | None = None  # for a request that a later step will admit
     # If sliding-window layers have a pool of their own: its `new_blocks`, and the source and destination of each copy.
     new_window_blocks: list[tuple[int, int, int]] = field(default_factory=list)
     window_copies: list[tuple[int, int]] = field(default_factory=list)
+    # For recurrent states: the slots of checkpoints, given as `new_blocks` are, and the copies to make in turn.
+    new_checkpoints: list[tuple[int, int, int]] = field(default_factory=list)
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
 
     @cached_property
     def drafted(self) -> list[tuple[int, DraftPlan]]:
@@ -199,7 +215,10 @@ class SchedulerOutput:
     def pack(self) -> bytes:
         """For the other TP ranks. They take the first's tokens, so they get neither its grammars nor its penalties."""
         new_reqs = [replace(new_req, sampling=_for_drafting(new_req.sampling)) for new_req in self.new_reqs]
-        shared = replace(self, new_reqs=new_reqs, grammar_matchers=dict.fromkeys(self.grammar_matchers))
+        image_slices = [image_slice._replace(states=[]) for image_slice in self.image_slices]
+        shared = replace(
+            self, new_reqs=new_reqs, image_slices=image_slices, grammar_matchers=dict.fromkeys(self.grammar_matchers)
+        )
         return pickle.dumps(shared, pickle.HIGHEST_PROTOCOL)
 
     @staticmethod

@@ -1,5 +1,6 @@
 """Loads a rank's model and drafter onto kernels that have passed their checks."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -21,12 +22,19 @@ from ..models.loading import kv_dtype, load_decoder, model_dtype
 from ..runner.model_runner import Models
 from ..sample.acceptance import acceptance_for
 from ..scheduler.encoder_cache import EncoderCacheManager
+from ..spec_decode.assistant import Assistant
+from ..spec_decode.block.model import BlockDrafter
 from ..spec_decode.controller.costs import Costs
 from ..spec_decode.device_proposer import ProposerFactory
-from ..spec_decode.loading import find_drafter
+from ..spec_decode.loading import AnyDrafter, find_drafter
 from ..spec_decode.recycling import recycling_factory
+from ..spec_decode.self_draft import copy_fits, load_copy, suits_a_copy
 from ..spec_decode.tree.autoregressive import autoregressive_factory
+from ..spec_decode.tree.blocks import block_factory
+from ..spec_decode.tree.frozen_kv import assistant_factory
 from .safety import kernel_shapes, require_sound_block_kernels, require_sound_kernels
+
+logger = logging.getLogger(__name__)
 
 NewGraphBackend = Callable[[], GraphBackend]
 ProposerLoader = Callable[[CausalLM, int, int], ProposerFactory]  # for the target, its block size and a pass's tokens
@@ -58,11 +66,18 @@ def load_models(
     speculation = config.speculative_config
     acceptance = acceptance_for(speculation)
     drafter = None
-    if overrides.load_proposer:
+    speculates = speculation.method != "none"
+    if speculates and config.deterministic and not target.is_batch_invariant:
+        logger.warning(
+            "this model's last bits depend on its batch, so speculation is off and a seed may not fix a reply"
+        )
+        speculates = False
+    elif overrides.load_proposer:
         drafter = overrides.load_proposer(target, config.block_size, limits.rows)
     elif load_drafter:
-        keep_logits = acceptance.needs_draft_logits
-        drafter = autoregressive_factory(load_drafter(target), ops, config.block_size, limits.rows, keep_logits)
+        drafter = _factory_for(load_drafter(target), ops, config, limits, acceptance.needs_draft_logits)
+    elif not overrides.listener and _wants_a_copy(config, checkpoint, mesh):
+        drafter = _factory_for(load_copy(config, checkpoint, target), ops, config, limits, keep_logits=False)
     elif speculation.method == "recycling" or (speculation.method == "auto" and fast_gpu):
         vocab_size = target.model_config.vocab_size
         drafter = recycling_factory(ops, vocab_size, target.max_length, config.block_size, limits.rows)
@@ -79,13 +94,34 @@ def load_models(
         ops=ops,
         target=target,
         acceptance=acceptance,
+        speculates=speculates,
         drafter=drafter,
         listener=overrides.listener,
         adapters=LoRAManager(target, config.adapter_slots, config.max_lora_rank) if config.adapter_slots else None,
-        new_graph_backend=None if config.enforce_eager else new_graph_backend,
+        new_graph_backend=None if config.enforce_eager or target.model_config.is_foreign else new_graph_backend,
         pads_graphs=pads_graphs,
     )
     return models, checks
+
+
+def _factory_for(
+    drafter: AnyDrafter, ops: Ops, config: EngineConfig, limits: BatchLimits, keep_logits: bool
+) -> ProposerFactory:
+    settings = ops, config.block_size, limits.rows, keep_logits
+    match drafter:
+        case Assistant():
+            return assistant_factory(drafter, *settings)
+        case BlockDrafter():
+            return block_factory(drafter, *settings)
+    return autoregressive_factory(drafter, *settings)
+
+
+def _wants_a_copy(config: EngineConfig, checkpoint: Checkpoint, mesh: Mesh) -> bool:
+    """Only costs that are measured can tell when it pays."""
+    speculation = config.speculative_config
+    if speculation.method != "auto" or not speculation.adaptive or config.role == "prefill":
+        return False
+    return suits_a_copy(config, checkpoint, mesh.device) and copy_fits(config, checkpoint, mesh)
 
 
 def load_image_feed(
@@ -96,7 +132,8 @@ def load_image_feed(
         return None
     from ..multimodal.encoder import Encoder  # it needs Pillow, and takes seconds to import
 
-    return EncoderCacheManager(Encoder(checkpoint, config.load_format, target.loader, _cpu_threads(config, mesh)).start)
+    encoder = Encoder(checkpoint, config.load_format, target.loader, _cpu_threads(config, mesh))
+    return EncoderCacheManager(encoder.start, looks_ahead=checkpoint.undivided_tokens > 0)
 
 
 def _pick_ops(config: EngineConfig, mesh: Mesh) -> Ops:

@@ -12,10 +12,19 @@ from ...kernels.inventory import KeepsInventory
 from ...parallel.layout import shard, shard_heads
 from ...parallel.mesh import Mesh
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.model_config import LayerConfig, MLPConfig, ModelConfig, MoEConfig
+from ..checkpoint.model_config import (
+    AttentionConfig,
+    LatentAttentionConfig,
+    LayerConfig,
+    MLPConfig,
+    ModelConfig,
+    MoEConfig,
+)
+from ..checkpoint.recurrent_config import Mamba2Config, RecurrentConfig
 from ..core.config import EngineConfig
 from ..core.errors import StartupError
 from ..core.scheduler_output import SampledTokens
+from ..layers.kv_cache import local_heads, state_shape
 from ..layers.moe import local_experts
 
 logger = logging.getLogger(__name__)
@@ -73,13 +82,29 @@ def kernel_shapes(
 def layer_shape(model: ModelConfig, layer: LayerConfig, dtype: torch.dtype, block_size: int, mesh: Mesh) -> KernelShape:
     """This rank's share of an unquantized layer."""
     tp = mesh.tp
-    attention = layer.attention
+    # A layer's kernels are checked beside the model's attention and MLP, if it has none of its own.
+    attention = layer.attention if isinstance(layer.attention, AttentionConfig) else model.attentions[0]
     heads, kv_heads = shard_heads(attention.num_heads, attention.num_kv_heads, tp.rank, tp.size)
-    mlp = layer.mlp
+    mlp = layer.mlp or next(
+        (other.mlp for other in model.layers if other.mlp), MLPConfig(intermediate_size=model.hidden_size)
+    )
+    states = None
+    if isinstance(layer.attention, RecurrentConfig):
+        spec = layer.attention.state_spec
+        states = state_shape(spec, layers=2, heads=len(local_heads(spec, tp)))
     experts = None
     if isinstance(mlp, MoEConfig):
         local_ids, inner = local_experts(mlp, mesh, shard(mlp.intermediate_size, tp.rank, tp.size))
-        experts = ExpertShape(mlp.num_experts, len(local_ids), len(inner), Routing.of(mlp))
+        experts = ExpertShape(
+            mlp.num_experts,
+            len(local_ids),
+            len(inner),
+            Routing.of(mlp),
+            mlp.activation,
+            mlp.bias,
+            bool(mlp.expert_scales_name),
+            mlp.latent_size,
+        )
         mlp = mlp.shared_expert or MLPConfig(intermediate_size=mlp.intermediate_size)
     return KernelShape(
         dtype=dtype,
@@ -97,6 +122,14 @@ def layer_shape(model: ModelConfig, layer: LayerConfig, dtype: torch.dtype, bloc
         scale=attention.scale,
         activation=mlp.activation,
         experts=experts,
+        output_gate=attention.output_gate,
+        value_norm=attention.value_norm,
+        shares_kv=bool(attention.kv_source),
+        sinks=attention.sinks,
+        looks_ahead=attention.looks_ahead,
+        latent_dim=attention.latent_dim if isinstance(attention, LatentAttentionConfig) else 0,
+        states=states,
+        selective_scan=isinstance(layer.attention, Mamba2Config),
     )
 
 

@@ -1,5 +1,7 @@
-"""How large a step and the KV pool may be."""
+"""How large a step and the pools of KV and of recurrent states may be."""
 
+import logging
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,8 +13,12 @@ from ..core.errors import StartupError
 from ..core.scheduler_output import BatchLimits
 from ..scheduler.window_manager import num_window_blocks
 
+logger = logging.getLogger(__name__)
+
 _DRAFT_ROWS = 192  # rows with logits that a step may have beyond one for each request
 _CPU_KV_BYTES = 2 << 30  # a CPU shares its memory with the user's other work, so the pool is no larger than needed
+_CPU_STATE_BYTES = 2 << 30
+_FEW_STATES = 16  # that a CPU keeps even if they are larger
 
 
 class BlockCost(NamedTuple):
@@ -30,11 +36,14 @@ class BlockCost(NamedTuple):
         return (memory - num_window_blocks * self.window_block_bytes) // (self.block_bytes - self.window_block_bytes)
 
 
-def step_limits(config: EngineConfig, device: torch.device) -> BatchLimits:
+def step_limits(config: EngineConfig, device: torch.device, undivided_tokens: int = 0) -> BatchLimits:
+    """An image of `undivided_tokens` must fit a step beside every decode, whatever the settings say."""
     max_num_seqs, rows = (256, 8192) if device.type == "cuda" else (64, 256)
     max_num_seqs = config.max_num_seqs or max_num_seqs
     rows = config.max_num_batched_tokens or max(rows, max_num_seqs)
-    return BatchLimits(min(max_num_seqs, rows), rows, min(rows, max_num_seqs + _DRAFT_ROWS), config.adapter_slots)
+    max_num_seqs = min(max_num_seqs, rows)
+    rows = max(rows, max_num_seqs + undivided_tokens)
+    return BatchLimits(max_num_seqs, rows, min(rows, max_num_seqs + _DRAFT_ROWS), config.adapter_slots)
 
 
 def max_window_blocks(config: EngineConfig, limits: BatchLimits, mixed_window: int) -> int:
@@ -43,6 +52,31 @@ def max_window_blocks(config: EngineConfig, limits: BatchLimits, mixed_window: i
         return 0
     num_pinned_blocks = len(BlockHasher.pinning(config.pinned_prompts, config.block_size).pinned)
     return num_window_blocks(mixed_window, config.block_size, limits, num_pinned_blocks)
+
+
+def pool_states(
+    config: EngineConfig, mesh: Mesh, limits: BatchLimits, memory: int, state_bytes: int
+) -> tuple[int, BatchLimits]:
+    """The slots for recurrent states, and the limits with no more requests than leave a quarter for checkpoints."""
+    if not state_bytes:
+        return 0, limits
+    shares = mesh.tp.all_gather_object(state_bytes, "state sizes")
+    is_gpu = mesh.device.type == "cuda"
+    budget = max(0, memory) // (2 if is_gpu else 4)
+    num_pinned = len(config.pinned_prompts)
+    slots = min(mesh.world.all_gather_object(budget // state_bytes, "free memory")) - num_pinned
+    slots = min(slots, max(2 * limits.max_num_seqs, _FEW_STATES))
+    if not (is_gpu or config.max_num_seqs):
+        slots = min(slots, max(_CPU_STATE_BYTES // sum(shares), _FEW_STATES))
+    if slots < 1:
+        raise StartupError(
+            f"no memory is left for a request's recurrent state of {state_bytes >> 20} MiB; "
+            "raise gpu_memory_utilization, or use a smaller model"
+        )
+    max_num_seqs = min(limits.max_num_seqs, slots - slots // 4)
+    if config.max_num_seqs and max_num_seqs < limits.max_num_seqs and mesh.world.rank == 0:
+        logger.warning("max_num_seqs is %d, but the memory holds the states of %d", config.max_num_seqs, max_num_seqs)
+    return slots + num_pinned, replace(limits, max_num_seqs=max_num_seqs)
 
 
 def pool_blocks(config: EngineConfig, mesh: Mesh, memory: int, cost: BlockCost, max_model_len: int) -> int:

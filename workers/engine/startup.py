@@ -31,6 +31,7 @@ from ..scheduler.block_pool import BlockPool
 from ..scheduler.encoder_cache import EncoderCacheManager
 from ..scheduler.kv_cache_manager import KVCacheManager
 from ..scheduler.scheduler import Scheduler
+from ..scheduler.state_manager import StateManager
 from ..scheduler.window_manager import SlidingWindowManager
 from ..spec_decode.controller.controller import SpeculationController
 from ..spec_decode.controller.costs import Costs, StepCosts, unmeasured
@@ -39,11 +40,12 @@ from ..spec_decode.lookup.proposer import LookupProposer
 from ..spec_decode.proposer import HostProposer
 from ..spec_decode.proposer_spec import ProposerSpec
 from ..structured_output.manager import StructuredOutputManager
+from .capturing import capture_steps
 from .engine import Engine, Provenance
 from .loading import NewGraphBackend, Overrides, ProposerLoader, load_image_feed, load_models
 from .safety import graphs_are_sound
-from .sizing import BlockCost, max_window_blocks, pool_blocks, step_limits
-from .warmup import Warmup, capture_decodes
+from .sizing import BlockCost, max_window_blocks, pool_blocks, pool_states, step_limits
+from .warmup import Warmup
 
 _TOWER_BYTES = 2 << 30  # for the activations of a large image, which no warm-up step has
 
@@ -56,6 +58,7 @@ class LoadedRank:
     limits: BatchLimits
     blocks: int
     window_blocks: int  # with 0, sliding-window layers have no pool of their own
+    state_slots: int  # 0 unless the model is a hybrid
     costs: StepCosts | None  # with speculation off, none are measured
     planner: ModelPlanner | None
     proposer_spec: ProposerSpec | None  # of a model drafter
@@ -97,8 +100,17 @@ def start_engine(
     if loaded.window_blocks:
         window_pool = BlockPool(loaded.window_blocks)
         window_manager = SlidingWindowManager(window_pool, config.block_size, model_config.mixed_window)
+    state_manager = None
+    if loaded.state_slots:
+        state_manager = StateManager(BlockPool(loaded.state_slots), config.block_size, config.enable_prefix_caching)
     kv_cache_manager = KVCacheManager(
-        pool, config.block_size, model_config.kv_window, config.enable_prefix_caching, pinned, window_manager
+        pool,
+        config.block_size,
+        model_config.kv_window,
+        config.enable_prefix_caching,
+        pinned,
+        window_manager,
+        state_manager,
     )
     if max(map(len, pinned), default=0) >= kv_cache_manager.longest_sequence(max_model_len):
         raise StartupError("the system prompts leave no room for a request; raise kv_cache_tokens or max_model_len")
@@ -112,6 +124,7 @@ def start_engine(
         pinned_prompts=pinned,
         prefill_only=config.role == "prefill",
         encoder_cache=loaded.images,
+        adapter_is_read=loaded.models.adapters.has_read if loaded.models.adapters else lambda _: True,
     )
     longest = kv_cache_manager.longest_sequence(max_model_len)
     input_processor = InputProcessor(
@@ -129,7 +142,9 @@ def start_engine(
     if loaded.kv_worker and config.role == "decode":
         connector = DecodeConnector(scheduler, loaded.kv_worker, config.block_size)
     elif loaded.kv_worker:
-        connector = PrefillConnector(scheduler, loaded.kv_worker, config.block_size, loaded.proposer_spec)
+        # The drafter's last step here would take a recurrent state past the prompt. It catches up on the other side.
+        proposer_spec = None if model_config.is_hybrid else loaded.proposer_spec
+        connector = PrefillConnector(scheduler, loaded.kv_worker, config.block_size, proposer_spec)
     return Engine(connector, scheduler, loaded.runner, controller, StepSync(mesh), input_processor, provenance, overlap)
 
 
@@ -157,7 +172,7 @@ def load_rank(
     transport: Transport | None,
 ) -> LoadedRank:
     """All ranks call this together."""
-    limits = step_limits(config, mesh.device)
+    limits = step_limits(config, mesh.device, checkpoint.undivided_tokens)
     models, findings = load_models(config, checkpoint, mesh, limits, overrides)
     loader = models.target.loader
     speculation = config.speculative_config
@@ -174,6 +189,8 @@ def load_rank(
             warmup = Warmup(models, mesh, limits, config.block_size, _overlaps(config, mesh))
     warmup.compile_kernels()
     memory = warmup.memory_for_kv(config.gpu_memory_utilization) - _TOWER_BYTES * (images is not None)
+    state_slots, limits = pool_states(config, mesh, limits, memory, warmup.state_bytes)
+    memory -= state_slots * warmup.state_bytes
     window_blocks = max_window_blocks(config, limits, checkpoint.model_config.mixed_window)
     block_cost = BlockCost(warmup.block_bytes, warmup.window_block_bytes, window_blocks)
     blocks = pool_blocks(config, mesh, memory, block_cost, checkpoint.max_model_len)
@@ -182,15 +199,15 @@ def load_rank(
     costs = None
     planner = None
     proposer_spec = models.drafter.spec if models.drafter else None
-    if speculation.method != "none" and config.role != "prefill":
+    if models.speculates and config.role != "prefill":
         costs, drafter_costs = overrides.costs or _measure_costs(config, checkpoint, models, warmup)
         if proposer_spec and drafter_costs:
             planner = ModelPlanner(drafter_costs, proposer_spec, speculation)
     del warmup  # its KV cache and its graphs go before the real ones come
     _return_freed_memory()
-    runner = ModelRunner(models, mesh, limits, blocks, config.block_size, window_blocks)
+    runner = ModelRunner(models, mesh, limits, blocks, config.block_size, window_blocks, state_slots)
     if models.pad_context and config.role != "prefill":
-        capture_decodes(runner, limits.max_num_seqs)
+        capture_steps(runner, limits, models.speculates, planner.usual_plans() if planner else ())
     kv_worker = None
     if transport and config.role != "mixed":
         # Blocks behind a window are freed as a prefill goes, so they could not all be held on both sides.
@@ -206,6 +223,7 @@ def load_rank(
         limits=limits,
         blocks=blocks,
         window_blocks=window_blocks,
+        state_slots=state_slots,
         costs=costs,
         planner=planner,
         proposer_spec=proposer_spec if proposer_spec and proposer_spec.reads_context else None,
@@ -229,6 +247,8 @@ def _summary(config: EngineConfig, checkpoint: Checkpoint, loaded: LoadedRank, m
     kv_cache = f"{loaded.blocks * config.block_size:,} tokens"
     if kv_dtype := models.target.loader.kv_dtype:
         kv_cache += " in fp8" if kv_dtype.is_floating_point else " in int8"
+    if loaded.state_slots:
+        kv_cache += f", and {loaded.state_slots} recurrent states for up to {loaded.limits.max_num_seqs} requests"
     weight_types = checkpoint.gguf.types if checkpoint.gguf and config.load_format != "dummy" else []
     if config.rounding != "none":
         weight_types = [config.rounding]

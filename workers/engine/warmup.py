@@ -9,9 +9,9 @@ import torch
 
 from ...kernels.checks.findings import CheckResult, one_line
 from ...parallel.mesh import Mesh
-from ...parallel.sync import StepFlags, plan_forward
+from ...parallel.sync import plan_forward
 from ...parallel.topology import spare_host_memory
-from ..batch.buckets import BUCKETS, bucket
+from ..batch.buckets import BUCKETS
 from ..batch.graphs import GRAPH_BYTES
 from ..core.draft_tree import MAX_NODES, ROOT, DraftSource, DraftTree
 from ..core.params import MAX_LOGPROBS
@@ -27,6 +27,7 @@ from ..core.scheduler_output import (
     ScheduledRequest,
     SchedulerOutput,
 )
+from ..layers.kv_cache import PoolKind
 from ..runner.model_runner import ModelRunner, Models
 from ..spec_decode.controller.costs import DrafterCosts, StepCosts
 from .safety import compare_replay
@@ -60,11 +61,14 @@ class Warmup:
         self._vocab_size = models.target.model_config.vocab_size
         self._drafter_length = models.drafter.spec.max_length if models.drafter else 0
         self._drafter_depth = models.drafter.spec.max_depth if models.drafter else 0
+        self._levels_of_a_pass = self._drafter_depth if models.drafter and models.drafter.spec.block_rows else 1
         self._blocks = -(-(_LONG_CONTEXT + MAX_NODES + 1) // block_size)
         self._runner = ModelRunner(
-            models, mesh, replace(limits, max_num_seqs=1), blocks=self._blocks - 1, block_size=block_size
+            models, mesh, replace(limits, max_num_seqs=1), blocks=self._blocks - 1, block_size=block_size, state_slots=1
         )
-        self.block_bytes = sum(pool.pages.zero_().nbytes for pool in self._runner.pools) // self._blocks
+        pools = self._runner.pools
+        self.state_bytes = sum(pool.pages.nbytes for pool in pools if pool.kind is PoolKind.STATE)
+        self.block_bytes = (sum(pool.pages.zero_().nbytes for pool in pools) - self.state_bytes) // self._blocks
         self.window_block_bytes = self._runner.window_block_bytes
 
     def check_graphs(self) -> CheckResult:
@@ -82,7 +86,7 @@ class Warmup:
         if len(text) < 4:
             return CheckResult("graphs", False, "the context is too short to check a replay")
         try:
-            # Each step overwrites the KV after its own token, so each has a prefill before it.
+            # Each step overwrites the KV after its own token and moves any state on, so each has a prefill before it.
             eager, _, replayed = (
                 [step(0, end - 1, NO_DRAFTS), step(end - 1, end, _chain(2))][1] for end in (len(text), 3, len(text))
             )
@@ -115,7 +119,10 @@ class Warmup:
         return self._costs(lambda *size: self._run(self._verify_step(*size)), self._max_length, window)
 
     def drafter_costs(self, target: StepCosts) -> DrafterCosts:
-        passes = self._costs(lambda *size: self._run(self._draft_step(*size), score=False), self._drafter_length, 0)
+        def seconds_for(trees: int, context: int) -> float:
+            return self._run(self._draft_step(trees, context, self._levels_of_a_pass), score=False)
+
+        passes = self._costs(seconds_for, self._drafter_length, 0)
         tokens = min(_CAUGHT_UP_TOKENS, self._limits.rows, self._drafter_length)
         catching_up = self._plan(0, [ScheduledRequest(0, 0, tokens, False, DraftPlan(model=DrafterPlan(0, tokens, 0)))])
         seconds = min(self._run(catching_up, score=False) for _ in range(_ROUNDS))
@@ -179,15 +186,6 @@ class Warmup:
         result = self._result(plan, score)
         whole = result.score_seconds + result.sample_seconds if self._overlap else time.perf_counter() - start
         return max(self._mesh.world.all_gather_object(whole if score else result.draft_seconds, "warm-up times"))
-
-
-def capture_decodes(runner: ModelRunner, max_num_seqs: int) -> None:
-    """Records the steps that have no drafts, on padding alone and the largest first, so that they share its memory."""
-    for rows in sorted({bucket(count) for count in range(1, min(max_num_seqs, BUCKETS[-1]) + 1)}, reverse=True):
-        for need_hidden_states in (True, False) if runner.tap else (False,):
-            flags = StepFlags(rows, need_hidden_states=need_hidden_states, decodes=rows)
-            for _ in range(2):
-                runner.collect(runner.launch(SchedulerOutput([], []), plan_forward(StepFlags(), [flags])))
 
 
 def _chain(nodes: int) -> DraftPlan:

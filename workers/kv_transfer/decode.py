@@ -147,9 +147,10 @@ class DecodeConnector(PairedConnector[_IncomingHandoff]):
     def _load(self, handoff: _IncomingHandoff, sequence: Sequence, chunk: ChunkReceived) -> None:
         end_block = chunk.first_block + chunk.num_blocks
         blocks = sequence.kv.blocks[chunk.first_block : end_block]
-        kv_import = KVImport(chunk.id, chunk.first_block, blocks, window_blocks=[])
-        self._transfers.imports.append(kv_import)
         num_tokens = min(end_block * self._block_size, len(handoff.request.prompt))
+        state_slot = sequence.kv.state.slot if num_tokens == len(handoff.request.prompt) else None
+        kv_import = KVImport(chunk.id, chunk.first_block, blocks, window_blocks=[], state_slot=state_slot)
+        self._transfers.imports.append(kv_import)
         self._events.append(BlocksLoaded(kv_import, num_tokens))
         del handoff.received_parts[chunk]
         handoff.record_progress()

@@ -12,9 +12,7 @@ Either may send `Cancel` at any time. The decode side then computes what it stil
 """
 
 from dataclasses import dataclass
-from typing import Literal
-
-import numpy as np
+from typing import Any, Literal
 
 from ..core.draft_tree import DraftTree
 from ..core.outputs import RequestUpdate
@@ -33,6 +31,7 @@ class PeerInfo:
     addresses: tuple[str, ...]  # by TP rank
     heads: tuple[Heads, ...]
     longest_prompt: int
+    memory_domains: tuple[str, ...] = ()
 
     @property
     def leader(self) -> str:
@@ -71,11 +70,11 @@ class KVRequest:
 
 @dataclass(frozen=True)
 class KVChunk:
-    """One rank's part of a chunk for one other: by pool, the first head and the bytes of [planes, blocks, heads]."""
+    """One rank's part of a chunk for one other: by pool, the first head and [planes, blocks, heads]."""
 
     id: str
     first_block: int
-    pools: dict[int, tuple[int, np.ndarray]]
+    pools: dict[int, tuple[int, Any]]  # an array of bytes, or an `OnDevice`
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,12 @@ class PrefillConnector(PairedConnector[_OutgoingHandoff]):
         end_block = min(num_final_blocks, first_block + self._num_sendable_blocks(partner))
         for start in range(first_block, end_block, self._worker.blocks_per_chunk):
             blocks = sequence.kv.blocks[start : min(start + self._worker.blocks_per_chunk, end_block)]
-            self._transfers.exports.append(KVExport(request.id, start, blocks, partner.addresses, partner.heads))
+            is_last = (start + len(blocks)) * self._block_size >= len(request.prompt)
+            state_slot = sequence.kv.state.slot if is_last else None
+            export = KVExport(
+                request.id, start, blocks, partner.addresses, partner.heads, state_slot, partner.memory_domains
+            )
+            self._transfers.exports.append(export)
             handoff.record_progress()
         handoff.next_block = max(first_block, end_block)
         if sequence.status is SequenceStatus.SENDING_KV and handoff.next_block >= num_final_blocks:

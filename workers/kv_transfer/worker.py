@@ -1,4 +1,7 @@
-"""Each rank's end of the KV transfer. The step only copies blocks to or from the host, and threads do the rest."""
+"""Each rank's end of the KV transfer. The step only gathers and scatters blocks, and threads do the rest.
+
+Between GPUs of one machine a chunk goes from device to device, and else through the hosts.
+"""
 
 import threading
 import time
@@ -16,7 +19,8 @@ from ...parallel.transport import SelectableQueue, Transport
 from ..batch.device_timer import DeviceTimer
 from ..batch.packed_inputs import upload
 from ..core.scheduler_output import KVExport, KVImport, KVTransfers
-from ..layers.kv_cache import Pool
+from ..layers.kv_cache import Pool, PoolKind
+from .device_memory import OnDevice, memory_domain
 from .messages import Cancel, ChunkReceived, Heads, KVChunk, Message, PeerInfo
 
 _CHUNK_BYTES = 32 << 20  # of one rank. Copying that in holds up a decode step by a millisecond or two.
@@ -24,8 +28,8 @@ _MAX_CHUNKS_IN_TRANSIT = 8  # to one partner. The rest waits in its blocks, whic
 _STAGED_TTL_S = 3600  # for a chunk whose sender died before it could report it
 
 
-class _HostSlice(NamedTuple):
-    """Some heads of a chunk's blocks in one pool, on the host."""
+class _Slice(NamedTuple):
+    """Some heads of a chunk's blocks in one pool."""
 
     pool_index: int
     first_head: int
@@ -36,10 +40,11 @@ class KVConnectorWorker:
     def __init__(self, transport: Transport, pools: list[Pool], tp: Group, identity: str, longest_prompt: int) -> None:
         """All ranks of the group call this together."""
         heads = tuple((pool.first_head, pool.first_head + pool.pages.shape[2]) for pool in pools)
-        block_bytes = sum(pool.pages[:, 0].nbytes for pool in pools)
-        ranks = tp.all_gather_object((transport.address, heads, block_bytes), "the KV connectors")
-        addresses, all_heads, all_block_bytes = zip(*ranks, strict=True)
-        self.peer_info = PeerInfo(identity, addresses, all_heads, longest_prompt)
+        block_bytes = sum(pool.pages[:, 0].nbytes for pool in pools if pool.kind is not PoolKind.STATE)
+        self._domain = memory_domain(pools[0].pages.device)
+        ranks = tp.all_gather_object((transport.address, heads, block_bytes, self._domain), "the KV connectors")
+        addresses, all_heads, all_block_bytes, domains = zip(*ranks, strict=True)
+        self.peer_info = PeerInfo(identity, addresses, all_heads, longest_prompt, domains)
         self.blocks_per_chunk = max(1, _CHUNK_BYTES // max(all_block_bytes))
         self.transport = transport
         self.inbox = SelectableQueue()  # every message but the chunks, for the connector
@@ -47,8 +52,9 @@ class KVConnectorWorker:
         self._rank = tp.rank
         self._device = pools[0].pages.device
         self._sender = ThreadPoolExecutor(1, "outrider-kv-sender")
+        self._refused_handles: set[str] = set()  # addresses that once failed, whatever the cause
         self._lock = threading.Lock()  # for what follows
-        self._staged: dict[tuple[str, int], list[_HostSlice]] = defaultdict(list)  # by request and first block
+        self._staged: dict[tuple[str, int], list[_Slice]] = defaultdict(list)  # by request and first block
         self._staged_at: dict[str, float] = {}
         self._blocks_in_transit: Counter[str] = Counter()  # by the partner's leader
         transport.receive = self._receive
@@ -75,10 +81,17 @@ class KVConnectorWorker:
     # Sending
 
     def _export(self, export: KVExport) -> None:
-        block_ids = upload(np.array(export.blocks), self._device)
+        ids = self._upload_ids(export.blocks, export.blocks, export.state_slot)
         all_parts = split_heads(self.peer_info.heads, export.heads)
+        domains = dict(zip(export.addresses, export.memory_domains, strict=False))
+        nearby = {address for address, domain in domains.items() if domain and domain == self._domain}
+        nearby -= self._refused_handles
         parts = {
-            export.addresses[receiver]: [self._copy_to_host(index, heads, block_ids) for index, heads in spans]
+            export.addresses[receiver]: [
+                self._gather(index, heads, ids[index], to_host=export.addresses[receiver] not in nearby)
+                for index, heads in spans
+                if len(ids[index])
+            ]
             for (sender, receiver), spans in all_parts.items()
             if sender == self._rank
         }
@@ -87,24 +100,30 @@ class KVConnectorWorker:
             with self._lock:
                 self._blocks_in_transit[leader] += len(export.blocks)
         receipt = ChunkReceived(export.id, export.first_block, len(export.blocks), num_parts=len(all_parts))
-        self._sender.submit(self._send_parts, DeviceTimer(self._device), parts, receipt, leader)
+        self._sender.submit(self._send_parts, DeviceTimer(self._device), parts, receipt, leader, nearby)
 
-    def _copy_to_host(self, pool_index: int, heads: range, block_ids: Tensor) -> _HostSlice:
-        data = self._pages(pool_index, heads.start, len(heads)).index_select(1, block_ids)
-        return _HostSlice(pool_index, heads.start, data.contiguous().to("cpu", non_blocking=True))
+    def _gather(self, pool_index: int, heads: range, block_ids: Tensor, to_host: bool) -> _Slice:
+        data = self._pages(pool_index, heads.start, len(heads))[:, block_ids]  # index_select would copy the pool
+        return _Slice(
+            pool_index, heads.start, data.contiguous().to("cpu" if to_host else data.device, non_blocking=True)
+        )
 
     def _send_parts(
-        self, copies: DeviceTimer, parts: dict[str, list[_HostSlice]], receipt: ChunkReceived, leader: str
+        self, copies: DeviceTimer, parts: dict[str, list[_Slice]], receipt: ChunkReceived, leader: str, nearby: set[str]
     ) -> None:
         copies.wait()
         for address, slices in parts.items():
-            arrays = {index: (first_head, data.view(torch.uint8).numpy()) for index, first_head, data in slices}
+            wrap = OnDevice if address in nearby else lambda data: data.view(torch.uint8).numpy()
             self.transport.send(
                 address,
-                KVChunk(receipt.id, receipt.first_block, arrays),
+                KVChunk(
+                    receipt.id,
+                    receipt.first_block,
+                    {index: (first_head, wrap(data)) for index, first_head, data in slices},
+                ),
                 partial(self._on_part_sent, receipt, address, leader),
                 topic=receipt.id,
-                num_bytes=sum(array.nbytes for _, array in arrays.values()),
+                num_bytes=sum(part.data.nbytes for part in slices),
             )
 
     def _on_part_sent(self, receipt: ChunkReceived, address: str, leader: str, delivered: bool) -> None:
@@ -115,6 +134,7 @@ class KVConnectorWorker:
         if delivered:
             self.transport.send(leader, receipt)
         else:
+            self._refused_handles.add(address)
             self.transport.send(leader, Cancel(receipt.id))
             self.transport.send(self.peer_info.leader, Cancel(receipt.id))
 
@@ -132,20 +152,24 @@ class KVConnectorWorker:
             stale = [request_id for request_id, at in self._staged_at.items() if now - at > _STAGED_TTL_S]
         self._drop_staged(stale)
 
-    def _stage(self, pool_index: int, first_head: int, array: np.ndarray) -> _HostSlice:
-        """A copy, since the array may lie in the transport's memory."""
+    def _stage(self, pool_index: int, first_head: int, array: np.ndarray | OnDevice) -> _Slice:
+        """A copy, since the array may lie in the transport's memory, or in the sender's."""
+        if isinstance(array, OnDevice):
+            data = array.tensor.to(self._device, copy=True)
+            if data.is_cuda:
+                torch.cuda.current_stream(self._device).synchronize()
+            return _Slice(pool_index, first_head, data)
         data = torch.empty(array.shape, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
         data.numpy()[...] = array
-        return _HostSlice(pool_index, first_head, data.view(self._pools[pool_index].pages.dtype))
+        return _Slice(pool_index, first_head, data.view(self._pools[pool_index].pages.dtype))
 
     def _load(self, kv_import: KVImport) -> None:
         with self._lock:
             slices = self._staged.pop((kv_import.id, kv_import.first_block))
-        block_ids = upload(np.array(kv_import.blocks + kv_import.window_blocks), self._device)
-        main_ids, window_ids = block_ids.tensor_split([len(kv_import.blocks)])
+        ids_by_pool = self._upload_ids(kv_import.blocks, kv_import.window_blocks, kv_import.state_slot)
         for pool_index, first_head, data in slices:
             pages = self._pages(pool_index, first_head, data.shape[2])
-            ids = window_ids if self._pools[pool_index].in_window_pool else main_ids
+            ids = ids_by_pool[pool_index]
             pages[:, ids] = data.to(self._device, non_blocking=True)[:, -len(ids) :]
 
     def _drop_staged(self, request_ids: list[str]) -> None:
@@ -154,6 +178,13 @@ class KVConnectorWorker:
                 self._staged_at.pop(request_id, None)
             for key in [key for key in self._staged if key[0] in request_ids]:
                 del self._staged[key]
+
+    def _upload_ids(self, blocks: list[int], window_blocks: list[int], state_slot: int | None) -> list[Tensor]:
+        """Those of a chunk in each pool."""
+        slots = [] if state_slot is None else [state_slot]
+        ids = upload(np.array(blocks + window_blocks + slots), self._device)
+        by_kind = dict(zip(PoolKind, ids.split([len(blocks), len(window_blocks), len(slots)]), strict=True))
+        return [by_kind[pool.kind] for pool in self._pools]
 
     def _pages(self, pool_index: int, first_head: int, num_heads: int) -> Tensor:
         """A view of some of a pool's heads, which are counted over all ranks."""

@@ -7,7 +7,6 @@ import time
 from ...parallel.mesh import Mesh
 from ...parallel.ports import listen_on
 from ...parallel.transport import SelectableQueue
-from ..core.block_hasher import short_name
 from ..engine.engine import Engine
 from .connection import Connection
 from .profiling import StepProfiler
@@ -40,7 +39,7 @@ class RankLoop:
         self._profilers: list[tuple[Connection, StepProfiler]] = []  # only the first runs
         self._metrics_sent_at = 0.0
         self._draining = False
-        engine.kv_cache_manager.pool.on_change = self._on_cache_change
+        engine.kv_cache_manager.watch(self._on_cache_change)
         self.stats = engine.stats()
         self.endpoint = Endpoint(
             host=host,
@@ -50,6 +49,7 @@ class RankLoop:
             fingerprint=engine.fingerprint,
             vocabulary=engine.vocabulary,
             block_hasher=engine.kv_cache_manager.block_hasher,
+            is_hybrid=engine.kv_cache_manager.state_manager is not None,
             partner=engine.connector.peer_info,
         )
 
@@ -126,10 +126,10 @@ class RankLoop:
             except OSError:
                 self._close(connection)
 
-    def _on_cache_change(self, block_hash: bytes, is_cached: bool) -> None:
+    def _on_cache_change(self, name: int, is_cached: bool) -> None:
         for connection in self._connections:
             if connection.is_authenticated:
-                connection.cache_changes[short_name(block_hash)] = is_cached
+                connection.cache_changes[name] = is_cached
 
     def _accept(self) -> None:
         unauthenticated = [connection for connection in self._connections if not connection.is_authenticated]
@@ -148,8 +148,7 @@ class RankLoop:
             self._close(connection)
             return
         if connection.is_authenticated and not was_authenticated:  # a new ingress learns all that there is so far
-            cached_hashes = self._engine.kv_cache_manager.pool.hashes
-            connection.cache_changes = dict.fromkeys(map(short_name, cached_hashes), True)
+            connection.cache_changes = dict.fromkeys(self._engine.kv_cache_manager.cached_names(), True)
             connection.engine_metrics = self._engine.engine_metrics
         for command in commands:
             self._handle_command(command, connection)

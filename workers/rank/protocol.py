@@ -32,6 +32,7 @@ class Endpoint:
     fingerprint: str
     vocabulary: str
     block_hasher: BlockHasher
+    is_hybrid: bool  # then a cached prefix counts only as far as its last checkpoint
     partner: PeerInfo | None  # if it takes part in hand-offs
 
 

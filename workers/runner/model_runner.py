@@ -21,14 +21,16 @@ from ..batch.input_batch import BatchShape, InputBatch, Rows, batch_shape
 from ..batch.packed_inputs import upload
 from ..batch.request_states import RequestStates
 from ..batch.sampling_metadata import SamplingMetadata
+from ..core.draft_tree import MAX_NODES
 from ..core.scheduler_output import BatchLimits, KVTransfers, ModelRunnerOutput, SchedulerOutput
 from ..layers.forward_batch import ForwardBatch
-from ..layers.kv_cache import Pool
+from ..layers.kv_cache import Pool, PoolKind
+from ..layers.rotary import shifted_rotations
 from ..lora.slots import LoRAManager
 from ..models.interfaces import CausalLM
-from ..sample.acceptance import Acceptance
+from ..sample.acceptance import Acceptance, DraftLogits
 from ..sample.prompt_scores import PromptScorer
-from ..sample.sampler import Sampler
+from ..sample.sampler import Sampler, read_paths
 from ..spec_decode.device_proposer import ProposerFactory, VerifyOutput
 from ..spec_decode.tree.draft_batch import tree_form
 from ..spec_decode.tree.runner import DraftRunner, Proposal
@@ -44,6 +46,7 @@ class Models:
     ops: Ops
     target: CausalLM
     acceptance: Acceptance
+    speculates: bool = True
     drafter: ProposerFactory | None = None
     listener: HiddenStateListener | None = None  # never beside a drafter: a pass has one tap
     adapters: LoRAManager | None = None
@@ -67,22 +70,28 @@ class _Forward(NamedTuple):
     packed_rows: Tensor
     final_states: Tensor
     tapped_states: Tensor | None = None
-
-
-class _Verified(NamedTuple):
-    rows: Rows
-    for_drafter: VerifyOutput
-    output: AsyncOutput
+    rope_shifts: Tensor | None = None
 
 
 class ModelRunner:
-    """A graph holds a pass. What follows it varies with the requests, and joins only where the shape settles it."""
+    """A graph holds a pass, and unless a request wants more than the sampling table holds, the rest of its step."""
 
     def __init__(
-        self, models: Models, mesh: Mesh, limits: BatchLimits, blocks: int, block_size: int, window_blocks: int = 0
+        self,
+        models: Models,
+        mesh: Mesh,
+        limits: BatchLimits,
+        blocks: int,
+        block_size: int,
+        window_blocks: int = 0,
+        state_slots: int = 0,
     ) -> None:
-        """With `window_blocks`, the target's sliding-window layers have a pool of their own."""
+        """With `window_blocks`, the target's sliding-window layers have a pool of their own.
+
+        `state_slots` is for a hybrid target.
+        """
         self._ops = models.ops
+        self._tp = mesh.tp
         self._model = models.target
         self._adapters = models.adapters
         self._listener = models.listener
@@ -93,14 +102,23 @@ class ModelRunner:
             block_size,
             scratch_block=blocks,
             window_scratch_block=window_blocks or None,
+            has_states=self._model.model_config.is_hybrid,
         )
         self.kv_worker: KVMover | None = None
-        self._cache = self._model.allocate_cache(blocks + 1, block_size, window_blocks + 1 if window_blocks else 0)
+        self._cache = self._model.allocate_cache(
+            blocks + 1,
+            block_size,
+            num_window_blocks=window_blocks + 1 if window_blocks else 0,
+            num_state_slots=state_slots,
+            num_nodes=max(limits.sampled_rows, MAX_NODES),
+        )
         self._sampler = Sampler(self._ops, models.acceptance, mesh.tp)
         self._scorer = PromptScorer(self._ops, self._model.head.logits, self.req_states, limits.sampled_rows)
         new_graph_backend: Callable[[], GraphBackend | None] = models.new_graph_backend or (lambda: None)
         self._graphs = GraphRunner(new_graph_backend())
         self._pad_context = models.pad_context
+        # Ranks that share collectives must choose the same graphs, and only TP rank 0 knows of penalties and logprobs.
+        self._decides_alone = mesh.tp.size == 1 and not mesh.layout.passes_are_collective
         self._timer = DeviceTimer(mesh.device)  # of the latest step
         reader = models.listener or models.drafter
         self.tap = reader.tap if reader else None
@@ -109,7 +127,7 @@ class ModelRunner:
             # Kept logits would take a graph's memory many times over.
             backend = None if models.acceptance.needs_draft_logits else new_graph_backend()
             self._drafts = DraftRunner(
-                models.drafter, self._ops, mesh.tp, self.req_states, blocks + 1, backend, self._pad_context
+                models.drafter, self._ops, mesh.tp, self.req_states, self._cache, backend, self._pad_context
             )
 
     @property
@@ -168,17 +186,20 @@ class ModelRunner:
             self.kv_worker.start(scheduled.transfers)
         self.req_states.update(scheduled)
         if copies := [new_req.copy for new_req in scheduled.new_reqs if new_req.copy]:
-            self._copy_blocks(copies, in_window_pool=False)
+            self._copy_blocks(copies, PoolKind.MAIN)
         if scheduled.window_copies:
-            self._copy_blocks(scheduled.window_copies, in_window_pool=True)
+            self._copy_blocks(scheduled.window_copies, PoolKind.WINDOW)
+        for source, destination in scheduled.state_copies:  # one may read what another has written
+            for group in self._cache.state_groups:
+                group.states[:, destination] = group.states[:, source]
         if self._drafts:
             for new_req in scheduled.new_reqs:
                 self._drafts.proposer.add_request(new_req)
 
-    def _copy_blocks(self, copies: list[tuple[int, int]], in_window_pool: bool) -> None:
+    def _copy_blocks(self, copies: list[tuple[int, int]], kind: PoolKind) -> None:
         sources, destinations = upload(np.array(copies), self._ops.device).unbind(1)
         for pool in self.pools:
-            if pool.in_window_pool == in_window_pool:
+            if pool.kind is kind:
                 pool.pages[:, destinations] = pool.pages[:, sources]
 
     def _load_adapters(self, scheduled: SchedulerOutput) -> dict[bytes, str]:
@@ -187,6 +208,8 @@ class ModelRunner:
         for slot in dict.fromkeys(new_req.adapter for new_req in scheduled.new_reqs if new_req.adapter):
             if self._adapters and (failure := self._adapters.fill(slot)):
                 failures[slot.digest] = failure
+        if self._adapters and scheduled.adapter_to_read:
+            self._adapters.start_reading(scheduled.adapter_to_read)
         return failures
 
     def _verify(
@@ -197,25 +220,19 @@ class ModelRunner:
         batch = InputBatch(pruned, shape, self.req_states, self._ops)
         if proposal:
             batch.graft(proposal.nodes)
-        images = ImageInputs(scheduled.image_slices, batch.row_starts, self._ops.device)
+        images = ImageInputs(scheduled.image_slices, batch.row_starts, self._ops.device, self._tp)
         forward = partial(self._forward, batch, shape, images, passes.need_hidden_states)
-        finish = partial(self._finish_pass, scheduled, batch, proposal)
         key = self._graph_key(scheduled, batch, shape, passes.need_hidden_states)
-        if key and self._sampling_follows_from(shape, scheduled, proposal):
-            verified = self._graphs.run((key, "sampled"), lambda: finish(forward()), batch.inputs)
+        if key and self._has_plain_sampling(scheduled, proposal):
+            whole_step = partial(self._sample_all_rows, batch, shape, forward)
+            (outcome,) = self._graphs.run((key, "sampled"), whole_step, batch.inputs)
+            step.output.add(outcome, partial(read_paths, batch.row_starts))
         else:
-            verified = finish(self._graphs.run(key, forward, batch.inputs))
-
-        step.output.extend(verified.output)
+            self._sample_rows(scheduled, batch, proposal, self._graphs.run(key, forward, batch.inputs), step.output)
         if proposal:
             step.output.add(proposal.record, proposal.read)
         step.output.send()
-        hidden_states = verified.for_drafter.hidden_states
-        if self._drafts:
-            self._drafts.proposer.observe(verified.for_drafter)
-        if self._listener and hidden_states is not None:
-            self._listener.keep(verified.rows, hidden_states, self.req_states)
-        step.timer.mark("sample" if verified.for_drafter.sampled else "score")
+        step.timer.mark("sample" if step.timer.last_phase == "score" else "score")
 
     def _graph_key(
         self, scheduled: SchedulerOutput, batch: InputBatch, shape: BatchShape, need_hidden_states: bool
@@ -228,13 +245,14 @@ class ModelRunner:
             return None
         return shape.rows, len(scheduled.scheduled_reqs), batch.has_adapters, need_hidden_states
 
-    def _sampling_follows_from(self, shape: BatchShape, scheduled: SchedulerOutput, proposal: Proposal | None) -> bool:
-        """Whether the shape tells each tree's size, and the device's tables all else."""
-        if shape.padded or shape.segments not in (1, shape.rows):
+    def _has_plain_sampling(self, scheduled: SchedulerOutput, proposal: Proposal | None) -> bool:
+        """Whether the device's tables tell all."""
+        if not self._decides_alone or self._listener or scheduled.prompt_score_specs or scheduled.grammar_matchers:
             return False
-        if scheduled.prompt_score_specs or scheduled.grammar_matchers or (proposal and proposal.logits is not None):
+        if proposal and proposal.logits is not None:
             return False
-        return not any(request.req_index in self.req_states.settings for request in scheduled.scheduled_reqs)
+        settings = self.req_states.settings
+        return not (settings and any(request.req_index in settings for request in scheduled.scheduled_reqs))
 
     def _forward(self, batch: InputBatch, shape: BatchShape, images: ImageInputs, need_hidden_states: bool) -> _Forward:
         model = self._model
@@ -244,52 +262,98 @@ class ModelRunner:
         if self._adapters and (shape.padded or batch.has_adapters):  # a graph must serve any requests
             adapters = self.req_states.adapters[rows.req_indices]
         rotations = None
+        shifts = None
         if model.rope_axes is not None:
-            shifts = self.req_states.rope_shifts[rows.req_indices]
-            rotations = images.rotations(model.cos_sin, model.rope_axes, attention, shifts)
-        embedded = images.cover(model.embedding.embed(rows.tokens))
-        window_layout = batch.window_layout(attention)
-        forward_batch = ForwardBatch(attention, self._cache, shape.group_rows, adapters, rotations, window_layout)
+            shifts = images.rope_shifts(attention.positions, self.req_states.rope_shifts[rows.req_indices])
+            rotations = shifted_rotations(model.cos_sin, model.rope_axes, attention, shifts)
+        embedded = model.embedding.embed(rows.tokens)
+        forward_batch = ForwardBatch(
+            layout=attention,
+            cache=self._cache,
+            group_rows=shape.group_rows,
+            adapters=adapters,
+            rotations=rotations,
+            window_layout=batch.window_layout(attention),
+            state_tables=self.req_states.state_tables,
+            images=images.states_like(embedded),
+            last_keys=images.last_keys(attention.positions),
+            tokens=rows.tokens,
+        )
         if not (need_hidden_states and self.tap):
             return _Forward(packed_rows, model.forward(embedded, forward_batch, ()).final)
         output = model.forward(embedded, forward_batch, self.tap.layers)
-        return _Forward(packed_rows, output.final, self.tap.join(output))
+        return _Forward(packed_rows, output.final, self.tap.join(output), shifts)
 
-    def _finish_pass(
-        self, scheduled: SchedulerOutput, batch: InputBatch, proposal: Proposal | None, forward: _Forward
-    ) -> _Verified:
+    def _sample_all_rows(self, batch: InputBatch, shape: BatchShape, forward: Callable[[], _Forward]) -> tuple[Tensor]:
+        """Padding included, so it takes only the shape from the host."""
+        passed = forward()
         batch.advance()
-        rows = Rows(*forward.packed_rows)
-        output = AsyncOutput()
-        self._scorer.score(scheduled, batch.row_starts, rows, forward.final_states, output)
-        for_drafter = VerifyOutput(rows.slots, forward.tapped_states)
-        if sampled := batch.sampled_rows(forward.packed_rows):
-            logits = self._model.head.logits(sampled.select(forward.final_states))
-            self._graphs.on_host(self._mark_scored)
-            accepted_rows = self._sample(scheduled, logits, sampled, proposal, output)
-            for_drafter = replace(for_drafter, sampled=sampled, logits=logits, accepted_rows=accepted_rows)
-        return _Verified(rows, for_drafter, output)
+        sampled = batch.all_rows(passed.packed_rows)
+        most_nodes = shape.widest - 1 if shape.padded else shape.rows - shape.segments
+        return (self._sample(passed, sampled, most_nodes, None, AsyncOutput()),)
 
-    def _mark_scored(self) -> None:
-        self._timer.mark("score")
+    def _sample_rows(
+        self,
+        scheduled: SchedulerOutput,
+        batch: InputBatch,
+        proposal: Proposal | None,
+        passed: _Forward,
+        output: AsyncOutput,
+    ) -> None:
+        batch.advance()
+        rows = Rows(*passed.packed_rows)
+        self._scorer.score(scheduled, batch.row_starts, rows, passed.final_states, output)
+        if self._listener and passed.tapped_states is not None:
+            self._listener.keep(rows, passed.tapped_states, self.req_states)
+        sampled = batch.sampled_rows(passed.packed_rows)
+        if sampled is None:
+            self._show_drafter(passed)
+            return
+        draft_logits = None
+        if self._drafts and proposal and proposal.logits is not None:
+            draft_logits = self._drafts.chain_logits(scheduled, proposal.logits, self._model.model_config.vocab_size)
+        most_nodes = max((draft.rows for _, draft in scheduled.drafted), default=0)
+        extras = AsyncOutput()
+        outcome = self._sample(passed, sampled, most_nodes, draft_logits, extras)
+        output.add(outcome, partial(read_paths, sampled.tree_starts))
+        output.extend(extras)
 
     def _sample(
         self,
-        scheduled: SchedulerOutput,
-        logits: Tensor,
+        passed: _Forward,
         sampled: SamplingMetadata,
-        proposal: Proposal | None,
+        most_nodes: int,
+        draft_logits: DraftLogits | None,
         output: AsyncOutput,
     ) -> Tensor:
-        """Leaves the accepted tokens and their KV in place for the next step. Returns `VerifyOutput.accepted_rows`."""
-        draft_logits = None
-        if self._drafts and proposal and proposal.logits is not None:
-            draft_logits = self._drafts.chain_logits(scheduled, proposal.logits, vocab_size=logits.shape[1])
-        tokens, paths = self._sampler.sample(logits, sampled, draft_logits, output)
-        if any(draft.rows > 1 for _, draft in scheduled.drafted):  # a lone draft is already in its slot
-            self._cache.commit(sampled.trees, paths, self._window_trees(sampled))
-        tables = self.req_states.tables
-        return self._ops.append_accepted(tables, sampled.req_indices, sampled.positions, sampled.roots, tokens, paths)
+        """As `Sampler.sample`. Leaves the accepted tokens, their KV and their states in place."""
+        logits = self._model.head.logits(sampled.select(passed.final_states))
+        self._graphs.on_host(self._mark_scored)
+        outcome = self._sampler.sample(logits, sampled, draft_logits, output)
+        tokens, paths = outcome
+        if most_nodes > 1:  # a lone draft's KV is already in its slot
+            self._cache.compact_kv(sampled.trees, paths, self._window_trees(sampled))
+        if most_nodes and (state_tables := self.req_states.state_tables):
+            self._cache.commit_states(state_tables, sampled.trees, paths, sampled.req_indices, sampled.positions)
+        places = self.req_states.tables, sampled.req_indices, sampled.positions, sampled.roots
+        accepted_rows = self._ops.append_accepted(*places, tokens, paths)
+        self._show_drafter(passed, sampled, logits, accepted_rows)
+        return outcome
+
+    def _show_drafter(
+        self,
+        passed: _Forward,
+        sampled: SamplingMetadata | None = None,
+        logits: Tensor | None = None,
+        accepted_rows: Tensor | None = None,
+    ) -> None:
+        if self._drafts:
+            slots = Rows(*passed.packed_rows).slots
+            verified = VerifyOutput(slots, passed.tapped_states, passed.rope_shifts, sampled, logits, accepted_rows)
+            self._drafts.proposer.observe(verified)
+
+    def _mark_scored(self) -> None:
+        self._timer.mark("score")
 
     def _window_trees(self, sampled: SamplingMetadata) -> Trees | None:
         """The trees with their slots in the window pool. A tree's rows have consecutive KV indices."""

@@ -34,13 +34,12 @@ class Sampler:
     def sample(
         self, logits: Tensor, rows: SamplingMetadata, drafted: DraftLogits | None, output: AsyncOutput
     ) -> Tensor:
-        """Returns each row's token, and then the paths as `Ops.accept` gives them."""
+        """Returns what `read_paths` reads: each row's token, and the paths. `output` gets any logprobs."""
         ops = self._ops
         scores = self._scores(logits, rows)
         tokens = ops.sample(scores, rows.table, rows.req_indices, rows.positions)
         # The first rank's word holds, whatever another computed. Only it has the penalties and the masks.
         outcome = self._tp.broadcast(torch.stack(self._rule.accept(ops, scores, rows, tokens, drafted)))
-        output.add(outcome, partial(_read_paths, rows))
         if tops := {
             tree: settings.logprobs for tree, settings in rows.settings.items() if settings.logprobs is not None
         }:
@@ -70,9 +69,9 @@ class Sampler:
         return torch.stack([top.indices.int(), bits(top.values), bits(logprobs)], 1)
 
 
-def _read_paths(rows: SamplingMetadata, outcome: np.ndarray, result: ModelRunnerOutput) -> None:
+def read_paths(tree_starts: np.ndarray, outcome: np.ndarray, result: ModelRunnerOutput) -> None:
     tokens, paths = outcome.tolist()
-    for start, end in pairwise(rows.tree_starts.tolist()):
+    for start, end in pairwise(tree_starts.tolist()):
         if end - start == 1:
             sampled = SampledTokens([tokens[start]])
         else:

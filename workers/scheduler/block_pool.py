@@ -55,6 +55,11 @@ class BlockPool:
         self._idle.pop(block, None)
         self._ref_counts[block] += 1
 
+    def touch(self, block: int, evict_first: bool = False) -> None:
+        """Makes a cached block the last to be evicted, or the first."""
+        if block in self._idle:
+            self._idle.move_to_end(block, last=not evict_first)
+
     def cache(self, block: int, block_hash: bytes, pin: bool = False) -> None:
         if block_hash not in self._by_hash:
             self._by_hash[block_hash] = block

@@ -14,7 +14,9 @@ _IDLE_WAIT_S = 0.01  # short, since new requests are read only between steps
 
 
 class EncoderCacheManager:
-    def __init__(self, encode: Callable[[Image, bytes], Encoding]) -> None:
+    def __init__(self, encode: Callable[[Image, bytes], Encoding], looks_ahead: bool = False) -> None:
+        """With `looks_ahead`, a token of an image sees all of that image."""
+        self._looks_ahead = looks_ahead
         self._encode = encode
         self._encodings: dict[Sequence, dict[Image, Encoding]] = {}
 
@@ -34,6 +36,14 @@ class EncoderCacheManager:
                 num_new_tokens = min(num_new_tokens, max(0, image.places[0] - start))
         return num_new_tokens
 
+    def num_undivided_tokens(self, sequence: Sequence, num_new_tokens: int) -> int:
+        """A chunk must not end inside an image that looks ahead. A cached prefix may: it was computed with the rest."""
+        start = sequence.num_computed_tokens + sequence.in_flight.num_scheduled
+        for image in sequence.request.images if self._looks_ahead else ():
+            if image.places[0] < start + num_new_tokens <= image.places[-1]:
+                return max(0, image.places[0] - start)
+        return num_new_tokens
+
     def keep_only(self, sequences: list[Sequence]) -> None:
         self._encodings = {sequence: self._encodings[sequence] for sequence in sequences if sequence in self._encodings}
 
@@ -51,15 +61,18 @@ class EncoderCacheManager:
     def image_slice(self, index: int, sequence: Sequence, start: int, end: int) -> ImageSlice:
         """For the tokens from `start` to `end` of the step's sequence with this index."""
         offsets: list[int] = []
-        states = b""
+        states = []
+        whole_images = []
         for image, encoding in self._encodings.get(sequence, {}).items():
             first = bisect_left(image.places, start)
             last = bisect_left(image.places, end)
             if first < last:
                 offsets += [place - start for place in image.places[first:last]]
-                states += encoding.states.result()[first:last].tobytes()
+                states.append(encoding.states.result()[first:last])
+                whole_images.append((image.places[first] - start, image.places[last - 1] + 1 - start))
         positions = grid_positions(sequence.request.images, start, end)
-        return ImageSlice(index, offsets, states, positions.tobytes())
+        width = states[0][0].numel() if states else 0
+        return ImageSlice(index, offsets, states, width, positions.tobytes(), whole_images if self._looks_ahead else [])
 
     def _all_encodings(self) -> list[tuple[Image, Encoding]]:
         return [entry for encodings in self._encodings.values() for entry in encodings.items()]

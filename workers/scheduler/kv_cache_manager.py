@@ -1,12 +1,13 @@
 """Gives sequences their KV blocks: cached prefixes, room to grow, and what a sliding window no longer needs."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import takewhile
 
-from ..core.block_hasher import BlockHasher
+from ..core.block_hasher import BlockHasher, checkpoint_name, short_name
 from .block_pool import BlockPool
 from .sequence import BlockTable, Sequence
+from .state_manager import StateManager
 from .window_manager import SlidingWindowManager
 
 BlockCopy = tuple[int, int]
@@ -22,19 +23,33 @@ class KVCacheManager:
         prefix_caching: bool,
         pinned: Iterable[tuple[int, ...]] = (),
         window_manager: SlidingWindowManager | None = None,
+        state_manager: StateManager | None = None,
     ) -> None:
         """The whole blocks of `pinned` prompts stay cached once computed, and every namespace shares them.
 
         `window` is for a model whose layers all have one, and `window_manager` for one that has full layers too.
+        `state_manager` is for one that has recurrent layers.
         """
         self.pool = pool
         self.window_manager = window_manager
+        self.state_manager = state_manager
         self.block_size = block_size
         self.block_hasher = BlockHasher.pinning(pinned, block_size)
         self._window = window
         self._prefix_caching = prefix_caching
         self._pinned_hashes = self.block_hasher.pinned
         self._deferred_frees: deque[list[int]] = deque()  # for each step in flight, the blocks that it touches last
+
+    def watch(self, on_change: Callable[[int, bool], None]) -> None:
+        """It hears the short name of each block or checkpoint that enters the cache or leaves it."""
+        self.pool.on_change = lambda digest, cached: on_change(short_name(digest), cached)
+        if self.state_manager:
+            checkpoints = self.state_manager.pool
+            checkpoints.on_change = lambda digest, cached: on_change(checkpoint_name(short_name(digest)), cached)
+
+    def cached_names(self) -> list[int]:
+        checkpoints = map(short_name, self.state_manager.pool.hashes if self.state_manager else ())
+        return [*map(short_name, self.pool.hashes), *map(checkpoint_name, checkpoints)]
 
     def on_step_launched(self) -> None:
         self._deferred_frees.append([])
@@ -47,6 +62,13 @@ class KVCacheManager:
         self.pool.clear()
         if self.window_manager:
             self.window_manager.pool.clear()
+        if self.state_manager:
+            self.state_manager.clear()
+
+    @property
+    def has_free_state_slot(self) -> bool:
+        """Or needs none."""
+        return self.state_manager is None or self.state_manager.pool.available > 0
 
     def longest_sequence(self, max_model_len: int) -> int:
         num_unpinned_blocks = self.pool.total - len(self._pinned_hashes)
@@ -57,10 +79,14 @@ class KVCacheManager:
     def allocate(self, sequence: Sequence, num_spare_blocks: int) -> bool:
         """Takes its cached prefix, and blocks for its other known tokens, if that leaves the spare ones free."""
         pool = self.pool
+        if not self.has_free_state_slot:
+            return False
         prefix = self._find_cached_prefix(sequence)
         num_common_blocks = len(prefix)
         if self.window_manager:
             prefix = prefix[: self.window_manager.num_usable_blocks(sequence.kv.block_hashes[:num_common_blocks])]
+        if self.state_manager:
+            prefix = prefix[: self.state_manager.num_usable_blocks(sequence.kv.block_hashes[: len(prefix)])]
         num_cached_tokens = len(prefix) * self.block_size
         first_block = self._first_live_block(num_cached_tokens)
         shared = [block for block in prefix[first_block:] if block is not None]
@@ -85,9 +111,13 @@ class KVCacheManager:
         sequence.num_computed_tokens = num_cached_tokens
         if self.window_manager:
             self.window_manager.allocate(sequence, len(prefix), num_common_blocks)
+        if self.state_manager:
+            self.state_manager.allocate(sequence, len(prefix), num_common_blocks)
         return True
 
     def can_fork(self, parent: Sequence, num_tokens: int) -> bool:
+        if self.state_manager and not self.state_manager.can_fork(parent, num_tokens):
+            return False
         if self.window_manager:
             return self.window_manager.can_fork(parent, num_tokens)
         return parent.kv.first_block <= self._first_live_block(num_tokens)
@@ -110,9 +140,16 @@ class KVCacheManager:
         )
         if self.window_manager:
             self.window_manager.fork(child, parent, num_tokens)
+        if self.state_manager:
+            self.state_manager.fork(child, parent)
+
+    def can_unshare(self, sequence: Sequence) -> bool:
+        return self.pool.available > 0 and (self.state_manager is None or self.state_manager.can_unshare(sequence))
 
     def unshare(self, sequence: Sequence) -> BlockCopy | None:
-        """Copy on write: gives it a block to itself for its next token. One must be free."""
+        """Copy on write: gives it a block to itself for its next token."""
+        if self.state_manager:
+            self.state_manager.unshare(sequence)
         if self.window_manager:
             self.window_manager.unshare(sequence)
         blocks = sequence.kv.blocks
@@ -139,6 +176,7 @@ class KVCacheManager:
     def record_loaded_kv(self, sequence: Sequence, num_tokens: int) -> list[int]:
         """Its first `num_tokens` get their KV from another replica. Returns `KVImport.window_blocks`."""
         window_blocks = self.window_manager.allocate_loaded(sequence, num_tokens) if self.window_manager else []
+        sequence.kv.state.lags = self.state_manager is not None and num_tokens < len(sequence.request.prompt)
         sequence.num_computed_tokens = num_tokens
         self.cache_and_trim(sequence)
         return window_blocks
@@ -181,6 +219,8 @@ class KVCacheManager:
     def free(self, sequence: Sequence) -> None:
         if self.window_manager:
             self.window_manager.free(sequence)
+        if self.state_manager:
+            self.state_manager.free(sequence)
         kv = sequence.kv
         self._free_blocks(sequence, kv.blocks[kv.first_block :])
         sequence.kv = BlockTable(block_hashes=kv.block_hashes)
@@ -201,6 +241,8 @@ class KVCacheManager:
             self.pool.with_states.update(kv.blocks[kv.num_cached_blocks : num_full_blocks])
         if self.window_manager:
             self.window_manager.cache(sequence, kv.num_cached_blocks, num_full_blocks, self._pinned_hashes)
+        if self.state_manager:
+            self.state_manager.cache(sequence, num_full_blocks, self._pinned_hashes)
         kv.num_cached_blocks = num_full_blocks
 
     def _find_cached_prefix(self, sequence: Sequence) -> list[int | None]:

@@ -10,6 +10,9 @@ class LoRASlots:
         self._num_slots = num_slots
         self._slots: dict[bytes, int] = {}  # by digest, least recently used first
 
+    def holds(self, adapter: Adapter) -> bool:
+        return adapter.digest in self._slots
+
     def can_take(self, adapter: Adapter, running: list[Sequence]) -> bool:
         return adapter.digest in self._slots or len(_digests_in_use(running)) < self._num_slots
 

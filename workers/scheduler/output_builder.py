@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..core.request import Scoring
+from ..core.request import Adapter, Scoring
 from ..core.scheduler_output import (
     DraftPlan,
     KVTransfers,
@@ -30,11 +30,15 @@ class SchedulerOutputBuilder:
         scheduled: list[ScheduledSequence],
         drafts: list[DraftPlan],
         transfers: KVTransfers,
+        adapter_to_read: Adapter | None,
     ) -> SchedulerOutput:
         """Also counts the scheduled tokens as in flight."""
-        output = SchedulerOutput(new_reqs, [], transfers=transfers)
+        output = SchedulerOutput(new_reqs, [], transfers=transfers, adapter_to_read=adapter_to_read)
         now = self._clock()
         window_manager = self._kv_cache_manager.window_manager
+        state_manager = self._kv_cache_manager.state_manager
+        if state_manager:
+            output.state_copies.extend(state_manager.take_copies())
         for index, (entry, draft) in enumerate(zip(scheduled, drafts, strict=True)):
             sequence = entry.sequence
             request = sequence.request
@@ -51,6 +55,8 @@ class SchedulerOutputBuilder:
                 output.new_blocks.extend(_take_new_blocks(sequence))
             if window_manager:
                 window_manager.schedule(sequence, start + num_new_tokens + draft.rows, output)
+            if state_manager:
+                state_manager.schedule(sequence, start + num_new_tokens + draft.depth, output)
             if request.scoring and not sequence.has_output:
                 output.prompt_score_specs.append(_take_prompt_scores(index, entry, start, request.scoring))
             if request.images and self._encoder_cache and start < len(request.prompt) - 1:

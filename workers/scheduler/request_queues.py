@@ -2,11 +2,12 @@
 
 import bisect
 import hashlib
+from collections.abc import Callable
 from operator import attrgetter
 
 from ..core.mrope import final_shift
 from ..core.outputs import PromptScores
-from ..core.request import Request
+from ..core.request import Adapter, Request
 from ..core.scheduler_output import BatchLimits, NewRequestData
 from .kv_cache_manager import BlockCopy, KVCacheManager
 from .lora_slots import LoRASlots
@@ -18,7 +19,10 @@ _sort_key = attrgetter("sort_key")
 class RequestQueues:
     """Both queues are sorted, with the most urgent sequence first. Siblings are samples of one prompt."""
 
-    def __init__(self, kv_cache_manager: KVCacheManager, limits: BatchLimits) -> None:
+    def __init__(
+        self, kv_cache_manager: KVCacheManager, limits: BatchLimits, adapter_is_read: Callable[[Adapter], bool]
+    ) -> None:
+        self._adapter_is_read = adapter_is_read
         self._kv_cache_manager = kv_cache_manager
         self._limits = limits
         self.clear()
@@ -29,6 +33,7 @@ class RequestQueues:
         self.num_preemptions = 0
         self._free_req_indices = list(reversed(range(self._limits.max_num_seqs)))
         self._lora_slots = LoRASlots(self._limits.adapters)
+        self.adapter_to_read: Adapter | None = None
         self._new_reqs: dict[Sequence, NewRequestData] = {}
 
     @property
@@ -36,6 +41,14 @@ class RequestQueues:
         if self.waiting and self._can_displace(self.waiting[0]):
             return True
         return self._kv_cache_manager.pool.available < len(self.running)
+
+    @property
+    def must_fork_now(self) -> bool:
+        """Whether the next to be admitted would miss its sibling's recurrent state if that took another step."""
+        if not (self._kv_cache_manager.state_manager and self.waiting):
+            return False
+        sibling = self._running_sibling(self.waiting[0])
+        return sibling is not None and sibling.num_pending_tokens == 1
 
     @property
     def num_backlog_tokens(self) -> int:
@@ -86,7 +99,9 @@ class RequestQueues:
     def admit(self) -> None:
         """Admits only what this step has tokens for: a later one may find more of a prefix cached."""
         index = 0
-        lora_slots_are_full = False
+        adapters_wait = False
+        is_streaming = any(sequence.has_output for sequence in self.running) if self._limits.adapters else False
+        self.adapter_to_read = None
         while index < len(self.waiting):
             sequence = self.waiting[index]
             sibling = self._running_sibling(sequence)
@@ -96,8 +111,8 @@ class RequestQueues:
             adapter = sequence.request.adapter
             if adapter and not sibling:
                 # From then on only the base model's requests pass, so a slot will come free.
-                lora_slots_are_full = lora_slots_are_full or not self._lora_slots.can_take(adapter, self.running)
-                if lora_slots_are_full:
+                adapters_wait = adapters_wait or not self._can_load(adapter, is_streaming)
+                if adapters_wait:
                     index += 1
                     continue
             if self._free_req_indices:
@@ -111,6 +126,13 @@ class RequestQueues:
                 return
             self.preempt(victim)
 
+    def _can_load(self, adapter: Adapter, is_streaming: bool) -> bool:
+        """With no stream to hold up, the step itself may read the files."""
+        if is_streaming and not (self._lora_slots.holds(adapter) or self._adapter_is_read(adapter)):
+            self.adapter_to_read = adapter
+            return False
+        return self._lora_slots.can_take(adapter, self.running)
+
     def last_idle_beam(self) -> Sequence | None:
         """A beam that only waits for the others of its search, and may hold the very blocks that they need."""
         for sequence in reversed(self.running):
@@ -121,7 +143,10 @@ class RequestQueues:
     def expect_no_remote_kv(self, sequence: Sequence) -> None:
         """It goes on from the tokens and the KV that it has by now."""
         sequence.remote_kv.min_tokens = None
-        if sequence.status is SequenceStatus.WAITING_FOR_REMOTE_KV:
+        if sequence.kv.state.lags:  # it starts again from a checkpoint
+            self.remove(sequence)
+            self.enqueue(sequence)
+        elif sequence.status is SequenceStatus.WAITING_FOR_REMOTE_KV:
             sequence.status = SequenceStatus.RUNNING
             self._add_new_req(sequence, copy=None)
 
@@ -134,7 +159,7 @@ class RequestQueues:
         for parent in parents:
             self.remove(parent)
         for child, _ in children:
-            if child.num_computed_tokens and self._free_req_indices and kv_cache_manager.pool.available:
+            if child.num_computed_tokens and self._free_req_indices and kv_cache_manager.can_unshare(child):
                 self._start_running(child, kv_cache_manager.unshare(child))
             else:
                 kv_cache_manager.free(child)
@@ -185,6 +210,8 @@ class RequestQueues:
         if sibling:
             if self._kv_cache_manager.pool.available <= num_spare_blocks:
                 return False
+            if not self._kv_cache_manager.has_free_state_slot:
+                return False
             self._admit_fork(sequence, sibling)
             return True
         if not self._kv_cache_manager.allocate(sequence, num_spare_blocks):
@@ -230,6 +257,7 @@ class RequestQueues:
             rope_shift=final_shift(request.images),
             adapter=self._lora_slots.take(request.adapter, self.running) if request.adapter else None,
             need_hidden_states=sequence.need_hidden_states,
+            state_slot=sequence.kv.state.slot or 0,
         )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from ..core.metrics import EngineMetrics
 from ..core.outputs import RequestUpdate
-from ..core.request import Request, Sampling, Stopping
+from ..core.request import Adapter, Request, Sampling, Stopping
 from ..core.scheduler_output import BatchLimits, DraftPlan, KVTransfers, ModelRunnerOutput, SchedulerOutput
 from ..structured_output.manager import StructuredOutputManager
 from .committer import Committer
@@ -46,10 +46,11 @@ class Scheduler:
         pinned_prompts: Iterable[tuple[int, ...]] = (),
         prefill_only: bool = False,
         encoder_cache: EncoderCacheManager | None = None,
+        adapter_is_read: Callable[[Adapter], bool] = lambda _: True,
     ) -> None:
         self.kv_cache_manager = kv_cache_manager
         self.engine_metrics = EngineMetrics()
-        self.queues = RequestQueues(kv_cache_manager, limits)
+        self.queues = RequestQueues(kv_cache_manager, limits, adapter_is_read)
         self.requests = RequestTable(self.queues, self.engine_metrics, token_bytes, on_finish, clock, prefill_only)
         self.grammar_queue = GrammarQueue(structured_output_manager, self.requests)
         self._builder = SchedulerOutputBuilder(kv_cache_manager, encoder_cache, clock)
@@ -134,6 +135,8 @@ class Scheduler:
             return False
         if self.queues.may_preempt:  # blocks come free only when a step is done
             return False
+        if self.queues.must_fork_now:
+            return False
         running = self.queues.running
         if self._prefill_only:  # a first token is handed off at once
             return not any(sequence.in_flight.num_placeholders for sequence in running)
@@ -159,7 +162,8 @@ class Scheduler:
         self, scheduled: list[ScheduledSequence], drafts: list[DraftPlan], transfers: KVTransfers
     ) -> SchedulerOutput:
         """The step is in flight from here on."""
-        scheduler_output = self._builder.build(self.queues.take_new_reqs(), scheduled, drafts, transfers)
+        new_reqs = self.queues.take_new_reqs()
+        scheduler_output = self._builder.build(new_reqs, scheduled, drafts, transfers, self.queues.adapter_to_read)
         self._in_flight.append((scheduled, scheduler_output))
         self.kv_cache_manager.on_step_launched()
         if len(self._in_flight) == 1:
@@ -202,6 +206,8 @@ class Scheduler:
                 num_new_tokens = self._encoder_cache.num_ready_tokens(sequence, num_new_tokens)
                 sequence.status = SequenceStatus.RUNNING if num_new_tokens else SequenceStatus.WAITING_FOR_ENCODER
             num_new_tokens = self.kv_cache_manager.reserve(sequence, min(num_new_tokens, token_budget))
+            if self._encoder_cache:
+                num_new_tokens = self._encoder_cache.num_undivided_tokens(sequence, num_new_tokens)
             if num_new_tokens:
                 is_last_chunk = num_new_tokens == sequence.num_pending_tokens
                 should_sample = is_last_chunk and not (self._prefill_only and sequence.has_output)

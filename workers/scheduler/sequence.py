@@ -36,6 +36,20 @@ class WindowTable:
 
 
 @dataclass(slots=True)
+class StateSlots:
+    """A sequence's slots in the pool of a hybrid model's recurrent states."""
+
+    slot: int | None = None  # of its own state
+    checkpoints: dict[int, int] = field(
+        default_factory=dict
+    )  # not cached yet, by the block at whose end they are taken
+    num_planned_blocks: int = 0  # for which it is settled whether they get one
+    junction: int = 0  # the number of blocks that it had in common with an earlier prompt, if that calls for one
+    reply_checkpoint: bytes = b""  # the hash of the latest in its reply
+    lags: bool = False  # another replica has sent KV, and not yet the state that goes with it
+
+
+@dataclass(slots=True)
 class BlockTable:
     """A sequence's KV blocks, and what is known of their contents."""
 
@@ -47,6 +61,7 @@ class BlockTable:
     num_cached_blocks: int = 0  # offered to the prefix cache
     num_drafter_tokens: int = 0  # those with the model drafter's KV too, which lags while it rests
     window: WindowTable = field(default_factory=WindowTable)
+    state: StateSlots = field(default_factory=StateSlots)
 
 
 @dataclass(slots=True)

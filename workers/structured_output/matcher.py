@@ -68,7 +68,7 @@ class GrammarMatcher:
             return False
         if thinking is None or thinking.budget is None or root.section.phase in (Phase.GAP, Phase.ANSWER):
             return True
-        return root.spent + tokens < thinking.budget
+        return root.spent + tokens < thinking.budget - 1
 
     def masks(self, tokens: Sequence[int], parents: Sequence[int], out: Mask) -> bool:
         """Fills row 0 with what may follow the reply, and row 1 + i with what may follow node i.

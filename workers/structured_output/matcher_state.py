@@ -52,9 +52,12 @@ class MatcherState:
         """The token that the budget forces."""
         thinking = self.rules.thinking
         markers = self.rules.markers
-        if thinking and markers and self.section.phase is Phase.REASONING and thinking.budget is not None:
-            return markers.closing(self.section.held) if self.spent >= thinking.budget else None
-        return None
+        if not (thinking and markers) or thinking.budget is None or self.section.phase is not Phase.REASONING:
+            return None
+        if self.spent >= thinking.budget:
+            return markers.closing(self.section.held)
+        # A model has seen the marker only on a line of its own. In the middle of one, it may start a new turn.
+        return markers.newline if self.spent == thinking.budget - 1 and not self.section.held else None
 
     def permits(self, token: int) -> bool:
         if not 0 <= token < len(self.rules.grammar_vocab.token_bytes):

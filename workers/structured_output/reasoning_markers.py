@@ -17,6 +17,7 @@ class ReasoningMarkers:
         self._finishers = {
             text: token for text, token in grammar_vocab.by_bytes.items() if not last_bytes.isdisjoint(text)
         }
+        self.newline = grammar_vocab.by_bytes.get(b"\n")
         self.newline_first = grammar_vocab.mask_of(
             token for token, text in enumerate(grammar_vocab.token_bytes) if text[:1] == b"\n"
         )

@@ -226,9 +226,11 @@ def test_a_decode_replica_that_is_lost_frees_the_prefill_side(pair, single):
         released.set()
 
 
-@pytest.mark.parametrize(("decode_tp", "prefill_tp"), [(2, 3), (3, 1)])
-def test_kv_is_split_anew_between_tp_sizes(tmp_path, decode_tp, prefill_tp):
-    save_model(tmp_path)
+@pytest.mark.parametrize(
+    ("family", "decode_tp", "prefill_tp"), [("Llama", 2, 3), ("Llama", 3, 1), ("Qwen3_5Text", 2, 3)]
+)
+def test_kv_is_split_anew_between_tp_sizes(tmp_path, family, decode_tp, prefill_tp):
+    save_model(tmp_path, family)
     save_tokenizer(tmp_path)
     sizes = {"tensor_parallel_size": decode_tp, "prefill_tensor_parallel_size": prefill_tp}
     with bare_server(tmp_path, **SPLIT, **PLAIN, **sizes) as server:

@@ -16,6 +16,7 @@ from outrider.workers.engine.startup import pick_device, start_engine
 from outrider.workers.kv_transfer import decode, paired, worker
 from outrider.workers.kv_transfer.messages import Route
 from outrider.workers.scheduler.sequence import IN_KV_TRANSFER
+from tests.heads.formats import save_drafter
 from tests.tiny import answers, config_for, engine_for, run_requests
 from tests.workers.kv_transfer.fake_transport import FakeTransport, SeededNetwork
 from tests.workers.spec_decode.test_equivalence import twin
@@ -147,6 +148,10 @@ def assert_blocks_balance(engine):
     blocks = range(manager.pool.total)
     assert [manager.pool.ref_count(block) for block in blocks] == [held[block] for block in blocks]
     assert manager.pool.available == len(blocks) - len(held)
+    if manager.state_manager:
+        states = [sequence.kv.state for sequence in engine._scheduler.queues.running]
+        pool = manager.state_manager.pool
+        assert pool.available == pool.total - sum(1 + len(state.checkpoints) for state in states)
 
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["serial", "overlap"])
@@ -168,3 +173,14 @@ def test_random_handoffs_give_the_tokens_of_plain_decoding(models, plain_engine,
     assert cluster.seen["preempted"] > 0
     assert (cluster.seen["overlapped"] > 0) == overlap
     assert (num_accepted > 0) == drafter
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["serial", "overlap"])
+def test_a_hybrids_state_goes_last_and_what_came_without_it_is_computed_again(tmp_path, clock, overlap):
+    model = save_drafter("qwen3_5", tmp_path).target
+    plain_engine = engine_for(model, speculation={"method": "none"}, enable_prefix_caching=False, cpu_threads=1)
+    cluster = Cluster(model, clock, speculation={"num_speculative_tokens": 4}, async_scheduling=overlap)
+    for seed in SEEDS[:6]:
+        requests, outputs = cluster.run(f"{seed} {overlap}", FAULT_RATES[seed % len(FAULT_RATES)])
+        assert answers(outputs) == answers(run_requests(plain_engine, requests)), seed
+    assert {"done", "given_up"} <= set(cluster.decode.engine_metrics.handoffs)

@@ -191,6 +191,16 @@ def test_a_complete_grammar_allows_only_the_ends(vocabulary):
     assert vocabulary.allowed(twin) > vocabulary.eos
 
 
+@pytest.mark.parametrize(
+    "structure", [{"regex": r'"\d"'}, {"regex": r'"[\d]"'}, {"json": {"type": "string", "pattern": r"^\d$"}}]
+)
+def test_a_digit_is_one_of_0_to_9(vocabulary, structure):
+    def allowed(structure):
+        return vocabulary.allowed(vocabulary.guide(structure, text='"'))
+
+    assert allowed(structure) == allowed({"regex": '"[0-9]"'}) < allowed({"regex": r'"\p{Nd}"'})
+
+
 def test_free_text_allows_added_tokens_but_neither_special_ones_nor_padding(vocabulary):
     allowed = vocabulary.allowed(vocabulary.guide({"regex": "(?s:.)+"}))
     assert all(vocabulary.bytes[token] for token in allowed)
@@ -209,9 +219,9 @@ def test_json_takes_ordinary_layouts_and_no_endless_white_space(vocabulary):
     assert not any(map(takes, ["{" + " " * 50, "{\n" + " " * 50, "{\n\n\n", "{} "]))
 
 
-@pytest.mark.parametrize("written", ["", "<", "</", "</thi", "</think"])
+@pytest.mark.parametrize("written", ["", "</", "</thi", "</think"])
 def test_the_budget_forces_the_rest_of_the_end_marker_and_the_answer_goes_on(vocabulary, written):
-    text = f"hm{written}"
+    text = f"hm{written}" if written else "hm\n"
     guide = vocabulary.guide(None, vocabulary.thinking(True, len(vocabulary.spell(text))), text)
     forced = guide.steer(DraftTree(), 20, 20, min_prob=1).tokens
     assert written + vocabulary.text(forced) == "</think>" and not guide.idle_for(0)
@@ -221,10 +231,15 @@ def test_the_budget_forces_the_rest_of_the_end_marker_and_the_answer_goes_on(voc
     assert guide.idle_for(1000) and (vocabulary.masks(guide) == -1).all()
 
 
+def test_the_budgets_last_token_is_a_newline(vocabulary):
+    guide = vocabulary.guide(None, vocabulary.thinking(True, 2), "x")
+    assert vocabulary.text(guide.steer(DraftTree(), 20, 20, min_prob=1).tokens) == "\n</think>"
+
+
 def test_a_guide_is_idle_only_while_no_mask_can_apply(vocabulary):
     guide = vocabulary.guide(None, vocabulary.thinking(True, 5), "x")
-    assert guide.idle_for(3) and not guide.idle_for(4)
-    assert [(row == -1).all() for row in vocabulary.masks(guide, chain([7] * 4))] == [True] * 4 + [False]
+    assert guide.idle_for(2) and not guide.idle_for(3)
+    assert [(row == -1).all() for row in vocabulary.masks(guide, chain([7] * 3))] == [True] * 3 + [False]
     assert vocabulary.guide(None, vocabulary.thinking(False, 0), "no thought").idle_for(99)
     assert not vocabulary.guide({"choice": ["a"]}, vocabulary.thinking(True)).idle_for(0)
     assert vocabulary.guides.start(vocabulary.request(None, vocabulary.thinking(True))) is None
