@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ...workers.core.outputs import PromptScores
 from .events import Event, Finished, ReasoningDelta, Started, TextDelta, TokenDelta, ToolCallDelta, ToolCallStarted
 
 
 @dataclass
 class ToolCallOutput:
     index: int
-    name: str
+    name: str | None  # None if an earlier update began it
     arguments: str = ""
 
 
@@ -32,8 +33,14 @@ class ChoiceOutput:
             elif isinstance(event, ToolCallStarted):
                 self.tool_calls += (ToolCallOutput(event.index, event.name),)
             elif isinstance(event, ToolCallDelta):
+                self.tool_calls = self.tool_calls or (ToolCallOutput(event.index, None),)
                 self.tool_calls[-1].arguments += event.arguments
             elif isinstance(event, Started):
                 self.started = event
             else:
                 self.finished = event
+
+
+def prompt_scores_of(choices: Iterable[ChoiceOutput]) -> PromptScores | None:
+    starts = (choice.started for choice in choices if choice.started)
+    return next((start.prompt_scores for start in starts if start.prompt_scores), None)

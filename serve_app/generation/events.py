@@ -1,6 +1,7 @@
 """What happens to the choices of a call, in no protocol's words.
 
-Each update from the engine becomes a list of events for one choice, in the order of the classes below. Their texts are
+Each update from the engine becomes a list of events for one choice, in the order of the classes below, but that text
+and calls may take turns. Their texts are
 never empty, and never taken back. The classes are not frozen, since that would cost time for every token.
 """
 
@@ -72,7 +73,7 @@ class ToolCallStarted:
 class ToolCallDelta:
     choice: int
     index: int
-    arguments: str  # the deltas of one call join to a JSON object
+    arguments: str  # the deltas of one call join to a JSON object, unless the choice ends by its length
 
 
 @dataclass(slots=True)

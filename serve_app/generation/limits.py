@@ -14,10 +14,6 @@ MAX_CALL_SCORES = 1 << 19  # numbers that describe its prompts
 MAX_CALL_IMAGE_BYTES = 1 << 28  # each choice gets a copy
 
 
-class ContextLengthExceeded(InvalidRequest):
-    """Clients act on this one, for example by shortening their history, so each protocol marks it."""
-
-
 def check_choices(num_prompts: int, params: SamplingParams) -> None:
     if num_prompts * params.n > MAX_CHOICES:
         raise InvalidRequest("prompt", f"the number of prompts times n may be at most {MAX_CHOICES}")
@@ -30,7 +26,7 @@ def check_context(length: int, num_reserved_tokens: int, input_processor: InputP
     if num_reserved_tokens:
         asked += f" and the reply may have {num_reserved_tokens}"
     field = prompt_field if length >= input_processor.max_length else "max_tokens"
-    raise ContextLengthExceeded(field, f"{asked}, but {input_processor.length_limit}")
+    raise input_processor.too_long(field, asked, length + num_reserved_tokens)
 
 
 def check_tokens(lengths: Sequence[int], num_predicted_tokens: int, params: SamplingParams, prompt_field: str) -> None:

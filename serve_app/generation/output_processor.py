@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...workers.core.outputs import Finish, RequestUpdate
 from ...workers.core.request import Request
 from ..text.detokenizer import Detokenizer
-from ..text.reasoning import ReasoningCounter, ReasoningSplitter
+from ..text.reasoning import ReasoningCounter, splitter_for
 from .events import (
     Event,
     Finished,
@@ -53,7 +53,7 @@ class _ChoiceState:
         self._detokenizer = Detokenizer(call.token_bytes, request)
         thinking = request.thinking
         self.reasoning_counter = ReasoningCounter(thinking, call.token_bytes) if thinking else None
-        self._reasoning_splitter = ReasoningSplitter(thinking) if thinking and call.split_reasoning else None
+        self._reasoning_splitter = splitter_for(thinking) if thinking and call.split_reasoning else None
         self._call_splitter = call.tool_use.new_splitter() if call.tool_use else None
 
     def feed(self, update: RequestUpdate) -> list[Event]:
@@ -74,16 +74,13 @@ class _ChoiceState:
             reasoning, text = self._reasoning_splitter.add(text, is_final)
             if reasoning:
                 events.append(ReasoningDelta(index, reasoning))
-        if self._call_splitter:
-            num_earlier_calls = self._call_splitter.num_calls
-            text, calls = self._call_splitter.add(text, is_final)
-            if text:
-                events.append(TextDelta(index, text))
-            for call_index, call in enumerate(calls, num_earlier_calls):
-                events.append(ToolCallStarted(index, call_index, call.name))
-                events.append(ToolCallDelta(index, call_index, call.arguments))
-        elif text:
-            events.append(TextDelta(index, text))
+        for piece in self._call_splitter.add(text, is_final) if self._call_splitter else filter(None, [text]):
+            if isinstance(piece, str):
+                events.append(TextDelta(index, piece))
+                continue
+            if piece.name:
+                events.append(ToolCallStarted(index, piece.number, piece.name))
+            events.append(ToolCallDelta(index, piece.number, piece.arguments))
 
         if update.finish:
             self.finish = update.finish
@@ -91,9 +88,10 @@ class _ChoiceState:
         return events
 
     def _finished_event(self, finish: Finish) -> Finished:
+        has_broken_call = self._call_splitter and self._call_splitter.has_broken_call
         return Finished(
             choice=self._index,
-            reason=finish.reason,
+            reason="length" if has_broken_call and finish.reason == "stop" else finish.reason,  # no client may run it
             stop=finish.stop,
             error=finish.message or None,
             num_tool_calls=self._call_splitter.num_calls if self._call_splitter else 0,

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 from ...workers.core.input_processor import InputProcessor
 from ...workers.core.request import Image, Request, Thinking
 from ..text.grammars import grammar_for
+from ..text.harmony import in_final_channel
 from ..text.messages import last_text
 from ..text.offsets import TextOffsets
-from ..text.reasoning import require_parser_for_budget
+from ..text.reasoning import is_harmony, require_parser_for_budget
 from ..text.spelling import spelling_for
+from ..text.tools.json_calls import HARMONY, HERMES
 from ..text.truncation import truncation_for
 from . import limits
 from .events import Echo
@@ -80,13 +82,15 @@ class _CallBuilder:
         spelling = spelling_for(params, model.checkpoint.vocabulary, is_new_turn)
         engine_requests = []
         for prompt in prompts:
+            thinking = self._find_thinking(prompt)
+            needs_header = is_new_turn and is_harmony(thinking) and not (tool_use and tool_use.parser is HARMONY)
             engine_requests += self._input_processor.requests(
                 prompt,
                 params,
                 self._prediction,
                 request.tenant,
-                grammar=grammar,
-                thinking=self._find_thinking(prompt),
+                grammar=in_final_channel(grammar) if grammar and needs_header else grammar,
+                thinking=thinking,
                 adapter=request.adapter,
                 images=images,
                 spelling=spelling,
@@ -135,7 +139,11 @@ class _CallBuilder:
     def _plan_grammar(self, num_choices: int) -> tuple[ToolUse | None, str | None]:
         request = self._request
         answer = grammar_for(self._params.structured_outputs)
-        tool_use, grammar = plan_tool_use(request, self._model.tool_parser, answer)
+        if request.tools:
+            template = self._model.tokenizer.template
+            tool_use, grammar = plan_tool_use(request, self._model.tool_parser, answer, template.shows_tools)
+        else:
+            tool_use, grammar = plan_tool_use(request, HERMES, answer)
         if grammar is None:
             return tool_use, None
         if self._enforce_limits:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from ...workers.checkpoint.checkpoint import Checkpoint
 from ...workers.checkpoint.vocabulary import vocabulary_digest
@@ -10,10 +10,12 @@ from ...workers.core.config import EngineConfig
 from ...workers.core.errors import InvalidRequest
 from ...workers.core.request import Image
 from ..images.placing import ImagePlacer
+from ..text.detection import reasoning_parser_for
 from ..text.grammars import GrammarChecker
-from ..text.reasoning import ReasoningParser
+from ..text.reasoning import NO_PARSER, ReasoningParser
 from ..text.tokenizer import Tokenizer
-from ..text.tools.parsers import TOOL_CALL_PARSERS
+from ..text.tools.calls import ToolParser
+from ..text.tools.json_calls import HARMONY
 from ..text.truncation import Truncation
 from .pooling import Pooling, read_pooling
 from .request import Messages, Prompt, ToolDefinition
@@ -33,6 +35,8 @@ class ModelSettings(Protocol):
     def tool_call_parser(self) -> str | None: ...
     @property
     def tasks(self) -> Mapping[str, str]: ...
+    @property
+    def default_chat_template_kwargs(self) -> Mapping[str, Any] | None: ...
 
 
 class ServedModel:
@@ -47,32 +51,47 @@ class ServedModel:
         tool_call_parser: str | None = None,
         pooling: str = "auto",
         system_prompts: Mapping[str, str] | None = None,
+        template_defaults: Mapping[str, Any] | None = None,
     ) -> None:
+        """The `reasoning_parser` "auto" is the one that the chat template calls for."""
         self.checkpoint = checkpoint
-        self.tool_parser = TOOL_CALL_PARSERS.get(tool_call_parser or "")
+        self._tool_call_parser_name = tool_call_parser
         self._chat_template = chat_template
         self._reasoning_parser_name = reasoning_parser
+        self._template_defaults = template_defaults or {}
         self._pooling_mode = pooling
         self._system_prompts = system_prompts or {}
 
     @classmethod
-    def load(cls, config: ModelSettings) -> Self:
-        """Loads every part now: a server must fail at its start, and not keep its first request waiting."""
-        model = cls(
-            Checkpoint(config.engine),
+    def of(cls, config: ModelSettings, checkpoint: Checkpoint, unnamed_reasoning_parser: str = "auto") -> Self:
+        return cls(
+            checkpoint,
             chat_template=config.chat_template,
-            reasoning_parser=config.reasoning_parser,
+            reasoning_parser=config.reasoning_parser or unnamed_reasoning_parser,
             tool_call_parser=config.tool_call_parser,
             pooling=config.engine.pooling,
             system_prompts=config.tasks,
+            template_defaults=config.default_chat_template_kwargs,
         )
+
+    @classmethod
+    def load(cls, config: ModelSettings) -> Self:
+        """Loads every part now: a server must fail at its start, and not keep its first request waiting."""
+        model = cls.of(config, Checkpoint(config.engine))
         for part in ("tokenizer", "token_bytes", "grammar_checker", "reasoning_parser", "image_placer", "pooling"):
             getattr(model, part)
         return model
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.checkpoint.tokenizer_folder, self.checkpoint.max_model_len, self._chat_template)
+        checkpoint = self.checkpoint
+        return Tokenizer(
+            checkpoint.tokenizer_folder, checkpoint.max_model_len, self._chat_template, self._tool_call_parser_name
+        )
+
+    @property
+    def tool_parser(self) -> ToolParser:
+        return self.tokenizer.template.tool_parser
 
     @cached_property
     def token_bytes(self) -> list[bytes]:
@@ -87,7 +106,11 @@ class ServedModel:
     @cached_property
     def reasoning_parser(self) -> ReasoningParser | None:
         name = self._reasoning_parser_name
-        return ReasoningParser(name, self.tokenizer, self.token_bytes) if name else None
+        if name == "auto":
+            # Harmony's calls are found only in a reply that has been split into its messages.
+            is_harmony = self.tool_parser is HARMONY
+            name = "openai_gptoss" if is_harmony else reasoning_parser_for(self.tokenizer.template.text)
+        return ReasoningParser(name, self.tokenizer, self.token_bytes) if name and name != NO_PARSER else None
 
     @cached_property
     def image_placer(self) -> ImagePlacer:
@@ -137,7 +160,7 @@ class ServedModel:
             messages,
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
-            template_arguments=chat.chat_template_kwargs,
+            template_arguments={**self._template_defaults, **(chat.chat_template_kwargs or {})},
             tools=shown_tools,
             truncation=None if chat.images else truncation,
         )

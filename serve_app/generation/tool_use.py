@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...workers.core.errors import InvalidRequest
 from ..text.grammars import Grammar
-from ..text.tools.calls import ToolParser, Tools
-from ..text.tools.forcing import answer_or_calls, forced_calls, text_and_hermes_calls
-from ..text.tools.hermes import HERMES
+from ..text.tools.calls import Schema, ToolParser, Tools
+from ..text.tools.forcing import answer_or_calls, forced_calls, text_and_calls
 from ..text.tools.splitter import CallSplitter
+from ..text.tools.typed import ENFORCED
 from .request import GenerationRequest, NamedTool, ToolDefinition
 
 MAX_TOOLS_LENGTH = 1 << 20  # characters of JSON, in all the tools together
@@ -42,20 +42,25 @@ def tools_for_template(tools: Sequence[ToolDefinition]) -> list[dict[str, Any]]:
 
 
 def plan_tool_use(
-    request: GenerationRequest, model_parser: ToolParser | None, answer: Grammar | None
+    request: GenerationRequest, parser: ToolParser, answer: Grammar | None, knows_tools: bool = True
 ) -> tuple[ToolUse | None, Grammar | None]:
-    """`answer` is the grammar that the request gives its text. The one returned is for the whole output."""
+    """`answer` is the grammar that the request gives its text. The one returned is for the whole output.
+
+    Unless the model `knows_tools`, all are strict: it would make up names and arguments.
+    """
     choice = request.tool_choice
     if choice == "none" or (choice == "auto" and not request.tools):
         return None, answer
     if not request.tools:
         raise InvalidRequest("tool_choice", "asks for a call, but there are no tools")
+    if not knows_tools:
+        request = replace(request, tools=[replace(tool, strict=True) for tool in request.tools])
     if choice == "auto":
-        return _plan_optional_calls(request, model_parser, answer)
-    return _plan_forced_calls(request, model_parser)  # there will be no text for `answer` to shape
+        return _plan_optional_calls(request, parser, answer)
+    return _plan_forced_calls(request, parser)  # there will be no text for `answer` to shape
 
 
-def _plan_forced_calls(request: GenerationRequest, model_parser: ToolParser | None) -> tuple[ToolUse, Grammar]:
+def _plan_forced_calls(request: GenerationRequest, parser: ToolParser) -> tuple[ToolUse, Grammar]:
     tools = {tool.name: tool.parameters for tool in request.tools}
     parallel = request.parallel_tool_calls
     if isinstance(request.tool_choice, NamedTool):
@@ -64,28 +69,25 @@ def _plan_forced_calls(request: GenerationRequest, model_parser: ToolParser | No
             raise InvalidRequest("tool_choice", f"names {name[:100]!r}, which is not one of the tools")
         tools = {name: tools[name]}
         parallel = False
-    lark, parser = forced_calls(tools, model_parser, parallel)
-    return ToolUse(parser, tools, parallel), Grammar("tools", lark)
+    tool_use = ToolUse(parser, {name: _enforced(schema) for name, schema in tools.items()}, parallel)
+    return tool_use, Grammar("tools", forced_calls(parser, tools, parallel))
 
 
 def _plan_optional_calls(
-    request: GenerationRequest, parser: ToolParser | None, answer: Grammar | None
+    request: GenerationRequest, parser: ToolParser, answer: Grammar | None
 ) -> tuple[ToolUse, Grammar | None]:
-    if parser is None:
-        problem = '"auto" needs a server started with --tool-call-parser; "required" and a named tool work without'
-        raise InvalidRequest("tool_choice", problem)
-    has_strict_tool = any(tool.strict for tool in request.tools)
-    if has_strict_tool and parser is not HERMES:
-        problem = 'with tool_choice "auto", strict needs the hermes format; leave it out, or use "required"'
-        raise InvalidRequest("tools", problem)
-
     parallel = request.parallel_tool_calls
-    tool_use = ToolUse(parser, {tool.name: tool.parameters for tool in request.tools}, parallel)
-    enforced = {tool.name: tool.parameters if tool.strict else {"type": "object"} for tool in request.tools}
+    tools = {tool.name: _enforced(tool.parameters) if tool.strict else tool.parameters for tool in request.tools}
+    tool_use = ToolUse(parser, tools, parallel)
+    held_to = {tool.name: tool.parameters if tool.strict else {"type": "object"} for tool in request.tools}
     if answer:
-        if not (parser.opener and answer.rule):
+        if not answer.rule:
             raise InvalidRequest(answer.field, 'cannot be told from a tool call here; set tool_choice to "none"')
-        return tool_use, Grammar(answer.field, answer_or_calls(answer.rule, enforced, parser, parallel))
-    if has_strict_tool:
-        return tool_use, Grammar("tools", text_and_hermes_calls(enforced))
+        return tool_use, Grammar(answer.field, answer_or_calls(parser, held_to, parallel, answer.rule))
+    if any(tool.strict for tool in request.tools):
+        return tool_use, Grammar("tools", text_and_calls(parser, held_to))
     return tool_use, None
+
+
+def _enforced(schema: Schema) -> Schema:
+    return {**schema, ENFORCED: True}

@@ -10,7 +10,7 @@ from ...workers.core.request import Image
 from ..text.tokenizer import Tokenizer
 from .sources import MAX_IMAGE_BYTES, refusal
 
-_DECODING = threading.Semaphore(2)  # a large photo takes a gigabyte on its way through the processor
+_DECODING = threading.Semaphore(2)  # a large photo takes hundreds of megabytes
 
 
 class ImagePlacer:
@@ -24,6 +24,7 @@ class ImagePlacer:
 
             self._processor = ImageProcessor(checkpoint)
             self._token = checkpoint.vision.image_token
+            self._marker = self._processor.adapter.marker(self._token)
 
     @property
     def has_vision(self) -> bool:
@@ -38,10 +39,11 @@ class ImagePlacer:
         if not (files and self._processor):
             return tokens, ()
         placeholder = self._tokenizer.decode([self._token])
-        places = self._places_in(tokens)
+        places = _places_of(self._marker, tokens)
         if len(places) != len(files) or places[-1] == len(tokens) - 1:
             why = "the chat template must show each image once, and not last of all"
-            raise InvalidRequest("messages", f"have {len(files)} image(s) and {len(places)} of {placeholder}: {why}")
+            marker = self._tokenizer.decode([self._marker])
+            raise InvalidRequest("messages", f"have {len(files)} image(s) and {len(places)} of {marker}: {why}")
         if sum(map(len, files)) > MAX_IMAGE_BYTES:
             raise InvalidRequest("messages", f"may have {MAX_IMAGE_BYTES >> 20} MiB of images in all")
         prompt = tokens[: places[0]]
@@ -49,15 +51,26 @@ class ImagePlacer:
         for number, (data, place, end) in enumerate(zip(files, places, [*places[1:], len(tokens)], strict=True), 1):
             try:
                 with _DECODING:
-                    text, grid = self._processor.adapter.spell(self._processor.inputs_for(data), placeholder)
+                    text, grid = self._processor.placeholders_for(data, placeholder)
             except ValueError as error:
                 raise refusal(number, str(error)) from None
+            following = tokens[place + 1 : end]
+            # Line ends on both sides of a join are one token.
+            if text.startswith("\n") and self._are_line_ends(prompt[-1:]):
+                text = self._tokenizer.decode([prompt.pop()]) + text
+            if text.endswith("\n") and self._are_line_ends(following[:1]):
+                text += self._tokenizer.decode([following.pop(0)])
             image_tokens = self._tokenizer.encode(text, "messages", add_special_tokens=False)
-            images.append(Image(data, hashlib.sha256(data).digest(), self._places_in(image_tokens, len(prompt)), grid))
-            prompt += image_tokens + tokens[place + 1 : end]
+            own_places = _places_of(self._token, image_tokens, len(prompt))
+            images.append(Image(data, hashlib.sha256(data).digest(), own_places, grid))
+            prompt += image_tokens + following
             if len(prompt) >= self._context:
                 raise refusal(number, f"takes the prompt past this model's maximum context length of {self._context}")
         return prompt, tuple(images)
 
-    def _places_in(self, tokens: list[int], first: int = 0) -> tuple[int, ...]:
-        return tuple(at for at, token in enumerate(tokens, first) if token == self._token)
+    def _are_line_ends(self, tokens: list[int]) -> bool:
+        return set(self._tokenizer.decode(tokens)) == {"\n"}
+
+
+def _places_of(wanted: int, tokens: list[int], first: int = 0) -> tuple[int, ...]:
+    return tuple(at for at, token in enumerate(tokens, first) if token == wanted)

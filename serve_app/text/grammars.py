@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...workers.core.errors import InvalidRequest
+from ...workers.core.errors import InvalidRequest, refusing_surrogates
 from ...workers.structured_output.sandbox import GrammarSandbox
+from .schemas import enforceable
 
 MAX_GRAMMAR_LENGTH = 1 << 18  # characters of a schema, a grammar, or all the choices
 MAX_REGEX_LENGTH = 1 << 14
@@ -40,10 +41,8 @@ class GrammarChecker:
         if not self._has_eos:
             raise InvalidRequest(grammar.field, "needs a model with an EOS token, to end the reply with")
         _require_llguidance(grammar.field)
-        try:
+        with refusing_surrogates(grammar.field):
             key = hashlib.sha256(ascii(scope).encode() + grammar.lark.encode()).digest()
-        except UnicodeEncodeError:
-            raise InvalidRequest(grammar.field, "holds half of a surrogate pair, which is not text") from None
         if key not in self._passed:
             if problem := self._sandbox.problem(grammar.lark):
                 raise InvalidRequest(grammar.field, problem)
@@ -88,8 +87,11 @@ def grammar_for(structured: Mapping[str, Any] | None, field: str = "structured_o
     raise InvalidRequest(field, f"{kind} must be {wanted[kind]}")
 
 
-def json_rule(schema: Any, field: str, whitespace: str | None = JSON_WHITESPACE) -> str:
-    """The body of a Lark rule, on one line. References resolve within this one schema."""
+def json_rule(schema: Any, field: str, whitespace: str | None = JSON_WHITESPACE, lenient: bool = False) -> str:
+    """The body of a Lark rule, on one line. References resolve within this one schema.
+
+    With `lenient`, a keyword that cannot be enforced is passed over.
+    """
     try:
         schema = json.loads(_within_limit(schema, field)) if isinstance(schema, str) else schema
         if not isinstance(schema, Mapping):
@@ -97,10 +99,13 @@ def json_rule(schema: Any, field: str, whitespace: str | None = JSON_WHITESPACE)
         # Without it, llguidance lets \u escape only control characters.
         options: dict[str, Any] = {"json_allow_general_unicode_escapes": True}
         options |= {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
-        text = json.dumps({**schema, "x-guidance": options}, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        options |= {"lenient": True} if lenient else {}
+        text = json.dumps(
+            {**enforceable(schema), "x-guidance": options}, ensure_ascii=False, allow_nan=False, separators=(",", ":")
+        )
     except InvalidRequest:
         raise
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, AttributeError, RecursionError) as error:
         raise InvalidRequest(field, f"the schema is not valid JSON: {error}") from None
     return f"%json {_within_limit(text, field)}"
 
@@ -124,10 +129,9 @@ def _from_regex(regex: str, field: str) -> str:
     _require_llguidance(field)
     from llguidance import regex_to_lark
 
-    try:
-        return f"start: /{regex_to_lark(regex)}/" if regex else 'start: ""'
-    except UnicodeEncodeError:
-        raise InvalidRequest(field, "holds half of a surrogate pair, which is not text") from None
+    with refusing_surrogates(field):
+        # Left alone, \d takes any script's digits, and a model that wanted to say something else picks those.
+        return f"start: /{regex_to_lark(regex, use_ascii='d')}/" if regex else 'start: ""'
 
 
 def _from_lark_or_gbnf(text: str, field: str) -> str:

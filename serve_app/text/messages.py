@@ -35,6 +35,8 @@ def for_template(message: Any, knows_developer: bool, needs_parts: bool) -> dict
         turn |= {"reasoning": reasoning, "reasoning_content": reasoning}
     if calls := turn.pop("tool_calls", None):  # some templates test only whether the key is there
         turn["tool_calls"] = _calls(calls)
+        if reasoning and not turn["content"]:  # gpt-oss's name for it, which its template refuses beside a content
+            turn["thinking"] = reasoning
     return turn
 
 
@@ -65,12 +67,14 @@ def _parts(content: Any) -> list[dict[str, str]]:
 
 
 def _part(part: Mapping[str, Any]) -> dict[str, str]:
-    return {"type": "image"} if part.get("type") == "image_url" else {"type": "text", "text": "" + part["text"]}
+    if part.get("type") == "image_url":
+        return {"type": "image"}
+    return {"type": "text", "text": "" + part["refusal" if part.get("type") == "refusal" else "text"]}
 
 
 def _calls(calls: Any) -> list[dict[str, Any]]:
     try:
-        return [{**call, "function": _function(call["function"])} if "function" in call else call for call in calls]
+        return [{**call, "function": _function(call["function"])} if "function" in call else {**call} for call in calls]
     except (TypeError, AttributeError):
         raise InvalidRequest("messages", "tool_calls must be a list of objects, each with a function") from None
 

@@ -7,17 +7,25 @@ from collections.abc import Sequence
 from ...workers.core.errors import InvalidRequest, StartupError
 from ...workers.core.request import Thinking
 from ...workers.structured_output.reasoning_state import Phase, ReasoningState
+from . import harmony
 from .tokenizer import Tokenizer
 
+NO_PARSER = "none"
+_THINKERS = ("deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "nemotron_v3", "olmo3", "qwen3")
 # Under vLLM's names. The models differ in whether the template opens the section, and that is read from the prompt.
-REASONING_PARSERS = dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "qwen3"), (b"<think>", b"</think>"))
+REASONING_PARSERS = dict.fromkeys(_THINKERS, (b"<think>", b"</think>"))
+REASONING_PARSERS |= {
+    "gemma4": (b"<|channel>thought", b"<channel|>"),
+    "mistral": (b"[THINK]", b"[/THINK]"),
+    "openai_gptoss": (harmony.ANALYSIS.encode(), harmony.END.encode()),
+}
 _PROMPT_ENDING = 32  # tokens that hold a marker and the white space after it
 _BEFORE_A_MENTION = re.compile(rb"""(\w |[`'"])\Z""")  # a marker inside a sentence or in quotes opens nothing
 
 
 def check_reasoning_parser(name: str | None) -> None:
-    if name is not None and name not in REASONING_PARSERS:
-        raise StartupError(f"reasoning_parser must be one of {', '.join(REASONING_PARSERS)}, not {name!r}")
+    if name not in (None, NO_PARSER, *REASONING_PARSERS):
+        raise StartupError(f"reasoning_parser must be one of {', '.join(REASONING_PARSERS)} or none, not {name!r}")
 
 
 def require_parser_for_budget(budget: int | None, field: str = "thinking_token_budget") -> None:
@@ -87,6 +95,14 @@ class ReasoningSplitter:
         elif final and self._state.phase is Phase.UNDECIDED:
             answer = self._state.held
         return reasoning.decode(), answer.decode()
+
+
+def splitter_for(thinking: Thinking) -> ReasoningSplitter | harmony.HarmonySplitter:
+    return harmony.HarmonySplitter() if is_harmony(thinking) and not thinking.opened else ReasoningSplitter(thinking)
+
+
+def is_harmony(thinking: Thinking | None) -> bool:
+    return thinking is not None and thinking.start == harmony.ANALYSIS.encode()
 
 
 class ReasoningCounter:

@@ -1,22 +1,17 @@
 """Prompts and conversations to token ids."""
 
-import contextlib
-import inspect
+import copy
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from ...workers.checkpoint.files import read_json
-from ...workers.core.errors import InvalidRequest, StartupError
-from .messages import for_template
-from .prefill import Turns, render_prefill
+from ...workers.core.errors import ContextLengthExceeded, InvalidRequest, StartupError, refusing_surrogates
+from .chat_template import ChatTemplate
 from .truncation import Truncation
 
 _CHARACTERS_PER_TOKEN = 32  # no real text averages more, so a longer one is refused before it is tokenized
-_TEMPLATE_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError, RecursionError)
 
 
 def require_tokenizer(folder: Path) -> None:
@@ -25,7 +20,9 @@ def require_tokenizer(folder: Path) -> None:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, max_model_len: int, chat_template: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, max_model_len: int, chat_template: str | None = None, tool_call_parser: str | None = None
+    ) -> None:
         import transformers  # takes seconds, and each of its classes more
 
         require_tokenizer(folder)
@@ -38,17 +35,14 @@ class Tokenizer:
             raise StartupError(f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
         if (of_processor := folder / "chat_template.json").is_file():  # the tokenizer's own may not show images
             self._tokenizer.chat_template = read_json(of_processor).get("chat_template")
-        self._chat_template = chat_template
-        # A client's template variables travel as keyword arguments, so they must not name a real one.
-        self._reserved = {"self", "messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
+        self.template = ChatTemplate(self._tokenizer, chat_template, tool_call_parser)
+        self._max_model_len = max_model_len
         self._max_characters = max(1 << 16, _CHARACTERS_PER_TOKEN * max_model_len)
-        try:
-            if chat_template:
-                self._tokenizer.apply_chat_template([{"role": "user", "content": ""}], chat_template=chat_template)
-        except jinja2.TemplateSyntaxError as error:
-            raise StartupError(f"chat_template is not valid Jinja: line {error.lineno}: {error.message}") from None
-        except _TEMPLATE_ERRORS:
-            pass  # it may well want other messages than this one
+
+    @cached_property
+    def for_callers(self) -> Any:
+        """A copy of transformers' tokenizer, since scripts set its padding and add tokens to it."""
+        return copy.deepcopy(self._tokenizer)
 
     def encode(
         self, text: str, field: str = "prompt", add_special_tokens: bool = True, truncation: Truncation | None = None
@@ -56,11 +50,10 @@ class Tokenizer:
         if truncation:
             text = truncation.cut_text(text, self._max_characters)
         if len(text) > self._max_characters:
-            raise InvalidRequest(field, f"has {len(text)} characters, far past this model's maximum context length")
-        try:
+            length = f"has {len(text)} characters, which is far too many"
+            raise ContextLengthExceeded(field, length, len(text) // _CHARACTERS_PER_TOKEN, self._max_model_len)
+        with refusing_surrogates(field):
             text.encode()
-        except UnicodeEncodeError:
-            raise InvalidRequest(field, "holds half of a surrogate pair, which is not text") from None
         if truncation is None:
             return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         encoded = self._tokenizer(
@@ -90,20 +83,6 @@ class Tokenizer:
         except InvalidRequest:  # a refusal is not silent
             return False
 
-    @cached_property
-    def _needs_parts(self) -> bool:
-        """Some vision models' templates show nothing of a content that is a plain string."""
-
-        def shows(content: object) -> bool:
-            with contextlib.suppress(*_TEMPLATE_ERRORS):
-                turns = [{"role": "user", "content": content}]
-                return "\u2603" in self._tokenizer.apply_chat_template(
-                    turns, chat_template=self._chat_template, tokenize=False
-                )
-            return False
-
-        return not shows("\u2603") and shows([{"type": "text", "text": "\u2603"}])
-
     def encode_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -113,45 +92,10 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] = (),
         truncation: Truncation | None = None,
     ) -> list[int]:
-        template = self._chat_template or self._tokenizer.chat_template
-        if not template:
-            raise InvalidRequest("messages", "this model has no chat template; use completions, or set chat_template")
-        if reserved := self._reserved.intersection(template_arguments or ()):
-            raise InvalidRequest("chat_template_kwargs", f"may not set {', '.join(sorted(reserved))}")
-        turns = [for_template(turn, "developer" in str(template), self._needs_parts) for turn in messages]
-
-        def apply_template(turns: Turns, shown: Sequence[Mapping[str, Any]] | None) -> str:
-            return self._tokenizer.apply_chat_template(
-                turns,
-                tools=shown,
-                chat_template=self._chat_template,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt and not continue_final_message,
-                **template_arguments or {},
-            )
-
-        def render(shown: Sequence[Mapping[str, Any]] | None) -> str:
-            if continue_final_message:
-                return render_prefill(turns, partial(apply_template, shown=shown))
-            return apply_template(turns, shown)
-
-        try:
-            text = render(tools or None)
-            # Under other names, and not without tools: that may pick another of the model's templates.
-            hides_tools = tools and text == render([_renamed(tool) for tool in tools])
-        except InvalidRequest:
-            raise
-        except _TEMPLATE_ERRORS as error:
-            raise InvalidRequest("messages", f"the chat template refused them: {error}") from None
-        if hides_tools:
-            raise InvalidRequest("tools", "this model's chat template does not show them; set one with --chat-template")
+        text = self.template.render(messages, add_generation_prompt, continue_final_message, template_arguments, tools)
         # The template writes its own BOS.
         return self.encode(text, "messages", add_special_tokens=False, truncation=truncation)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """With special tokens spelt out."""
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
-
-
-def _renamed(tool: Mapping[str, Any]) -> dict[str, Any]:
-    return {**tool, "function": {**tool["function"], "name": tool["function"]["name"] + "_"}}

@@ -1,6 +1,7 @@
 """GLM-4.5: <tool_call>NAME, then <arg_key>KEY</arg_key><arg_value>VALUE</arg_value> for each, then </tool_call>."""
 
 import re
+from dataclasses import replace
 
 from .calls import Call, ToolParser, Tools
 from .typed import typed_call
@@ -24,4 +25,13 @@ def _parse(text: str, tools: Tools) -> list[Call]:
     return [typed_call(name.strip(), arguments, tools)]
 
 
-GLM45 = ToolParser(_parse, "<tool_call>", "</tool_call>")
+GLM45 = ToolParser(
+    parse=_parse,
+    opener="<tool_call>",
+    closer="</tool_call>",
+    call="NAME\nARGUMENTS",
+    gap="\n",
+    argument="<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n",
+    quote="",
+)
+GLM47 = replace(GLM45, call="NAMEARGUMENTS", gap="", argument=GLM45.argument.replace("\n", ""))

@@ -13,4 +13,6 @@ def _parse(text: str, tools: Tools) -> list[Call]:
     return calls
 
 
-LLAMA3_JSON = ToolParser(_parse, first_characters="{")  # <|python_tag|> is a special token, and adds no text
+LLAMA3_JSON = ToolParser(  # <|python_tag|> is a special token, and adds no text
+    parse=_parse, call='{"name": "NAME", "parameters": ARGUMENTS}', gap="; ", shares_section=True
+)

@@ -24,4 +24,14 @@ def _parse(text: str, tools: Tools) -> list[Call]:
     return [typed_call(function[1], arguments, tools)]
 
 
-QWEN3_CODER = ToolParser(_parse, "<tool_call>", "</tool_call>")
+QWEN3_CODER = ToolParser(
+    parse=_parse,
+    opener="<tool_call>",
+    closer="</tool_call>",
+    call="\n<function=NAME>\nARGUMENTS</function>\n",
+    gap="\n",
+    argument="<parameter=KEY>\nVALUE\n</parameter>\n",
+    quote="",
+    bare_opener="<function=",
+    bare_closer="</function>",
+)

@@ -33,6 +33,24 @@ def test_a_past_call_with_no_arguments_has_an_empty_object(tiny_model, arguments
     assert rendered(tiny_model, TOOL_TEMPLATE, [turn]) == "assistant: now{}\nassistant:"
 
 
+def test_a_template_that_knows_no_calls_gets_them_as_text(tiny_model):
+    calls = [{"function": {"name": "now", "arguments": '{"in": "Köln"}'}}, {"name": "flat"}]
+    assert rendered(tiny_model, TRIMMING, [{"role": "assistant", "content": "Wait.", "tool_calls": calls}]) == (
+        '[assistant] Wait.\n<tool_call>\n{"name": "now", "arguments": {"in": "Köln"}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "flat", "arguments": {}}\n</tool_call>[end]'
+    )
+
+
+def test_mistrals_template_gets_ids_of_nine_characters_that_still_match(tiny_model):
+    template = (
+        "{% for m in messages %}{{ m.tool_calls[0].id if m.tool_calls else m.tool_call_id }} {% endfor %}[TOOL_CALLS]"
+    )
+    call = {"id": "call_0123456789abcdef", "function": {"name": "now"}}
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call["id"], "content": "1"}]
+    first, second, _ = rendered(tiny_model, template, turns).split()
+    assert first == second and len(first) == 9
+
+
 def test_a_tool_needs_only_a_name(tiny_model):
     template = "{% for t in tools %}{{ t.function.name + ':' + t.function.description }}"
     template += "{{ t.function.parameters.properties | length }}{% endfor %}"

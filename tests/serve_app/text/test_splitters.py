@@ -26,6 +26,7 @@ PROPERTIES = {
 TOOLS = {"weather": {"properties": PROPERTIES, "$defs": {"Point": {"type": "array"}}}, "time": {}}
 ARGUMENTS = {"zip": "123", "days": 3, "hot": True, "at": [1, 2.5], "note": " é\n</tool_call> "}
 WRITTEN = {"zip": "123", "days": "3", "hot": "True", "at": "[1, 2.5]", "note": ARGUMENTS["note"]}
+PYTHON_CALL = f'weather(zip="123", days=3, hot=true, at=[1, 2.5], note={ARGUMENTS["note"]!r})'
 TWO_CALLS = {
     "hermes": f"Let me see.\n<tool_call>\n{json.dumps({'name': 'weather', 'arguments': ARGUMENTS})}\n</tool_call>\n"
     '<tool_call>{"arguments": {}, "name": "time"}</tool_call>\n',
@@ -35,6 +36,12 @@ TWO_CALLS = {
     "glm45": "Let me see.\n<tool_call>weather\n"
     + "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in WRITTEN.items())
     + "</tool_call>\n<tool_call>time\n</tool_call>",
+    "gemma4": 'Let me see.<|tool_call>call:weather{zip:<|"|>123<|"|>,days:3,hot:true,at:[1,2.5],'
+    f'note:<|"|>{ARGUMENTS["note"]}<|"|>}}<tool_call|><|tool_call>call:time{{}}<tool_call|>',
+    "mistral": f"Let me see.[TOOL_CALLS]weather[ARGS]{json.dumps(ARGUMENTS)}[TOOL_CALLS]time[CALL_ID]a1[ARGS]{{}}",
+    "olmo3": f"Let me see.\n<function_calls>{PYTHON_CALL}\ntime()</function_calls>",
+    "phi4_mini_json": "Let me see. functools"
+    + json.dumps([{"name": "weather", "arguments": ARGUMENTS}, {"name": "time"}]),
     "llama3_json": f' {json.dumps({"name": "weather", "parameters": ARGUMENTS})}; {{"name": "time"}}',
 }
 
@@ -48,8 +55,22 @@ def feed(splitter, pieces):
 
 
 def split_calls(parser, pieces, several=True):
-    content, calls = feed(CallSplitter(TOOL_CALL_PARSERS[parser], TOOLS, several), pieces)
-    return "".join(content), [(call.name, json.loads(call.arguments)) for some in calls for call in some]
+    content, calls, _ = split(CallSplitter(TOOL_CALL_PARSERS[parser], TOOLS, several), pieces)
+    return content, [(name, json.loads("".join(deltas))) for name, deltas in calls]
+
+
+def split(splitter, pieces):
+    """The content, each call's name and deltas, and whether one is broken."""
+    content, calls = "", []
+    for index, piece in enumerate(pieces, 1):
+        for out in splitter.add(piece, index == len(pieces)):
+            if isinstance(out, str):
+                content += out
+                continue
+            calls += [(out.name, [])] if out.name else []
+            assert out.number == len(calls) - 1
+            calls[-1][1].append(out.arguments)
+    return content, calls, splitter.has_broken_call
 
 
 @pytest.mark.parametrize("parser", TWO_CALLS)
@@ -92,7 +113,9 @@ def test_a_damaged_reply_is_read_the_same_however_it_is_cut_and_loses_nothing(pa
         parts[place] = data.draw(st.sampled_from(parts) | st.text(' \n<>"\\é', max_size=3))
     text = "".join(parts)
     content, calls = split_calls(parser, [text])
-    assert split_calls(parser, cut_at(text, data.draw(st.sets(st.integers(0, len(text)))))) == (content, calls)
+    pieces = cut_at(text, data.draw(st.sets(st.integers(0, len(text)))))
+    streamed_content, _, is_broken = split(CallSplitter(TOOL_CALL_PARSERS[parser], TOOLS, True), pieces)
+    assert streamed_content == content and (is_broken or split_calls(parser, pieces) == (content, calls))
     assert calls or content == text
 
 
@@ -104,6 +127,10 @@ def test_any_arguments_come_back_as_they_were_written(parser, note, days, places
     text = {
         "llama3_json": call,
         "hermes": f"<tool_call>{call}</tool_call>",
+        "gemma4": f'<|tool_call>call:weather{{note:<|"|>{note}<|"|>,days:{days}}}<tool_call|>',
+        "mistral": f"[TOOL_CALLS]weather[ARGS]{json.dumps(arguments)}",
+        "olmo3": f"<function_calls>weather({note=}, {days=})</function_calls>",
+        "phi4_mini_json": f"functools[{call}]",
         "glm45": "<tool_call>weather"
         + "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items())
         + "</tool_call>",
@@ -164,3 +191,24 @@ def test_the_prompt_says_whether_the_section_is_open(tiny_model):
     assert opened(parser.for_continuation, "Think first <think>\n") is True
     assert opened(parser.for_continuation, "The sky", budget=3) is False
     assert tokenizer.decode(parser.for_new_turn([1], 0).end_tokens) == "</think>"
+
+
+@pytest.mark.parametrize(
+    ("parser", "text", "arguments"),
+    [
+        ("mistral", '[TOOL_CALLS] [{"name": "time", "arguments": {"a": 1}, "id": "123456789"}]', {"a": 1}),
+        (
+            "gemma4",
+            '<|tool_call>call:time{a b:{c:None},d:[<|"|>{x:"None"}<|"|>]}<tool_call|>',
+            {"a b": {"c": None}, "d": ['{x:"None"}']},
+        ),
+        ("mistral", '[TOOL_CALLS]time[ARGS]{"a": ', None),
+        ("gemma4", '<|tool_call>call:time{a:<|"|>b}<tool_call|>', None),
+        ("olmo3", '<function_calls>time(a=open("x"))</function_calls>', None),
+        ("olmo3", "<function_calls>time(a={1})</function_calls>", None),
+        ("phi4_mini_json", "functools[0] is an error", None),
+    ],
+)
+def test_other_spellings_are_read_and_what_is_no_call_stays_text(parser, text, arguments):
+    for pieces in cuts(text):
+        assert split_calls(parser, pieces) == ((text, []) if arguments is None else ("", [("time", arguments)]))
