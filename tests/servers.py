@@ -14,6 +14,7 @@ import time
 import urllib.error
 import urllib.request
 from dataclasses import replace
+from functools import partial
 
 import openai
 import psutil
@@ -155,44 +156,49 @@ class FakeNetwork:
 
 
 class BareReplica:
-    """A TP group on threads. A request whose prompt is `poison` kills it, just after its next token."""
+    """Its ranks are threads. A request whose prompt is `poison` kills it, just after its next token."""
 
-    def __init__(self, server, config, poison=None):
-        self._transports, checkpoint = [server.transport.open() for _ in range(config.layout.tp)], Checkpoint(config)
-        meshes = meshes_for(config.layout) if config.layout.tp > 1 else [lone_mesh(pick_device(config))]
+    def __init__(self, server, config, poison=None, recorder=None):
+        layout, checkpoint = config.layout, Checkpoint(config)
+        self._transports = [server.transport.open() for _ in range(layout.ranks)]
+        meshes = meshes_for(layout) if layout.ranks > 1 else [lone_mesh(pick_device(config))]
 
         def start(mesh):
-            return (start_follower if mesh.tp.rank else start_engine)(
-                config, checkpoint, mesh, transport=self._transports[mesh.tp.rank]
-            )
+            begin = start_follower if mesh.tp.rank else partial(start_engine, new_graph_backend=recorder)
+            return begin(config, checkpoint, mesh, transport=self._transports[meshes.index(mesh)])
 
-        self.engine, *followers = together(start, meshes)
-        for follower in followers:
+        ranks = list(zip(together(start, meshes), meshes, strict=True))
+        for follower in (rank for rank, mesh in ranks if mesh.tp.rank):
             in_thread(follower.run)
+        self.engines = [rank for rank, mesh in ranks if not mesh.tp.rank]
+        loops = [RankLoop(rank, mesh, "127.0.0.1") for rank, mesh in ranks if not mesh.tp.rank]
         self._server, self._poison, self.role = server, poison, config.role
-        self.loop, self.alive = RankLoop(self.engine, meshes[0], "127.0.0.1"), True
-        self.endpoint = self.loop.endpoint
+        self.engine, self.loop, self.endpoint, self.alive = self.engines[0], loops[0], loops[0].endpoint, True
         sites = [RankInfo("node", "127.0.0.1", 1, None, "machine")] * len(meshes)
-        self.info = ReplicaInfo(secrets.token_hex(4), config.role, sites, [self.endpoint])
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+        self.info = ReplicaInfo(secrets.token_hex(4), config.role, sites, [loop.endpoint for loop in loops])
+        self._threads = [threading.Thread(target=self._run, args=[loop], daemon=True) for loop in loops]
+        for thread in self._threads:
+            thread.start()
 
     def kill(self):
         self.alive = False
-        self._thread.join(30)
+        for thread in self._threads:
+            thread.join(30)
 
-    def _run(self):
+    def _run(self, loop):
         def poisoned():
             return any(sequence.request.prompt == self._poison for sequence in self.engine._scheduler.queues.running)
 
-        while self.alive and not poisoned():
-            self.loop.run_once(idle_timeout=0.05)
-            time.sleep(self._server.step_delay)
-        self.alive = False
-        for key in list(self.loop._selector.get_map().values()):  # as the end of its process would
-            key.fileobj.close()
-        for transport in self._transports:
-            self._server.transport.transports.pop(transport.address, None)
+        try:
+            while self.alive and not poisoned():
+                loop.run_once(idle_timeout=0.05)
+                time.sleep(self._server.step_delay)
+        finally:
+            self.alive = False
+            for key in list(loop._selector.get_map().values()):  # as the end of its process would
+                key.fileobj.close()
+            for transport in self._transports:
+                self._server.transport.transports.pop(transport.address, None)
 
 
 class BareDiscovery:
@@ -207,7 +213,7 @@ class BareDiscovery:
 
 
 @contextlib.contextmanager
-def bare_server(model, poison=None, **options):
+def bare_server(model, poison=None, recorder=None, **options):
     """Its `step_delay` slows the ranks down, so that a test can act while a request runs."""
     config = pinned(read_options({"model": str(model), "served_model_name": "tiny", **options}))
     server = Server(*config.api_key[:1])
@@ -217,7 +223,7 @@ def bare_server(model, poison=None, **options):
     http = uvicorn.Server(uvicorn.Config(None, port=server.port, log_level="warning"))
 
     def start_replica(engine=config.decode_engine, **changes):
-        server.replicas.append(BareReplica(server, replace(engine, **changes), poison))
+        server.replicas.append(BareReplica(server, replace(engine, **changes), poison, recorder))
         return server.replicas[-1]
 
     async def serve():

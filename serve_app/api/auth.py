@@ -12,6 +12,8 @@ from ..settings.keys import is_loopback
 from ..settings.options import ServerConfig
 from .errors import ApiError
 from .json_limits import check_json_size
+from .playground import STATIC_PREFIX
+from .route_path import route_path
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_BYTES_WITH_IMAGES = 72 << 20
@@ -51,13 +53,15 @@ class AuthMiddleware:
         self._anyone = None if config.api_key else Caller("", is_admin=all_are_admins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"].removeprefix(scope.get("root_path", "")) in _OPEN_PATHS:
+        if scope["type"] != "http" or _is_open(scope):
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        caller = self._identify(headers.get("authorization", ""))
+        caller = self._identify(headers)
         too_large = ApiError(413, f"the body is larger than {self._max_bytes >> 20} MiB")
         if caller is None:
-            refusal = ApiError(401, "send a valid key as `Authorization: Bearer KEY`", code="invalid_api_key")
+            refusal = ApiError(
+                401, "send a valid key as `Authorization: Bearer KEY` or `x-api-key: KEY`", code="invalid_api_key"
+            )
             return await self._refuse(refusal, scope)(scope, receive, send)
         if int(headers.get("content-length", 0)) > self._max_bytes:
             return await self._refuse(too_large, scope)(scope, receive, send)
@@ -78,13 +82,19 @@ class AuthMiddleware:
 
         return await self._app({**scope, "user": caller}, receive_within_limit, send)
 
-    def _identify(self, authorization: str) -> Caller | None:
-        scheme, _, key = authorization.partition(" ")
-        digest = _digest(key.strip().encode("latin-1"))
-        for key_digest, is_admin in self._callers.items():
-            if scheme.lower() == "bearer" and hmac.compare_digest(digest, key_digest):
-                return Caller(digest, is_admin)
+    def _identify(self, headers: Headers) -> Caller | None:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            digest = _digest(key.strip().encode("latin-1"))
+            for key_digest, is_admin in self._callers.items():
+                if hmac.compare_digest(digest, key_digest):
+                    return Caller(digest, is_admin)
         return self._anyone
+
+
+def _is_open(scope: Scope) -> bool:
+    path = route_path(scope)
+    return path in _OPEN_PATHS or path.startswith(STATIC_PREFIX)
 
 
 def _digest(key: bytes) -> str:

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from ...workers.core.errors import InvalidRequest
-from ..generation.limits import ContextLengthExceeded
+from ...workers.core.errors import ContextLengthExceeded, InvalidRequest
 from ..routing.router import KillsReplicas, QueueFull, ReplicaUnavailable
 
 # Clients would send twice more a request that passed its own deadline, or that kills replicas.
@@ -24,6 +23,7 @@ class ApiError(HTTPException):
         super().__init__(status, message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode(), _HEADERS.get(status))
         self.field = field
         self.code = code
+        self.overflow: ContextLengthExceeded | None = None
 
 
 EXPECTED = (HTTPException, InvalidRequest, RequestValidationError, QueueFull, ReplicaUnavailable, KillsReplicas)
@@ -34,9 +34,7 @@ def api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case HTTPException():
-            converted = ApiError(error.status_code, error.detail)
-            converted.headers = error.headers  # such as a 405's Allow
-            return converted
+            return ApiError(error.status_code, error.detail)
         case InvalidRequest():
             return refusal_of(error, {})
         case RequestValidationError():
@@ -54,8 +52,11 @@ def api_error(error: Exception) -> ApiError:
 def refusal_of(error: InvalidRequest, field_names: Mapping[str, str]) -> ApiError:
     """With the field under the name that the client's body has for it."""
     field = field_names.get(error.field, error.field)
-    code = "context_length_exceeded" if isinstance(error, ContextLengthExceeded) else None
-    return ApiError(400, f"{field}: {error.problem}", field, code)
+    refusal = ApiError(400, f"{field}: {error.problem}", field)
+    if isinstance(error, ContextLengthExceeded):
+        refusal.code = "context_length_exceeded"
+        refusal.overflow = error
+    return refusal
 
 
 def _schema_error(error: RequestValidationError) -> ApiError:

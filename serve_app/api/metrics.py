@@ -1,16 +1,17 @@
 """`/metrics`, from the ranks' own counts, so that any ingress answers for the whole deployment."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ...workers.core.draft_tree import DraftSource
-from ...workers.core.metrics import BOUNDS, EngineMetrics, Histogram
+from ...workers.core.metrics import EngineMetrics, Histogram
 from ..routing.rank_client import RankClient
 from ..routing.router import Router
+from .access import RequestKind
 
 _LABELS = ("model_name", "engine", "role")
 _Series = Iterable[tuple[tuple[str, ...], float]]
@@ -115,11 +116,20 @@ _HISTOGRAMS: dict[str, tuple[str, Callable[[EngineMetrics], Histogram]]] = {
         lambda metrics: metrics.time_per_output_token,
     ),
     "vllm:e2e_request_latency_seconds": ("Until its last token.", lambda metrics: metrics.whole_time),
+    "vllm:request_prefill_time_seconds": ("From admission to its first token.", lambda metrics: metrics.prefill_time),
+    "vllm:request_decode_time_seconds": ("From its first token to its last.", lambda metrics: metrics.decode_time),
+    "vllm:request_prompt_tokens": ("Tokens of a prompt.", lambda metrics: metrics.prompt_lengths),
+    "vllm:request_generation_tokens": ("Tokens of a reply.", lambda metrics: metrics.reply_lengths),
+    "vllm:request_max_num_generation_tokens": (
+        "The same: each sample is a request.",
+        lambda metrics: metrics.reply_lengths,
+    ),
 }
 
 
 class DeploymentMetrics(Collector):
-    def __init__(self, router: Router, model_name: str) -> None:
+    def __init__(self, router: Router, model_name: str, requests: Mapping[RequestKind, int]) -> None:
+        self._requests = requests
         self._router = router
         self._model_name = model_name
 
@@ -138,6 +148,12 @@ class DeploymentMetrics(Collector):
         for labels, count in Counter((status["role"], status["state"]) for status in self._router.status()).items():
             replicas.add_metric((self._model_name, *labels), count)
         yield replicas
+        requests = CounterMetricFamily(
+            "outrider:http_requests", "Requests, refused ones too.", labels=("model_name", *RequestKind._fields)
+        )
+        for kind, count in self._requests.items():
+            requests.add_metric((self._model_name, *map(str, kind)), count)
+        yield requests
 
 
 def _engine_families(ranks: dict[tuple[str, str, str], RankClient]) -> Iterator[Metric]:
@@ -169,6 +185,9 @@ def _request_families(by_labels: dict[tuple[str, str, str], EngineMetrics]) -> I
     for name, (meaning, pick) in _HISTOGRAMS.items():
         family = HistogramMetricFamily(name, meaning, labels=_LABELS)
         for labels, engine_metrics in by_labels.items():
-            buckets = zip([*map(str, BOUNDS), "+Inf"], accumulate(pick(engine_metrics).counts), strict=True)
-            family.add_metric(labels, list(buckets), pick(engine_metrics).sum)
+            histogram = pick(engine_metrics)
+            buckets = zip(
+                [*(str(float(bound)) for bound in histogram.bounds), "+Inf"], accumulate(histogram.counts), strict=True
+            )
+            family.add_metric(labels, list(buckets), histogram.sum)
         yield family

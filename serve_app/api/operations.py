@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ... import __version__
 from ..routing.router import Router
+from .access import RequestCounts
 from .auth import require_admin
 from .body_route import BodyRoute
 from .errors import ApiError
@@ -25,9 +26,8 @@ class ProfileRequest(BaseModel):
     replica: str | None = Field(None, max_length=256)
 
 
-def operation_routes(router: Router, model_name: str) -> APIRouter:
+def operation_routes(router: Router, model_name: str, counts: RequestCounts) -> APIRouter:
     routes = APIRouter(route_class=BodyRoute)
-    collector = DeploymentMetrics(router, model_name)
 
     @routes.get("/health")
     async def health() -> Json:
@@ -40,6 +40,7 @@ def operation_routes(router: Router, model_name: str) -> APIRouter:
 
     @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
+        collector = DeploymentMetrics(router, model_name, await counts.totals())
         return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
     @routes.get("/worker_status")

@@ -1,26 +1,34 @@
-"""The page at `/`, under a policy that lets it run only its own script and reach only this server."""
+"""The page at `/`, under a policy that lets it run only its own scripts and reach only this server."""
 
-import base64
-import hashlib
 from pathlib import Path
 
-from fastapi import APIRouter
-from fastapi.responses import HTMLResponse
+from fastapi import APIRouter, Response
+
+from .errors import ApiError
+
+STATIC_PREFIX = "/static/"
+_FOLDER = Path(__file__).with_name("static")
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
 
 
 def playground_routes() -> APIRouter:
-    routes = APIRouter()
-    page = Path(__file__).with_suffix(".html").read_text("utf-8")
-    inline = "; ".join(f"{tag}-src '{_hash_of(page, tag)}'" for tag in ("script", "style"))
-    policy = f"default-src 'none'; {inline}; connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
+    routes = APIRouter(include_in_schema=False)
+    files = {path.name: path.read_bytes() for path in _FOLDER.iterdir() if path.suffix in _MEDIA_TYPES}
 
-    @routes.get("/", include_in_schema=False)
-    async def playground() -> HTMLResponse:
-        return HTMLResponse(page, headers={"Content-Security-Policy": policy})
+    @routes.get(STATIC_PREFIX + "{name}")
+    async def static(name: str) -> Response:
+        if name not in files:
+            raise ApiError(404, "Not Found")
+        return Response(files[name], media_type=_MEDIA_TYPES[Path(name).suffix], headers=_HEADERS)
+
+    @routes.get("/")
+    async def playground() -> Response:
+        return await static("index.html")
 
     return routes
-
-
-def _hash_of(page: str, tag: str) -> str:
-    content = page.partition(f"<{tag}>")[2].partition(f"</{tag}>")[0]
-    return "sha256-" + base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()

@@ -1,6 +1,6 @@
 """How a protocol writes the events of one call."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
@@ -24,6 +24,20 @@ class Renderer(Protocol):
 
     def error(self, error: ApiError) -> bytes:
         """What it sends instead, if it fails once it has begun."""
+
+
+@runtime_checkable
+class KeepsAlive(Protocol):
+    """A renderer whose clients give up on a silent stream."""
+
+    def keep_alive(self) -> bytes:
+        """It may come before the first `chunk`."""
+
+
+@runtime_checkable
+class Remembers(Protocol):
+    async def remember(self) -> None:
+        """Called when the reply is whole, before the client can know that."""
 
 
 def server_sent_event(data: Json, name: str = "") -> bytes:

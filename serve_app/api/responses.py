@@ -1,6 +1,7 @@
 """Responses that run one call's requests on the engine for as long as its client stays."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from abc import ABC, abstractmethod
@@ -17,10 +18,11 @@ from ...workers.core.outputs import RequestUpdate
 from ..generation.events import Event
 from ..generation.output_processor import FAILURES, OutputProcessor
 from ..generation.prepare import PreparedCall
+from ..routing.dispatcher import Dispatcher
 from ..routing.output_queue import OutputQueue
-from ..routing.router import Router
+from .access import Outcome
 from .errors import EXPECTED, ApiError, api_error, refusal_of
-from .rendering import Json, Renderer
+from .rendering import Json, KeepsAlive, Remembers, Renderer
 
 logger = logging.getLogger(__name__)
 _STREAM_HEADERS = [
@@ -28,55 +30,49 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+KEEP_ALIVE_S = 10.0
 _MOST_SCORES_ON_THE_LOOP = 4096  # a few milliseconds of work
 _FLOATS_FOR_A_SCORE = 8
 _LARGE_REPLIES = ThreadPoolExecutor(1, "outrider-replies")  # more threads would take the GIL from the loop more often
 
 
 class _EngineResponse(Response, ABC):
-    def __init__(self, call: PreparedCall, router: Router, field_names: Mapping[str, str]) -> None:
+    def __init__(self, call: PreparedCall, router: Dispatcher, field_names: Mapping[str, str]) -> None:
         super().__init__()
         self._call = call
         self._router = router
         self._field_names = field_names
         self._num_unfinished = len(call.requests)
-        self._num_output_tokens = 0
-        self._outcome = "the client left"
+        self._outcome = Outcome()
+        self._cached_tokens = {request.id: 0 for request in call.requests[:: call.n]}  # of each prompt
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start = time.monotonic()
-        request_id = Headers(scope=scope).get("x-request-id", "")[:128]
-        answering = asyncio.create_task(self._run(request_id, scope, receive, send))
+        self._outcome = outcome = Outcome.of(scope)
+        answering = asyncio.create_task(self._run(scope, receive, send))
         leaving = asyncio.create_task(_wait_for_disconnect(receive))
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
             if answering.done():
                 answering.result()
         finally:
+            if self._num_unfinished and not answering.done():
+                outcome.finish_reasons.add("abort")
             answering.cancel()
             leaving.cancel()
-            logger.info(
-                "request %r: %s; %d prompt and %d completion tokens in %.2f s",
-                request_id,
-                self._outcome,
-                self._call.num_prompt_tokens,
-                0 if self._call.prompt_only else self._num_output_tokens,
-                time.monotonic() - start,
-            )
+            outcome.num_prompt_tokens = self._call.num_prompt_tokens
+            outcome.num_cached_tokens = sum(self._cached_tokens.values())
 
-    async def _run(self, request_id: str, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with self._router.submit(self._call.requests) as output_queue:
                 await self._answer(output_queue, scope, receive, send)
-            self._outcome = "done"
             return
         except InvalidRequest as error:
             failure = refusal_of(error, self._field_names)
         except Exception as error:
             if not isinstance(error, EXPECTED):
-                logger.exception("request %r failed", request_id)
+                logger.exception("request %a failed", Headers(scope=scope).get("x-request-id", "")[:128])
             failure = api_error(error)
-        self._outcome = f"error {failure.status_code}"
         await self._fail(failure, send)
 
     @abstractmethod
@@ -87,11 +83,15 @@ class _EngineResponse(Response, ABC):
 
     def _count(self, update: RequestUpdate) -> ApiError | None:
         """Returns the error, if this update ends its request in one."""
-        self._num_output_tokens += len(update.tokens)
+        if not self._call.prompt_only:
+            self._outcome.num_output_tokens += len(update.tokens)
+        if update.id in self._cached_tokens:
+            self._cached_tokens[update.id] = update.cached_tokens
         finish = update.finish
         if finish is None:
             return None
         self._num_unfinished -= 1
+        self._outcome.finish_reasons.add(finish.reason)
         if finish.reason not in FAILURES:
             return None
         if finish.reason == "timeout":
@@ -106,10 +106,12 @@ class WholeResponse(_EngineResponse):
         self,
         call: PreparedCall,
         render: Callable[[list[RequestUpdate]], Json],
-        router: Router,
+        router: Dispatcher,
         field_names: Mapping[str, str],
+        memory: Remembers | None = None,
     ) -> None:
         super().__init__(call, router, field_names)
+        self._memory = memory
         self._render = render
 
     async def _answer(self, output_queue: OutputQueue, scope: Scope, receive: Receive, send: Send) -> None:
@@ -124,6 +126,8 @@ class WholeResponse(_EngineResponse):
             body = await asyncio.get_running_loop().run_in_executor(_LARGE_REPLIES, self._encode, updates)
         else:
             body = self._encode(updates)
+        if self._memory:
+            await self._memory.remember()
         await Response(body, media_type="application/json")(scope, receive, send)
 
     def _encode(self, updates: list[RequestUpdate]) -> bytes:
@@ -131,29 +135,43 @@ class WholeResponse(_EngineResponse):
 
 
 class StreamedResponse(_EngineResponse):
-    """Its headers wait for the first token, so that a failure before it still has its own status."""
+    """Its headers wait for the first token or keep-alive, so that a failure before that still has its own status."""
 
     def __init__(
-        self, processor: OutputProcessor, renderer: Renderer, router: Router, field_names: Mapping[str, str]
+        self, processor: OutputProcessor, renderer: Renderer, router: Dispatcher, field_names: Mapping[str, str]
     ) -> None:
         super().__init__(processor.call, router, field_names)
         self._processor = processor
         self._renderer = renderer
         self._has_begun = False
+        self._pinger = renderer if isinstance(renderer, KeepsAlive) else None
+        self._sent_at = time.monotonic()
 
     async def _answer(self, output_queue: OutputQueue, scope: Scope, receive: Receive, send: Send) -> None:
         while self._num_unfinished:
-            updates = await output_queue.take()
+            updates = await self._take(output_queue, send)
             chunks, failure = self._process(updates)
             if _has_many_scores(updates):
                 body = await asyncio.get_running_loop().run_in_executor(_LARGE_REPLIES, self._encode, chunks)
             else:
                 body = self._encode(chunks)
-            if chunks:
+            if body:
                 await self._send(send, body, more_body=True)
             if failure:
                 raise failure
+        if isinstance(self._renderer, Remembers):
+            await self._renderer.remember()
         await self._send(send, self._renderer.end(), more_body=False)
+
+    async def _take(self, output_queue: OutputQueue, send: Send) -> list[RequestUpdate]:
+        """Updates may bring nothing to send, as while a call is held back."""
+        while self._pinger:
+            if (patience := self._sent_at + KEEP_ALIVE_S - time.monotonic()) > 0:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(patience):
+                        return await output_queue.take()
+            await self._send(send, self._pinger.keep_alive(), more_body=True)
+        return await output_queue.take()
 
     def _process(self, updates: list[RequestUpdate]) -> tuple[list[list[Event]], ApiError | None]:
         """The events to send for each update, and the first failure."""
@@ -176,12 +194,15 @@ class StreamedResponse(_EngineResponse):
     async def _fail(self, failure: ApiError, send: Send) -> None:
         if not self._has_begun:
             raise failure
+        self._outcome.finish_reasons.add("timeout" if failure.code == "timeout" else "error")
+        self._outcome.error = failure.code or ""
         await self._send(send, self._renderer.error(failure), more_body=False)
 
     async def _send(self, send: Send, body: bytes, more_body: bool) -> None:
         if not self._has_begun:
             self._has_begun = True
             await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        self._sent_at = time.monotonic()
         await send({"type": "http.response.body", "body": body, "more_body": more_body})
 
 

@@ -16,13 +16,14 @@ from ..generation.adapters import Registry
 from ..generation.output_processor import OutputProcessor
 from ..generation.prepare import prepare
 from ..generation.request import GenerationRequest, Messages
+from ..generation.response_store import ResponseStore
 from ..generation.served_model import ServedModel
 from ..images.fetching import fetch_images
-from ..routing.router import Router
+from ..routing.dispatcher import Dispatcher
 from ..settings.options import ServerConfig
 from .auth import require_priority
 from .errors import ApiError, refusal_of
-from .rendering import Renderer
+from .rendering import Remembers, Renderer
 from .responses import StreamedResponse, WholeResponse
 
 _Result = TypeVar("_Result")
@@ -30,11 +31,14 @@ _LONG_BODY_BYTES = 1 << 17
 
 
 class GenerationService:
-    def __init__(self, config: ServerConfig, model: ServedModel, router: Router, adapters: Registry) -> None:
+    def __init__(
+        self, config: ServerConfig, model: ServedModel, router: Dispatcher, adapters: Registry, responses: ResponseStore
+    ) -> None:
         self.config = config
         self.model = model
         self.router = router
         self.adapters = adapters
+        self.responses = responses
         # Requests that may wait for a grammar or an image must not take the threads that all others are tokenized in.
         self._slow_threads = ThreadPoolExecutor(8, "outrider-slow-requests")
         self._long_threads = ThreadPoolExecutor(4, "outrider-long-requests")  # nor must those with much to tokenize
@@ -46,6 +50,8 @@ class GenerationService:
             return None
         if len(model_name) <= MAX_NAME_LENGTH and (adapter := await self.adapters.find(model_name)):
             return adapter
+        if self.config.answers_to(model_name):
+            return None
         message = f"the model {model_name[:200]!r} does not exist; this server has {names[0]!r}"
         raise ApiError(404, message, "model", "model_not_found")
 
@@ -89,6 +95,7 @@ class GenerationService:
             lambda updates: renderer.whole([processor.feed(update) for update in updates]),
             self.router,
             field_names,
+            renderer if isinstance(renderer, Remembers) else None,
         )
 
 

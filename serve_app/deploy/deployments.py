@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from ..api.app import create_app
 from ..generation.adapters import LocalRegistry
 from ..generation.served_model import ServedModel
 from ..routing.router import Router
+from ..routing.stats_log import log_stats
 from ..settings.keys import refuse_keys_in_args
 from ..settings.options import ServerConfig, Size, name_of, read_server_options
 from .adapter_store import RegistryReplica
@@ -27,11 +29,13 @@ from .replica.logs import SERVE_LOG, log_to_stderr
 from .replica.placement import ResourceRequest
 from .scaling import wanted_replicas
 from .serve_instance import at_serve_address
+from .shared_state import SharedReplica, SharedRequestCounts, SharedResponses
 
 INGRESS = "Ingress"
 ENGINE = "Engine"
 PREFILL = "Prefill"
 _SPARE_CONNECTIONS = 8192  # beyond the queue, so that it is the ingress that refuses, and /health still answers
+_HEAD_NODE = "node:__internal_head__"
 _SEARCH_PERIOD_S = 0.5
 _CLEAN_UP_S = 5
 # Serve's own cap for each replica. A new controller counts every sick replica that it finds as a failed start.
@@ -79,10 +83,10 @@ class SharedRegistry:
 
 class Ingress:
     async def __init__(  # type: ignore[misc]
-        self, config: ServerConfig, args_digest: str, engines: Any, prefills: Any, adapters: Any
+        self, config: ServerConfig, args_digest: str, engines: Any, prefills: Any, adapters: Any, shared: Any
     ) -> None:
         keep_replica_on_loopback()
-        log_to_stderr()
+        log_to_stderr(config.log_level)
         _log_notices(config)
         config = await asyncio.to_thread(at_serve_address, config)
         model = await asyncio.to_thread(ServedModel.load, config)
@@ -92,7 +96,10 @@ class Ingress:
         self._router = Router(fleet, prefill_fleet, config, model.vocabulary)
         await self._router.connect()
         registry = LocalRegistry(config.adapters) if adapters is None else SharedRegistry(adapters)
-        self._app = create_app(config, model, self._router, registry)
+        store = None if shared is None else SharedResponses(shared)
+        counts = None if shared is None else SharedRequestCounts(shared, ingress=secrets.token_hex(8))
+        self._app = create_app(config, model, self._router, registry, responses=store, counts=counts)
+        self._logging = asyncio.create_task(log_stats(self._router))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -121,7 +128,7 @@ def bind(config: ServerConfig, args_digest: str = "") -> Any:
     ingress: Any = serve.deployment(
         name=INGRESS,
         num_replicas=config.num_ingress_replicas,
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options=_light_actor(config),
         max_ongoing_requests=config.max_num_queued_reqs + _SPARE_CONNECTIONS,
         max_constructor_retry_count=_STARTS_PER_REPLICA * config.num_ingress_replicas,
         max_surge_percent=100,
@@ -133,11 +140,25 @@ def bind(config: ServerConfig, args_digest: str = "") -> Any:
     if config.prefill_engine:
         prefills = _bind_replicas(PREFILL, config.prefill_engine, config.prefill_size, config, args_digest)
     adapters = _bind_registry(config) if config.lora_dir else None
-    return ingress.bind(config, args_digest, engines, prefills, adapters)
+    shared = _bind_shared(config) if config.num_ingress_replicas > 1 else None
+    return ingress.bind(config, args_digest, engines, prefills, adapters, shared)
+
+
+def _light_actor(config: ServerConfig) -> dict[str, Any]:
+    """Ray never lets go of a node that has an actor, so in a GPU cluster those with no GPU stay on the head."""
+    scales = config.size.least < config.size.most or config.prefill_size.least < config.prefill_size.most
+    if ResourceRequest.of(config.engine).gpus and (scales or config.num_ingress_replicas == 1):
+        return {"num_cpus": 0, "resources": {_HEAD_NODE: 0.001}}
+    return {"num_cpus": 0}
+
+
+def _bind_shared(config: ServerConfig) -> Any:
+    store: Any = serve.deployment(name="Shared", ray_actor_options=_light_actor(config), max_ongoing_requests=1024)
+    return store(SharedReplica).bind()
 
 
 def _bind_registry(config: ServerConfig) -> Any:
-    registry: Any = serve.deployment(name="Adapters", ray_actor_options={"num_cpus": 0}, max_ongoing_requests=1024)
+    registry: Any = serve.deployment(name="Adapters", ray_actor_options=_light_actor(config), max_ongoing_requests=1024)
     scope = config.engine.model, config.lora_dir, config.engine.max_lora_rank
     return registry(RegistryReplica).bind(config.adapters, scope)
 
@@ -162,7 +183,7 @@ def _bind_replicas(name: str, engine: EngineConfig, size: Size, config: ServerCo
     may_be_alone = name == ENGINE and size.least <= 1
     deployment: Any = serve.deployment(
         name=name,
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options=_light_actor(config),
         max_ongoing_requests=1024,
         max_constructor_retry_count=_STARTS_PER_REPLICA * size.most,
         max_surge_percent=_SURGE_PERCENT if may_be_alone else 0,
@@ -180,6 +201,7 @@ def _bind_replicas(name: str, engine: EngineConfig, size: Size, config: ServerCo
         stall_timeout=config.stall_timeout,
         drain_timeout=config.drain_timeout,
         target_ongoing_requests=config.target_ongoing_requests,
+        log_level=config.log_level,
         args_digest=args_digest,
     )
     return deployment.bind(settings)

@@ -6,6 +6,7 @@ from typing import Any
 import ray
 from ray.serve.context import _get_global_client
 
+from ...workers.core.errors import StartupError
 from ..settings.options import ServerConfig
 
 
@@ -14,6 +15,8 @@ def at_serve_address(config: ServerConfig) -> ServerConfig:
     client = _client()
     if client is not None:  # `serve run` builds before it starts Serve; the ingress then checks again
         config = replace(config, host=client.http_config.host, port=client.http_config.port)
+        if config.ssl_certfile and not client.http_config.ssl_certfile:
+            raise StartupError("ssl_certfile is set, but Serve runs without TLS; give it the files in its http_options")
     config.require_key_beyond_loopback()
     return config
 

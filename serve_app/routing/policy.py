@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 from ...workers.core.block_hasher import BlockHasher, short_name
 from ...workers.core.request import Request
-from .rank_client import RankClient
+from .rank_client import MOST_BLOCKS, RankClient
 from .replica_client import ReplicaClient
 
 _TOKENS_PER_REQUEST = 64  # what sharing the steps with one more request costs
 _MISS_WEIGHT = 2  # a token that is computed again also holds up the requests behind it, and evicts another's
 _LEAST_SHARE = 1 / 8  # of a prompt. A shorter match is the chat template, and would draw everything to one rank.
-_MOST_BLOCKS = 2048  # to name, which takes a few milliseconds
 
 
 class RoutingDecision(NamedTuple):
@@ -23,7 +22,7 @@ class RoutingDecision(NamedTuple):
 def blocks_of(request: Request, block_hasher: BlockHasher) -> list[int]:
     hashes = list[bytes]()
     count = (len(request.prompt) - 1) // block_hasher.block_size
-    block_hasher.extend(hashes, request.prompt, request, min(count, _MOST_BLOCKS))
+    block_hasher.extend(hashes, request.prompt, request, min(count, MOST_BLOCKS))
     return [short_name(digest) for digest in hashes]
 
 

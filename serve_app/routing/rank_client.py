@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ...workers.core.block_hasher import checkpoint_name
 from ...workers.core.metrics import EngineMetrics
 from ...workers.core.outputs import EngineStats, RequestUpdate
 from ...workers.core.request import Request
@@ -27,6 +28,7 @@ from ...workers.rank.repeats import Repeats
 
 _SUMMED = ("running", "waiting", "kv_blocks_total", "kv_blocks_used", "kv_blocks_cached", "preemptions")
 _STEP_RATE = 0.1
+MOST_BLOCKS = 2048  # of a prompt to name, which takes a few milliseconds
 
 
 def num_seqs_of(request: Request) -> int:
@@ -78,7 +80,13 @@ class RankClient:
         missing = (
             at for at, block in enumerate(blocks) if block not in self._cached and block not in self._pending_blocks
         )
-        return next(missing, len(blocks))
+        count = next(missing, len(blocks))
+        # Where a prompt has more blocks than were named, its checkpoints cannot be seen.
+        while self.endpoint.is_hybrid and 0 < count < MOST_BLOCKS:
+            if checkpoint_name(blocks[count - 1]) in self._cached:
+                break
+            count -= 1
+        return count
 
     def expect(self, request_id: str, tokens: int, blocks: list[int]) -> None:
         """It is about to compute so many tokens, which fill these blocks."""

@@ -111,12 +111,14 @@ class Router:
         inflights = [InflightRequest(request, output_queue) for request in requests]
         self._requests |= {inflight.request.id: inflight for inflight in inflights}
         try:
-            for _, samples in groupby(inflights, lambda inflight: inflight.request.prompt):  # they share their prefix
+            for prompt, samples in groupby(
+                inflights, lambda inflight: inflight.request.prompt
+            ):  # they share their prefix
                 if not self._pool.ready:
                     for inflight in samples:
                         self._strand(inflight)
                 elif not self._place(list(samples)):
-                    raise InvalidRequest("prompt", f"is too long: {self.input_processor.length_limit}")
+                    raise self.input_processor.too_long("prompt", "is too long", len(prompt))
             yield output_queue
         finally:
             self._abort([inflight for inflight in inflights if inflight.request.id in self._requests])

@@ -1,13 +1,14 @@
 """The server's settings, read the same way from flags, a config file or a Serve application's arguments."""
 
+import contextlib
 import difflib
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -19,9 +20,13 @@ from ..text.reasoning import REASONING_PARSERS, check_reasoning_parser
 from ..text.tools.parsers import TOOL_CALL_PARSERS
 from .foreign_options import FOREIGN, FOREIGN_SPECULATION, SHORT_FLAGS, Foreign
 from .keys import KEY_VARIABLES, is_loopback, keys_from_environment
+from .llama_cpp_options import LLAMA_CPP
 from .system_prompts_file import read_system_prompts
 
 CONFIG_VERSION = 1
+ANY_MODEL = "*"
+LogLevel = Literal["debug", "info", "warning", "error"]
+_JSON_SETTINGS = ("speculative_config", "hf_overrides", "default_chat_template_kwargs")
 # A shell's or Compose's, Kubernetes', a template's, and a whole value that is a shell's or Windows'.
 _VARIABLE = re.compile(r"\$\{[^{}]+\}|\$\(\w+\)|\{\{[^{}]+\}\}|^\$[A-Z][A-Z_]+$|^%[A-Z][A-Z_]+%$")
 
@@ -45,14 +50,26 @@ class ServerConfig:
         None, "Key needed for /worker_status, /profile, loading adapters and a priority above the default."
     )
     allow_unauthenticated: bool = setting(False, "Listen beyond loopback with no API key, open to all who reach it.")
-    served_model_name: tuple[str, ...] = setting((), "Names of the model in the API. Default: MODEL.")
+    allowed_origins: tuple[str, ...] = setting((), "Sites whose pages may call the API; '*' is all. Default: none.")
+    ssl_keyfile: str | None = setting(None, "With --ssl-certfile, serve HTTPS.")
+    ssl_certfile: str | None = setting(None, "The certificate of that key.")
+    ssl_ca_certs: str | None = setting(None, "The certificates of its authority.")
+    root_path: str = setting("", "The path under which a proxy shows the server.")
+    served_model_name: tuple[str, ...] = setting((), "Names of the model in the API; '*' is any. Default: MODEL.")
     chat_template: str | None = setting(None, "A Jinja chat template, or a file that holds one.")
+    default_chat_template_kwargs: dict[str, Any] | None = setting(
+        None, "JSON of template variables, under a request's own."
+    )
     system_prompts: str | None = setting(None, "A YAML or JSON file of prompts with pinned KV, picked by task_id.")
     lora_dir: str | None = setting(None, "Lets adapters be loaded at run time, from inside this folder.")
     allowed_media_domains: tuple[str, ...] = setting((), "Hosts that images may be fetched from. Default: none.")
-    reasoning_parser: str | None = setting(None, f"Split reasoning from the answer: {', '.join(REASONING_PARSERS)}.")
-    tool_call_parser: str | None = setting(None, f"The model's format of tool calls: {', '.join(TOOL_CALL_PARSERS)}.")
-    enable_auto_tool_choice: bool = setting(False, "Accepted as in vLLM; --tool-call-parser alone is enough.")
+    reasoning_parser: str | None = setting(
+        None, f"{', '.join(REASONING_PARSERS)} or none. A server's default: as the chat template shows."
+    )
+    tool_call_parser: str | None = setting(
+        None, f"{', '.join(TOOL_CALL_PARSERS)}. Default: as the chat template shows."
+    )
+    enable_auto_tool_choice: bool = setting(False, "Accepted as in vLLM; it is always on.")
     ray_address: str | None = setting(None, "Join this Ray cluster. Default: start a private Ray on loopback.")
     max_num_queued_reqs: int = setting(1024, "Requests that may wait beyond --max-num-seqs. Default: 1024.")
     num_replicas: int = setting(1, "Engines that share nothing, each of DP x TP ranks. Default: 1.")
@@ -68,6 +85,7 @@ class ServerConfig:
     pd_entrance: Entrance = setting("decode", "The side that begins a hand-off: decode (default) or prefill.")
     pd_min_prompt_tokens: int = setting(256, "With fewer uncached tokens, decode computes a prompt. Default: 256.")
     pd_timeout: float = setting(60.0, "Seconds with no progress after which a hand-off is given up. Default: 60.")
+    log_level: LogLevel = setting("info", "warning leaves only refusals and failures; debug adds polls. Default: info.")
     drain_timeout: float = setting(60.0, "Seconds that requests get to end when a replica stops. Default: 60.")
     stall_timeout: float = setting(60.0, "Seconds with no progress after which a replica is replaced. Default: 60.")
     resume_timeout: float = setting(600.0, "Seconds that a lost replica's requests wait for another. Default: 600.")
@@ -91,12 +109,18 @@ class ServerConfig:
         for host in self.allowed_media_domains:
             require(not set(host) & set("/* "), "allowed_media_domains", "whole host names such as example.com", host)
         self._check_sizes()
+        require(
+            re.fullmatch(r"(/[\w.~-]+)*", self.root_path) is not None,
+            "root_path",
+            "a path such as /llm",
+            self.root_path,
+        )
+        if bool(self.ssl_keyfile) != bool(self.ssl_certfile) or (self.ssl_ca_certs and not self.ssl_keyfile):
+            raise StartupError("--ssl-keyfile and --ssl-certfile go together")
         check_reasoning_parser(self.reasoning_parser)
         parsers = f"one of {', '.join(TOOL_CALL_PARSERS)}"
         parser = self.tool_call_parser
         require(parser is None or parser in TOOL_CALL_PARSERS, "tool_call_parser", parsers, parser)
-        if self.enable_auto_tool_choice and parser is None:
-            raise StartupError(f"--enable-auto-tool-choice needs --tool-call-parser, {parsers}")
         if any(key is not None and key.split() != [key] for key in (*self.api_key, self.admin_key)):
             raise StartupError("api_key and admin_key must not be empty or hold white space")
 
@@ -143,7 +167,14 @@ class ServerConfig:
 
     @property
     def model_names(self) -> tuple[str, ...]:
-        return self.served_model_name or (self.engine.model,)
+        return tuple(name for name in self.served_model_name if name != ANY_MODEL) or (self.engine.model,)
+
+    def answers_to(self, model_name: object) -> bool:
+        """Some SDKs take what stands before a slash for a provider."""
+        short_name = self.model_names[0].rstrip("/").rpartition("/")[2]
+        if not model_name or model_name in (*self.model_names, short_name):
+            return True
+        return ANY_MODEL in self.served_model_name and str(model_name).isprintable()  # a reply repeats it
 
 
 def _settings_of(config: Any) -> dict[str, Field[Any]]:
@@ -162,17 +193,26 @@ def name_of(key: object) -> str:
     return SHORT_FLAGS.get(name, name)
 
 
-def read_server_options(given: Mapping[str, Any]) -> ServerConfig:
-    config = read_options({**keys_from_environment(list(map(name_of, given))), **given})
+def read_server_options(given: Mapping[str, Any], typed: Mapping[str, str] | None = None) -> ServerConfig:
+    config = read_options({**keys_from_environment(list(map(name_of, given))), **given}, typed)
     if config.engine.speculative_config.acceptance == "simulated":
         raise StartupError("simulated acceptance gives meaningless replies; it is for `outrider bench engine`")
     return config
 
 
-def read_options(given: Mapping[str, Any]) -> ServerConfig:
-    """Raises one error that names everything wrong, so that a long command line is fixed in one go."""
-    options = {name_of(key): value for key, value in given.items()}
-    problems = [f"{flag_of(name)} is given twice" for name, count in Counter(map(name_of, given)).items() if count > 1]
+def read_options(given: Mapping[str, Any], typed: Mapping[str, str] | None = None) -> ServerConfig:
+    """Raises one error that names everything wrong, so that a long command line is fixed in one go.
+
+    `typed` has each setting's flag as the user spelt it.
+    """
+    typed = typed or {}
+    dotted = {
+        key: value for key, value in given.items() if "." in str(key) and name_of(key).split(".")[0] in _JSON_SETTINGS
+    }
+    named = [_without_no(name_of(key), value) for key, value in given.items() if key not in dotted]
+    options = dict(named)
+    counts = Counter(name for name, _ in named)
+    problems = [f"{flag_of(name)} is given twice" for name, count in counts.items() if count > 1]
     # An unset variable in a template must not leave the server open.
     problems += [f"{flag_of(name)} is given, but empty" for name in KEY_VARIABLES if options.get(name, 1) in (None, [])]
     problems += filter(None, (_unexpanded_variable(name, value) for name, value in options.items()))
@@ -182,14 +222,21 @@ def read_options(given: Mapping[str, Any]) -> ServerConfig:
         problems.append(f"the config has version {version!r}, and this release reads version {CONFIG_VERSION}")
     if not (model := options.pop("model", None)):
         problems.append("no model is given")
-    for name in ("speculative_config", "hf_overrides"):
+    for name in _JSON_SETTINGS:
         if isinstance(options.get(name), str):
             options[name] = _parse_json(name, options[name], problems)
+    for key, value in dotted.items():
+        options = _with_value_at(options, name_of(key).split("."), value)
+    if options.get("load_format") == "mistral":
+        notices.append(f"--load-format mistral {FOREIGN['config_format'].why}")
+        del options["load_format"]
     if isinstance(speculation := options.get("speculative_config"), Mapping):
         known = {setting.name: setting for setting in fields(SpeculativeConfig)}
-        checked = _check(speculation, known, FOREIGN_SPECULATION, "speculative_config.", problems, notices)
+        checked = _check(speculation, known, FOREIGN_SPECULATION, "speculative_config.{}".format, problems, notices)
         options["speculative_config"] = checked
-    values = _check(options, SETTINGS, FOREIGN, "--", problems, notices)
+    values = _check(
+        options, SETTINGS, FOREIGN | LLAMA_CPP, lambda name: typed.get(name) or flag_of(name), problems, notices
+    )
     if problems:
         raise StartupError("; ".join(problems))
 
@@ -203,12 +250,35 @@ def read_options(given: Mapping[str, Any]) -> ServerConfig:
         engine = {"max_loras": USUAL_ADAPTER_SLOTS} | engine
     if "system_prompts" in values:
         values["tasks"] = read_system_prompts(values["system_prompts"])
-    return ServerConfig(engine=EngineConfig(model=str(model), **engine), notices=tuple(notices), **values)
+    try:
+        return ServerConfig(engine=EngineConfig(model=str(model), **engine), notices=tuple(notices), **values)
+    except StartupError as error:
+        name, _, problem = str(error).partition(" ")
+        if typed.get(name, flag_of(name)) == flag_of(name):
+            raise
+        raise StartupError(f"{typed[name]} ({flag_of(name)}) {problem}") from None
+
+
+def _without_no(name: str, value: Any) -> tuple[str, Any]:
+    """A config file may spell a switch as its flag does."""
+    switch = name.removeprefix("no_")
+    is_switch = SETTINGS[switch].type in (bool, bool | None) if switch in SETTINGS else switch in FOREIGN
+    return (switch, not value) if switch != name and is_switch and isinstance(value, bool) else (name, value)
+
+
+def _with_value_at(settings: Any, path: list[str], value: Any) -> Any:
+    """As vLLM reads `--speculative-config.method ngram`: the value is JSON if it can be."""
+    if path:
+        settings = settings if isinstance(settings, Mapping) else {}
+        return {**settings, path[0]: _with_value_at(settings.get(path[0]), path[1:], value)}
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        return json.loads(value)
+    return value
 
 
 def _unexpanded_variable(name: str, value: Any) -> str | None:
     """Taken as it is, `${KEY}` would be a key that everyone can guess."""
-    if name in ("chat_template", "speculative_config", "hf_overrides"):  # braces belong in these
+    if name in ("chat_template", *_JSON_SETTINGS):  # braces belong in these
         return None
     for text in value if isinstance(value, list) else [value]:
         if isinstance(text, str) and (variable := _VARIABLE.search(text)):
@@ -221,13 +291,10 @@ def _check(
     options: Mapping[str, Any],
     known: Mapping[str, Field[Any]],
     foreign: Mapping[str, Foreign],
-    prefix: str,
+    shown: Callable[[str], str],
     problems: list[str],
     notices: list[str],
 ) -> dict[str, Any]:
-    def shown(name: str) -> str:
-        return flag_of(name) if prefix == "--" else prefix + name
-
     values = {}
     for key, value in options.items():
         if value is None:
@@ -249,13 +316,21 @@ def _check(
 
 
 def _convert(name: str, kind: Any, value: Any) -> Any:
-    if kind == tuple[str, ...] and not isinstance(value, list):
+    if name == "allowed_origins":  # vLLM takes a JSON list
+        value = [origin for text in (value if isinstance(value, list) else [value]) for origin in _listed_in(str(text))]
+    elif kind == tuple[str, ...] and not isinstance(value, list):
         value = [value]
+    elif name == "log_level":
+        value = str(value).lower()
     elif name == "max_model_len" and str(value) in ("-1", "auto"):  # vLLM's spellings
         value = None
     elif kind == int | None and (short := re.fullmatch(r"(\d{1,9})([kKmM])", str(value))):
         value = int(short[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[short[2]]
     return TypeAdapter(kind).validate_python(value)
+
+
+def _listed_in(text: str) -> list[str]:
+    return re.findall(r'"([^"]*)"', text) if text.startswith("[") else [text]
 
 
 def _parse_json(name: str, text: str, problems: list[str]) -> Any:

@@ -5,16 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from ....workers.core.errors import InvalidRequest
 from ...generation.request import Messages, ToolDefinition
 from ...images.sources import image_urls
 from ...text.messages import Role, check_message
-from .body import Body, Many
-from .unsupported import NeutralValues
+from ..body import MAX_TOOLS, Body, Effort, Many, NeutralValues, ToolName, check_counts, effort_variables
 
-MAX_MESSAGES = 16_384
-MAX_PARTS = 32_768  # content parts and tool calls, in all the messages together
-MAX_TOOLS = 512
 _NOT_DEFERRED: NeutralValues = {"defer_loading": (False,)}
 
 
@@ -23,9 +18,14 @@ class TextPart(Body):
     text: str
 
 
+class RefusalPart(Body):
+    type: Literal["refusal"]
+    refusal: str
+
+
 class ImageUrl(Body):
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"  # a hint: the model's own processor decides
+    detail: Literal["auto", "low", "high", "original"] = "auto"  # a hint: the model's own processor decides
 
 
 class ImagePart(Body):
@@ -48,7 +48,7 @@ class Message(Body):
     unsupported = dict.fromkeys(("function_call", "audio"), ()) | {"tools": ([],)}
 
     role: Role
-    content: str | Many[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = ""
+    content: str | Many[Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]] = ""
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: Many[ToolCall] | None = None
@@ -68,7 +68,7 @@ class Message(Body):
 class Function(Body):
     unsupported = _NOT_DEFERRED
 
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+    name: ToolName
     description: str = ""
     parameters: dict[str, Any] = Field(default_factory=dict)
     strict: bool = False
@@ -94,6 +94,7 @@ class Conversation(Body):
     messages: Annotated[Many[Message], Field(min_length=1)]
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     tools: Annotated[Many[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
 
@@ -107,7 +108,7 @@ class Conversation(Body):
             images=images,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            chat_template_kwargs=self.chat_template_kwargs,
+            chat_template_kwargs=effort_variables(self.reasoning_effort) | self.chat_template_kwargs,
         )
 
     def tool_definitions(self) -> list[ToolDefinition]:
@@ -116,11 +117,4 @@ class Conversation(Body):
     @field_validator("messages", mode="before")
     @classmethod
     def _count_before_checking_each(cls, messages: Any) -> Any:
-        turns = messages if isinstance(messages, list) else []
-        lists = (turn.get(key) for turn in turns if isinstance(turn, dict) for key in ("content", "tool_calls"))
-        num_parts = sum(len(parts) for parts in lists if isinstance(parts, list))
-        if len(turns) > MAX_MESSAGES or num_parts > MAX_PARTS:
-            raise InvalidRequest(
-                "messages", f"takes up to {MAX_MESSAGES}, with {MAX_PARTS} parts and tool calls in all"
-            )
-        return messages
+        return check_counts("messages", messages, "content", "tool_calls")

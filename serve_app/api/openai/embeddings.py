@@ -1,6 +1,7 @@
 """A call to /v1/embeddings: its body, its requests and its reply."""
 
 import base64
+from collections.abc import Mapping
 from functools import partial
 from typing import Literal
 
@@ -13,11 +14,11 @@ from ...generation.embedding import prepare_embeddings
 from ...generation.prepare import PreparedCall
 from ...generation.request import PromptList
 from ..auth import require_priority
+from ..body import Body, Whole
 from ..errors import refusal_of
 from ..rendering import Json
 from ..responses import WholeResponse
 from ..service import GenerationService
-from .body import Body, Whole
 from .schemas import PromptInput, each_prompt
 from .unsupported import IN_EMBEDDINGS
 
@@ -42,6 +43,13 @@ class EmbeddingRequest(Body):
 
 
 async def answer_embeddings(body: EmbeddingRequest, http: Request, service: GenerationService) -> Response:
+    call = await prepare_call(body, http, service, _FIELD_NAMES)
+    return WholeResponse(call, partial(_render, body, service, call), service.router, field_names={})
+
+
+async def prepare_call(
+    body: EmbeddingRequest, http: Request, service: GenerationService, field_names: Mapping[str, str]
+) -> PreparedCall:
     adapter = await service.find_adapter(body.model)
     params = SamplingParams(**body.sampling_fields(EmbeddingRequest))
     require_priority(http.user, params.priority)
@@ -57,10 +65,9 @@ async def answer_embeddings(body: EmbeddingRequest, http: Request, service: Gene
         adapter=adapter,
     )
     try:
-        call = await service.run_in_thread(prepare, http)
+        return await service.run_in_thread(prepare, http)
     except InvalidRequest as error:
-        raise refusal_of(error, _FIELD_NAMES) from None
-    return WholeResponse(call, partial(_render, body, service, call), service.router, field_names={})
+        raise refusal_of(error, field_names) from None
 
 
 def _render(

@@ -12,11 +12,11 @@ from ....workers.checkpoint.peft_format import MAX_NAME_LENGTH, describe_adapter
 from ....workers.core.errors import AdapterError, InvalidRequest
 from ....workers.core.request import Adapter
 from ..auth import require_admin
+from ..body import Body
 from ..body_route import BodyRoute
 from ..errors import ApiError
 from ..rendering import Json
 from ..service import GenerationService
-from .body import Body
 
 _UNLOAD_TIMEOUT_S = 600
 _UNLOAD_PERIOD_S = 0.1

@@ -92,8 +92,13 @@ class _OpenAIRenderer(ABC):
             self._metrics.append(finished.metrics)
             called_tools = finished.reason == "stop" and finished.num_tool_calls
             choice["finish_reason"] = "tool_calls" if called_tools else finished.reason
+            choice["stop_reason"] = (
+                None if finished.stop in self._model.checkpoint.defaults.eos_token_ids else finished.stop
+            )
         if self._body.return_token_ids:
             choice["token_ids"] = tokens.token_ids
+            if output.started:
+                choice["prompt_token_ids"] = request.prompt
         if request.reports_sources:
             choice["token_sources"] = self._render_sources(tokens)
         if finished and finished.cumulative_logprob is not None:
@@ -141,7 +146,7 @@ class ChatRenderer(_OpenAIRenderer):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    top_level_fields = ("prompt_logprobs",)
+    top_level_fields = ("prompt_logprobs", "prompt_token_ids")
 
     def _render_content(self, output: ChoiceOutput) -> Json:
         is_streamed = self._body.stream
@@ -156,6 +161,8 @@ class ChatRenderer(_OpenAIRenderer):
         return {"delta" if is_streamed else "message": message}
 
     def _render_tool_call(self, call: ToolCallOutput) -> Json:
+        if call.name is None:
+            return {"index": call.index, "function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
         rendered = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
         return {"index": call.index, **rendered} if self._body.stream else rendered

@@ -1,13 +1,12 @@
 """The routes of OpenAI's protocol, with those that vLLM adds to it."""
 
 from functools import partial
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from ....workers.core.errors import InvalidRequest
 from ..body_route import BodyRoute
-from ..protocol import HttpProtocol
+from ..protocol import MAY_STREAM, HttpProtocol
 from ..rendering import Json
 from ..service import GenerationService
 from .embeddings import EmbeddingRequest, answer_embeddings
@@ -15,15 +14,14 @@ from .errors import ErrorBody, error_body
 from .models import ServedModels
 from .renderer import ChatRenderer, CompletionRenderer
 from .schemas import ChatCompletionRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
-
-_MAY_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+from .scoring import scoring_routes
 
 
 def openai_routes(service: GenerationService) -> APIRouter:
     routes = APIRouter(route_class=BodyRoute)
     model = service.model
 
-    @routes.post("/v1/chat/completions", responses=_MAY_STREAM)
+    @routes.post("/v1/chat/completions", responses=MAY_STREAM)
     async def chat(body: ChatCompletionRequest, http: Request) -> Response:
         adapter = await service.find_adapter(body.model)
         images = await service.fetch_images(body.image_urls())
@@ -31,7 +29,7 @@ def openai_routes(service: GenerationService) -> APIRouter:
         renderer = partial(ChatRenderer, body, service)
         return await service.generate(request, http, renderer, stream=body.stream, field_names=body.field_names())
 
-    @routes.post("/v1/completions", responses=_MAY_STREAM)
+    @routes.post("/v1/completions", responses=MAY_STREAM)
     async def complete(body: CompletionRequest, http: Request) -> Response:
         adapter = await service.find_adapter(body.model)
         request = await service.run_in_thread(partial(body.to_request, adapter), http)
@@ -71,7 +69,7 @@ def openai_routes(service: GenerationService) -> APIRouter:
 
         return {"prompt": await service.run_in_thread(decode, http)}
 
-    routes.include_router(ServedModels(service).routes())
+    routes.routes += scoring_routes(service).routes + ServedModels(service).routes().routes
     return routes
 
 

@@ -10,8 +10,8 @@ from ....workers.core.params import MAX_LOGPROBS, SamplingParams, Side, whole
 from ....workers.core.request import Adapter
 from ...generation.logit_bias import biases_by_id
 from ...generation.request import GenerationRequest, NamedTool, PromptList, ToolChoice
-from .body import Body, Many, TokenIds, Whole
-from .conversation import MAX_PARTS, Conversation, Message, NamedToolChoice, TextPart
+from ..body import MAX_PARTS, Body, Many, TokenIds, Whole
+from .conversation import Conversation, Message, NamedToolChoice, TextPart
 from .sampler_order import check_sampler_order
 from .unsupported import IN_CHAT, IN_COMPLETIONS, IN_TOKENIZE
 

@@ -5,13 +5,13 @@ A field that only tunes one of these, such as `mirostat_tau`, does nothing alone
 
 from typing import Any
 
-NeutralValues = dict[str, tuple[Any, ...]]
+from ..body import NeutralValues
 
 _EMPTY: tuple[Any, ...] = ({}, [], "")
 
 _OPENAI: NeutralValues = {
     **dict.fromkeys(("functions", "suffix"), _EMPTY),
-    **dict.fromkeys(("reasoning_effort", "web_search_options", "moderation", "audio"), ()),
+    **dict.fromkeys(("web_search_options", "moderation", "audio"), ()),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "verbosity": ("medium",),
@@ -48,7 +48,12 @@ _LLAMA_CPP: NeutralValues = {
 _EVERYWHERE = _OPENAI | _VLLM | _SGLANG | _LLAMA_CPP
 
 IN_CHAT: NeutralValues = _EVERYWHERE | {"echo": (False,), "add_special_tokens": (False,)}
-IN_COMPLETIONS: NeutralValues = _EVERYWHERE | {"tools": ([],), "tool_choice": ("none", "auto"), "top_logprobs": (0,)}
+IN_COMPLETIONS: NeutralValues = _EVERYWHERE | {
+    "reasoning_effort": (),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "top_logprobs": (0,),
+}
 IN_EMBEDDINGS: NeutralValues = {
     **dict.fromkeys(("lora", "lora_path"), _EMPTY),
     "messages": (),

@@ -37,6 +37,7 @@ class ReplicaSettings:
     stall_timeout: float
     drain_timeout: float
     target_ongoing_requests: float | None
+    log_level: str
     args_digest: str
 
 
@@ -67,7 +68,7 @@ class EngineReplica:
 
     async def __init__(self, settings: ReplicaSettings) -> None:  # type: ignore[misc]
         keep_replica_on_loopback()
-        log_to_stderr()
+        log_to_stderr(settings.log_level)
         self._settings = settings
         self._context = serve.get_replica_context()
         self._stats: dict[int, EngineStats] = {}

@@ -91,7 +91,6 @@ def server(shared_server):
         (CHAT, {"frequency_penalty": 2.5}, "frequency_penalty"),
         (CHAT, {"thinking_token_budget": 5}, "thinking_token_budget"),  # there is no reasoning parser
         (COMPLETE, {"max_thinking_tokens": 0}, "max_thinking_tokens"),
-        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),  # the template ignores them
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "pirate", "content": "x"}]}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "messages"),
@@ -158,7 +157,8 @@ def test_text_parts_in_every_role_and_an_assistant_turn_with_only_tool_calls(ser
     messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
     tokens = server.call("/tokenize", {"messages": messages})[1]["tokens"]
     assert server.call("/detokenize", {"tokens": tokens})[1]["prompt"] == (
-        "<s>system: a\na\nsystem: a\na\nuser: a\na\nassistant: a\na\ntool: a\na\nassistant: \nassistant:"
+        "<s>system: a\na\nsystem: a\na\nuser: a\na\nassistant: a\na\ntool: a\na\n"
+        'assistant: <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>\nassistant:'
     )
     usage = server.client.chat.completions.create(model="tiny", messages=messages, max_completion_tokens=1).usage
     assert (usage.prompt_tokens, usage.completion_tokens) == (len(tokens), 1)

@@ -129,3 +129,15 @@ def test_offline_with_other_pooling_and_an_adapter(saved, tmp_path):
     save_modules(tmp_path, {"pooling_mode": "lasttoken"}, "Dense")
     with pytest.raises(ValueError, match="its Dense module is not supported"):
         LLM(tmp_path, **SMALL).embed(PROMPTS)
+
+
+def test_scores_and_ranks_are_cosines_of_the_embeddings(server):
+    query, *documents = texts = ["a cat", "a dog", "a cat", "zzz zzz"]
+    vectors = np.array([one["embedding"] for one in server.call(ROUTE, {"input": texts})[1]["data"]])
+    cosines = vectors[1:] @ vectors[0]
+    for body in {"text_1": query, "text_2": documents}, {"queries": [query] * 3, "documents": documents}:
+        assert [one["score"] for one in server.call("/score", body)[1]["data"]] == pytest.approx(cosines, abs=1e-5)
+    results = server.call("/v2/rerank", {"query": query, "documents": documents, "top_n": 2})[1]["results"]
+    assert [one["index"] for one in results] == np.argsort(-cosines)[:2].tolist()
+    assert results[0] == {"index": 1, "document": {"text": query}, "relevance_score": pytest.approx(1, abs=1e-5)}
+    assert server.call("/v1/score", {"queries": texts[:2], "documents": documents})[0] == 400

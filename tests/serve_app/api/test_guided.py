@@ -55,7 +55,8 @@ def test_the_budget_ends_the_reasoning_and_the_answer_goes_on(server, budget):
     fast, plain = (chat(server, speculation=on, **fields) for on in (True, False))
     assert fast.choices == plain.choices and fast.choices[0].message.content
     assert fast.usage.completion_tokens_details.reasoning_tokens == budget
-    assert server.call("/detokenize", {"tokens": fast.choices[0].token_ids[budget:][:8]})[1]["prompt"] == "</think>"
+    ending = fast.choices[0].token_ids[max(0, budget - 1) : budget + 8]
+    assert server.call("/detokenize", {"tokens": ending})[1]["prompt"] == "\n" * bool(budget) + "</think>"
 
 
 def test_ignore_eos_pads_a_complete_answer(server):

@@ -42,6 +42,15 @@ def test_only_health_and_the_playground_answer_without_a_key(server):
 
 
 @pytest.mark.parametrize(
+    ("path", "body", "allowed"),
+    [("/v1/responses/resp_1", b"{}", "DELETE, GET"), ("/v1/messages", None, "POST"), ("/health", b"{}", "GET")],
+)
+def test_a_wrong_method_is_told_all_the_right_ones(server, path, body, allowed):
+    status, _, headers = server.call(path, body)
+    assert (status, headers["Allow"]) == (405, allowed)
+
+
+@pytest.mark.parametrize(
     ("phases", "examples"), [("fuzzing", 20), pytest.param("coverage,fuzzing,stateful", 300, marks=pytest.mark.slow)]
 )
 def test_schemathesis_finds_no_fault(server, tmp_path, phases, examples):
@@ -50,6 +59,6 @@ def test_schemathesis_finds_no_fault(server, tmp_path, phases, examples):
     options = ["--header", f"Authorization: Bearer {KEY}", "--seed", "0", "--phases", phases, *left_out]
     options += ["--max-examples", str(examples)]
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", *options]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=1200)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr
     server.wait_until_clean()

@@ -1,7 +1,5 @@
 """Structured output, reasoning and tools through the API. The replies are scripts, checked against their guides."""
 
-import asyncio
-import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,16 +7,12 @@ import openai
 import pydantic
 import pytest
 
-from outrider.serve_app.routing.output_queue import OutputQueue
 from outrider.serve_app.routing.router import Router
 from outrider.serve_app.settings.options import read_options
-from outrider.workers.checkpoint.vocabulary import read_vocabulary
 from outrider.workers.core.errors import StartupError
-from outrider.workers.core.outputs import Finish, RequestMetrics, RequestUpdate
-from outrider.workers.structured_output.grammar_state import GrammarError
-from outrider.workers.structured_output.manager import StructuredOutputManager
+from tests.scripted import Script
 from tests.servers import bare_server
-from tests.tiny import EOS, TOOL_TEMPLATE, VOCAB
+from tests.tiny import TOOL_TEMPLATE
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -41,38 +35,6 @@ WEATHER_CALL, TIME_CALL = f'{{"name": "weather", "arguments": {OSLO}}}', '{"name
 
 def tagged(*calls):
     return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
-
-
-class Script:
-    """Stands in for the ranks: it replies with `text`, a byte at a time, or fails where the guide forbids that."""
-
-    def __init__(self, model):
-        self._bytes = read_vocabulary(model, VOCAB).token_bytes
-        self._guides, self.text, self.prompt = StructuredOutputManager(model, self._bytes, [EOS]), "", ""
-
-    @contextlib.contextmanager
-    def submit(self, requests):
-        inbox = OutputQueue()
-        task = asyncio.create_task(self._reply(*requests, inbox))
-        yield inbox
-        task.cancel()
-
-    async def _reply(self, request, inbox):
-        self.prompt = b"".join(self._bytes[token] for token in request.prompt).decode()
-        tokens = [*(self._bytes.index(bytes([byte])) for byte in self.text.encode()), EOS]
-        future = self._guides.start(request)
-        try:
-            for token in tokens if future else ():
-                future.result().advance(token)
-        except GrammarError:
-            inbox.put(RequestUpdate(request.id, finish=Finish("error", RequestMetrics(), message="forbidden")))
-            return
-        *most, last = tokens[: request.stopping.max_tokens]
-        for token in most:
-            inbox.put(RequestUpdate(request.id, [token]))
-            await asyncio.sleep(0)
-        finish = Finish("stop", RequestMetrics(), EOS) if last == EOS else Finish("length", RequestMetrics())
-        inbox.put(RequestUpdate(request.id, [last], finish=finish))
 
 
 @pytest.fixture(scope="module")
@@ -201,7 +163,7 @@ def test_grammars_that_would_crash_or_hang_llguidance_are_refused_while_others_a
 
 
 def test_reasoning_is_split_counted_and_held_to_its_budget(server, script):
-    assert ask(server, script, "<think>é!</think>\n\nHi", thinking_token_budget=3) == ("é!", "Hi", [], "stop")
+    assert ask(server, script, "<think>é\n</think>\n\nHi", thinking_token_budget=3) == ("é\n", "Hi", [], "stop")
     usage = server.client.chat.completions.create(model="tiny", messages=HELLO).usage
     assert usage.completion_tokens_details.reasoning_tokens == 3
     assert is_forbidden(server, script, script.text, max_thinking_tokens=2)
@@ -249,7 +211,7 @@ def test_every_json_escape_is_admitted_in_answers_and_in_calls(server, parserles
     for one, text, fields in (
         (server, tagged(call), {"tools": [WEATHER], "tool_choice": "required"}),
         (server, tagged(call), {"tools": [strict]}),
-        (parserless, written, {"tools": [WEATHER], "tool_choice": NAMED}),
+        (parserless, tagged(call), {"tools": [WEATHER], "tool_choice": NAMED}),
     ):
         [(_, arguments)] = ask(one, script, text, **fields)[2]
         assert json.loads(arguments) == json.loads(written)
@@ -275,17 +237,15 @@ def test_auto_and_none(server, script):
     assert ask(server, script, text, tools=tools, max_tokens=50)[1:] == (text[17:50], [], "length")
 
 
-@pytest.mark.parametrize("own_format", [True, False])
-def test_required_and_named_calls_are_enforced(server, parserless, script, own_format):
-    server, written = (server, tagged) if own_format else (parserless, lambda *calls: f"[{', '.join(calls)}]")
-    required, both = {"tools": [WEATHER, TIME], "tool_choice": "required"}, written(WEATHER_CALL, TIME_CALL)
+def test_required_and_named_calls_are_enforced(server, script):
+    required, both = {"tools": [WEATHER, TIME], "tool_choice": "required"}, tagged(WEATHER_CALL, TIME_CALL)
     assert ask(server, script, both, **required) == ("", "", [("weather", OSLO), ("time", "{}")], "tool_calls")
     assert is_forbidden(server, script, both, **required, parallel_tool_calls=False)
     assert is_forbidden(server, script, "No.", **required)
-    assert is_forbidden(server, script, written(WEATHER_CALL.replace('"Oslo"', "1")), **required)
+    assert is_forbidden(server, script, tagged(WEATHER_CALL.replace('"Oslo"', "1")), **required)
     named = required | {"tool_choice": NAMED}
-    assert ask(server, script, tagged(WEATHER_CALL) if own_format else OSLO, **named)[2] == [("weather", OSLO)]
-    assert is_forbidden(server, script, written(TIME_CALL), **named)
+    assert ask(server, script, tagged(WEATHER_CALL), **named)[2] == [("weather", OSLO)]
+    assert is_forbidden(server, script, tagged(TIME_CALL), **named)
 
 
 def test_an_xml_format_beside_a_response_format(tiny_model, script):
@@ -296,13 +256,15 @@ def test_an_xml_format_beside_a_response_format(tiny_model, script):
         assert ask(server, script, OSLO, **fields) == ("", OSLO, [], "stop")
         assert is_forbidden(server, script, "Prose", **fields)
         strict = {"function": {"name": "time", "strict": True}}
-        assert "strict" in server.call(CHAT, {"messages": HELLO, "tools": [strict]})[1]["error"]["message"]
+        assert is_forbidden(server, script, call.replace("weather", "time"), tools=[strict])
 
 
-def test_auto_needs_a_parser(parserless):
-    status, body, _ = parserless.call(CHAT, {"messages": HELLO, "tools": [TIME]})
-    assert (status, body["error"]["param"]) == (400, "tool_choice")
-    assert "--tool-call-parser" in body["error"]["message"]
+def test_the_parsers_come_from_the_template_unless_they_are_named(tiny_model, parserless, script):
+    text = f"<think>hm</think>{tagged(TIME_CALL)}"
+    assert ask(parserless, script, text, tools=[TIME]) == ("hm", "", [("time", "{}")], "tool_calls")
+    with bare_server(tiny_model, chat_template=TOOL_TEMPLATE + "{# <arg_key> #}", reasoning_parser="none") as server:
+        found = ask(server, script, "<think>hm</think><tool_call>time</tool_call>", tools=[TIME])
+    assert found == ("", "<think>hm</think>", [("time", "{}")], "tool_calls")
 
 
 def test_the_clients_parse_and_stream_helpers_with_strict_tools(server, script):
@@ -320,9 +282,7 @@ def test_the_clients_parse_and_stream_helpers_with_strict_tools(server, script):
     assert is_forbidden(server, script, f"Wait.\n{tagged(WEATHER_CALL.replace('city', 'town'))}", tools=tools)
 
 
-@pytest.mark.parametrize(
-    "options", [{"reasoning_parser": "other"}, {"tool_call_parser": "other"}, {"enable_auto_tool_choice": True}]
-)
+@pytest.mark.parametrize("options", [{"reasoning_parser": "other"}, {"tool_call_parser": "other"}])
 def test_a_wrong_parser_is_refused_at_start_with_the_right_ones(options):
     with pytest.raises(StartupError, match="glm45"):
         read_options({"model": "any"} | options)

@@ -98,7 +98,9 @@ def test_a_request_id_is_taken_or_made_returned_and_logged(server):
     headers = server.call("/v1/completions", {"prompt": "x", "max_tokens": 1}, headers={"X-Request-Id": "mine-1"})[2]
     assert headers.get_all("X-Request-Id") == ["mine-1"]
     assert server.call("/health")[2]["X-Request-Id"]
-    wait_until(lambda: "request 'mine-1': done" in server.log.read_text())
+    line = r"\d\dT\d\d:\d\d:\d\d[+-]\d{4} INFO POST /v1/completions 200 finish=\w+ prompt=1 .* id='mine-1'"
+    wait_until(lambda: re.search(line, server.log.read_text()))
+    wait_until(lambda: re.search(r"INFO prompt [\d.]+ tokens/s, generation", server.log.read_text()))
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -117,3 +117,24 @@ def test_the_wait_for_a_replica_is_bounded_and_a_client_may_leave_during_it(tiny
         server.start_replica()
         wait_until(server.answers)
         assert (server.load(), server.status()["steps_per_minute"]) == ((0, 0), 0)
+
+
+def test_a_hybrids_next_turn_goes_to_its_checkpoint_and_its_reply_outlives_a_replica(tmp_path):
+    save_model(tmp_path, "Qwen3_5Text")
+    save_tokenizer(tmp_path)
+    first = random_prompt(100)
+
+    def cached_tokens(prompt):
+        _, reply, _ = server.call("/v1/completions", BODY | {"prompt": prompt, "max_tokens": 2})
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    with bare_server(tmp_path, num_replicas=2, **QUICK) as server:
+        assert cached_tokens(first + random_prompt(40, 1)) == 0
+        assert cached_tokens(first) == 0  # the first replica has its KV but no state, so it goes to the other
+        assert [replica.engine.stats().steps > 0 for replica in server.replicas] == [True, True]
+        assert [cached_tokens(first[:-4] + random_prompt(9, seed)) for seed in (2, 3)] == [80, 96]
+        expected, server.step_delay = server.stream(BODY)(), 0.02
+        streamed = server.stream(BODY)
+        next(replica for replica in server.replicas if replica.engine.stats().running).kill()
+        server.step_delay = 0
+        assert streamed() == expected

@@ -1,14 +1,22 @@
 """What all parts of a request body have in common."""
 
 from functools import cache
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
-from ....workers.core.errors import InvalidRequest
-from ....workers.core.params import SamplingParams, whole
-from .unsupported import NeutralValues
+from ...workers.core.errors import InvalidRequest
+from ...workers.core.params import SamplingParams, whole
 
+MAX_MESSAGES = 16_384
+MAX_PARTS = 32_768  # content parts and tool calls, in all the messages together
+MAX_TOOLS = 512
+
+NeutralValues = dict[str, tuple[Any, ...]]
+"""Fields that would change the output and are not implemented, with the values that do not."""
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 _Item = TypeVar("_Item")
 Many = Annotated[list[_Item], Field(fail_fast=True)]  # a long list of wrong items must not cost an error each
 
@@ -45,3 +53,20 @@ class Body(BaseModel):
 @cache
 def _keys_of(schema: type[Body]) -> list[str]:
     return [field.alias or name for name, field in schema.model_fields.items()]
+
+
+def effort_variables(effort: Effort | None) -> dict[str, Any]:
+    """For the chat template."""
+    if effort is None:
+        return {}
+    return {"reasoning_effort": effort} | ({"enable_thinking": False} if effort == "none" else {})
+
+
+def check_counts(field: str, messages: Any, *part_keys: str) -> Any:
+    """Before each is checked by itself."""
+    turns = messages if isinstance(messages, list) else []
+    lists = (turn.get(key) for turn in turns if isinstance(turn, dict) for key in part_keys)
+    num_parts = sum(len(parts) for parts in lists if isinstance(parts, list))
+    if len(turns) > MAX_MESSAGES or num_parts > MAX_PARTS:
+        raise InvalidRequest(field, f"takes up to {MAX_MESSAGES}, with {MAX_PARTS} parts and tool calls in all")
+    return messages
