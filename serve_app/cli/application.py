@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ APPLICATION = "outrider"
 _HEAD = "node:__internal_head__"  # a resource of the head node alone
 _ANY_ADDRESS = ("0.0.0.0", "::", "")
 _QUIET = {"enable_access_log": False}  # the ingress logs each generation itself
+_TLS_FILES = ("ssl_keyfile", "ssl_certfile", "ssl_ca_certs")
 _START_PERIOD_S = 0.25
 
 
@@ -58,7 +60,8 @@ def fetch_model(server: ServerConfig) -> ServerConfig:
         download_dir=cache and str(Path(cache).expanduser().resolve()),
         speculative_config=speculation,
     )
-    return replace(server, engine=engine, served_model_name=server.model_names, notices=())
+    names = tuple(dict.fromkeys((*server.model_names, *server.served_model_name)))
+    return replace(server, engine=engine, served_model_name=names, notices=())
 
 
 def deploy(server: ServerConfig) -> ServerConfig:
@@ -93,7 +96,8 @@ def _start_serve(asked: ServerConfig) -> ServerConfig:
     from ..deploy.serve_instance import at_serve_address
 
     on_every_node = is_loopback(asked.host) or asked.host in _ANY_ADDRESS  # only one node has any other address
-    http_options = {"host": asked.host, "port": asked.port}
+    files = {name: os.path.abspath(file) for name in _TLS_FILES if (file := getattr(asked, name))}
+    http_options = {"host": asked.host, "port": asked.port, "root_path": asked.root_path, **files}
     ray_serve.start("EveryNode" if on_every_node else "HeadOnly", http_options=http_options, logging_config=_QUIET)
     server = at_serve_address(asked)
     if (server.host, server.port) != (asked.host, asked.port):
@@ -165,7 +169,8 @@ def application_at_head(server: ServerConfig, stage_name: str) -> Iterator[str]:
 def url_of(server: ServerConfig) -> str:
     """The head always has a proxy. Other nodes have one only while they hold a replica."""
     host = _head_node()["NodeManagerAddress"] if server.host in _ANY_ADDRESS else server.host
-    return f"http://[{host}]:{server.port}/v1" if ":" in host else f"http://{host}:{server.port}/v1"
+    scheme = "https" if server.ssl_certfile else "http"
+    return f"{scheme}://[{host}]:{server.port}/v1" if ":" in host else f"{scheme}://{host}:{server.port}/v1"
 
 
 def answers_only_at(server: ServerConfig) -> str | None:

@@ -1,7 +1,9 @@
 """`outrider serve`: check all that is quick to check, then start Ray and the deployments, and wait for Ctrl-C."""
 
 import contextlib
+import os
 import signal
+import ssl
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,7 +26,7 @@ from .application import (
     share_cores,
     url_of,
 )
-from .flags import given_settings, with_settings
+from .flags import given_settings, typed_flags, with_settings
 from .supervisor import supervise
 
 _SUMMARY_TIMEOUT_S = 30
@@ -34,19 +36,26 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @with_settings(SETTINGS)
 def serve(
     context: typer.Context,
-    model: Annotated[str | None, typer.Argument(help="A hub id, a folder or a GGUF file.", show_default=False)] = None,
-    config: Annotated[Path | None, typer.Option(help="A YAML file of these flags. The command line wins.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A hub id, a folder or a GGUF file.", show_default=False)
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A YAML file of these flags. The command line wins.")
+    ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="With --ray-address: exit, and leave it running.")] = False,
     **settings: Any,
 ) -> None:
-    """Serve a model over an OpenAI-compatible API."""
+    """Serve a model over OpenAI's and Anthropic's APIs."""
     options = (read_config_file(config) if config else {}) | given_settings(context, settings)
-    server = read_server_options(options | ({"model": model} if model else {}))
+    if not options.get("ray_address") and isinstance(options.get("hf_token"), str):
+        os.environ["HF_TOKEN"] = options.pop("hf_token")  # a setting would be in Ray's logs
+    server = read_server_options(options | ({"model": model} if model else {}), typed_flags(context))
     server.require_key_beyond_loopback()
     if server.ray_address is None:
         if detach:
             raise StartupError("--detach needs --ray-address: a private Ray ends with this command")
         _check_port(server.host, server.port)
+        _check_certificate(server)
         server = share_cores(server)
     server = fetch_model(server)
 
@@ -118,6 +127,15 @@ def _stop(*_: object) -> None:
         signal.signal(number, signal.SIG_IGN)
     say("Stopping ...")
     raise KeyboardInterrupt
+
+
+def _check_certificate(server: ServerConfig) -> None:
+    if server.ssl_certfile is None:
+        return
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(server.ssl_certfile, server.ssl_keyfile, password="")
+    except OSError as error:
+        raise StartupError(f"cannot use --ssl-certfile and --ssl-keyfile: {error}") from None
 
 
 def _check_port(host: str, port: int) -> None:

@@ -1,9 +1,8 @@
-"""`outrider train-draft`: trains an EAGLE-3 head for a model."""
+"""`outrider train-draft`: trains an EAGLE-3 head or a block drafter for a model."""
 
 import json
 import os
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +10,7 @@ import typer
 
 from ...workers.core.errors import CommandError
 from ..console.terminal import printable, say
-from ..jobs.jsonl import is_absent, read_jsonl
+from ..jobs.prompt_formats import read_file_prompts
 from ..settings.options import read_options
 from .flags import given_settings, with_settings
 
@@ -24,10 +23,11 @@ _SETTINGS = [
 @with_settings(_SETTINGS)
 def train_draft(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A hub id, a folder or a GGUF file.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a folder or a GGUF file.")],
     output: Annotated[Path, typer.Option(help="A new folder for the head.")],
-    data: Annotated[Path | None, typer.Option(help="JSONL of prompts. Default: the model writes its own.")] = None,
+    data: Annotated[Path | None, typer.Option(help="A file of prompts. Default: the model writes its own.")] = None,
     minutes: Annotated[float, typer.Option(help="For the whole run, over all its resumptions.")] = 30,
+    method: Annotated[str, typer.Option(help="eagle3, or dflash for a block drafter, which wants a GPU.")] = "eagle3",
     work_dir: Annotated[Path | None, typer.Option(help="For replies and checkpoints. Default: OUTPUT.work.")] = None,
     max_disk_gb: Annotated[float, typer.Option(help="For the replies and their states.")] = 20,
     max_tokens: Annotated[int, typer.Option(help="Of each reply.")] = 256,
@@ -51,12 +51,13 @@ def train_draft(
         output=output,
         work_dir=work_dir.expanduser().resolve() if work_dir else Path(f"{output}.work"),
         minutes=minutes,
+        method=method,
         max_disk_gb=max_disk_gb,
         max_tokens=max_tokens,
         draft_vocab_size=draft_vocab_size,
         num_workers=num_workers,
     )
-    prompts = read_prompts(_records_in(data), str(data)) if data else None
+    prompts = read_prompts(read_file_prompts(data), str(data)) if data else None
     if ray_address is None and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:  # under `ray job submit`
         ray_address = "auto"
 
@@ -76,8 +77,3 @@ def train_draft(
         f"at {speedup.tokens_per_step:.2f} tokens a step ({speedup.prompts} held-out prompts)"
     )
     print(printable(f"outrider serve {shlex.quote(model)} --speculative-config {flag}"))
-
-
-def _records_in(data: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    for place, record in read_jsonl(data):
-        yield place, {key: value for key, value in record.items() if not is_absent(value)}

@@ -11,9 +11,10 @@ import ray
 from ...workers.core.errors import StartupError
 from ..deploy.replica.placement import ResourceRequest
 from ..settings.options import ServerConfig
-from .backlog import Answer, Backlog, Line
+from .backlog import Answer, Backlog
+from .input_lines import LineReader
+from .records import Record
 
-_CHECKED_AT_ONCE = 1024
 _MOST_LOSSES = 3  # of one replica in a row, with no line answered in between
 _NOTICE_AFTER_S = 30
 _IDLE_S = 0.2
@@ -30,40 +31,37 @@ class _Replica:
 
         return weights_facts(config.engine)
 
-    def start(self, config: ServerConfig) -> int:
+    def start(self, reader: LineReader) -> int:
         from .batch_worker import BatchWorker
 
-        self._batch_worker = BatchWorker(config)
+        self._batch_worker = BatchWorker(reader)
         return self._batch_worker.room
 
-    def check(self, lines: list[Line]) -> None:
-        self._batch_worker.check(lines)
-
-    def turn(self, new: Mapping[int, Line]) -> dict[int, Answer]:
+    def turn(self, new: Mapping[int, Record]) -> dict[int, Answer]:
         return self._batch_worker.turn(new)
 
 
 class ActorPool:
     def __init__(
         self,
-        config: ServerConfig,
+        reader: LineReader,
         backlog: Backlog,
         say: Callable[[str], None],
         require_weights: Callable[[dict[str, Any]], None] | None = None,
     ) -> None:
         """`require_weights` is told which weights each replica has before it loads them, and raises to end the job."""
+        config = reader.config
         self._require_weights = require_weights
         self._resources = ResourceRequest.of(config.engine)
         self._backlog = backlog
         self._say = say
         self._config = replace(config, engine=self._resources.pin_device(config.engine))
-        self._share = math.ceil(len(backlog.lines) / config.num_replicas)
-        self._unchecked = list(backlog.lines)
-        self._checking = asyncio.Lock()
+        self._share = math.ceil(backlog.size / config.num_replicas)
+        self._reader = replace(reader, config=self._config)
         self._num_placed = 0
 
     async def work_off(self) -> None:
-        count = min(self._config.num_replicas, len(self._backlog.lines))
+        count = min(self._config.num_replicas, self._backlog.size)
         tasks = [asyncio.create_task(self._keep_replica(number)) for number in range(1, count + 1)]
         tasks.append(asyncio.create_task(self._watch_placement()))
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)  # by the last answer, or an error
@@ -79,30 +77,29 @@ class ActorPool:
         actor_class: Any = as_actor(_Replica)
         while not self._backlog.is_done:
             actor = actor_class.remote()
-            answered = list[int]()
+            answered = asyncio.Event()
             try:
                 await self._run_replica(actor, f"Replica {number}", answered)
             except ray.exceptions.RayError as error:
                 if isinstance(cause := getattr(error, "cause", None), StartupError):
                     raise cause from None
                 reason = " ".join(str(cause or error).split())
-                losses = 1 if answered else losses + 1
+                losses = 1 if answered.is_set() else losses + 1
                 if losses == _MOST_LOSSES:
                     raise StartupError(f"replica {number} was lost {losses} times in a row: {reason}") from None
                 self._say(f"Replica {number} was lost, and its lines go to the next that is free: {reason}")
             finally:
                 ray.kill(actor)
 
-    async def _run_replica(self, actor: Any, name: str, answered: list[int]) -> None:
+    async def _run_replica(self, actor: Any, name: str, answered: asyncio.Event) -> None:
         host = await actor.locate.remote()
         held = set[int]()
         self._num_placed += 1
         try:
             if self._require_weights:
                 self._require_weights(await actor.identify.remote(self._config))
-            room = min(await actor.start.remote(self._config), self._share)
+            room = min(await actor.start.remote(self._reader), self._share)
             self._say(f"{name} is ready on {host}")
-            await self._check(actor)
             while not self._backlog.is_done:
                 new = self._backlog.take(room - len(held))
                 held.update(new)
@@ -111,18 +108,12 @@ class ActorPool:
                     continue
                 answers = await actor.turn.remote(new)
                 held.difference_update(answers)
-                answered += answers
+                if answers:
+                    answered.set()
                 self._backlog.finish(answers)
         finally:
             self._num_placed -= 1
             self._backlog.give_back(held)
-
-    async def _check(self, actor: Any) -> None:
-        """The first replica checks every line before any is answered."""
-        async with self._checking:
-            while self._unchecked:
-                await actor.check.remote(self._unchecked[:_CHECKED_AT_ONCE])
-                del self._unchecked[:_CHECKED_AT_ONCE]
 
     async def _watch_placement(self) -> None:
         """While one replica works, the others may wait for nodes for ever."""

@@ -1,66 +1,62 @@
-"""The lines of a batch: handed out in any order, and their answers written in the order of the input."""
+"""The lines of a batch: read as they are needed, handed out in any order, and written in the order of the input."""
 
 import heapq
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from ...workers.core.params import SamplingParams
+from .records import Record
 
-_MOST_UNWRITTEN = 1 << 16  # answers wait in memory for a slow line before them
+_MOST_UNWRITTEN = 1 << 15  # answers wait in memory for a slow line before them
 
 
 @dataclass(frozen=True, kw_only=True)
-class Line:
-    place: str  # for error messages
-    record: dict[str, Any]  # as the user wrote it
-    params: SamplingParams
-    prompt: str | list[int] = ""  # unless there are messages
-    add_special_tokens: bool = True
-    messages: list[dict[str, Any]] | None = None
-    template_arguments: dict[str, Any] | None = None
-    structure_field: str = "structured_outputs"  # the name that the line gave it
-    return_token_ids: bool = False
-    return_prompt_logprobs: bool = False
-    return_loss: bool = False
-
-
-@dataclass(frozen=True)
 class Answer:
-    fields: dict[str, Any]  # to add to the line's record
-    error: str | None
+    result: str  # its line of the output
+    error: str | None = None
+    num_prompt_tokens: int = 0
+    num_output_tokens: int = 0
 
 
 class Backlog:
     def __init__(
-        self, lines: Sequence[Line], write: Callable[[Line, Answer], None], advance: Callable[[int], None]
+        self, records: Iterable[Record], size: int, write: Callable[[Answer], None], advance: Callable[[int], None]
     ) -> None:
-        """`advance` is told how many lines have just been answered."""
-        self.lines = lines
+        """`size` is how many records are expected. `advance` is told how many have just been answered."""
+        self.size = size
+        self._records = iter(records)
         self._write = write
         self._advance = advance
-        self._waiting = list(range(len(lines)))  # a heap
+        self._next = next(self._records, None)
+        self._unanswered: dict[int, Record] = {}
+        self._given_back: list[int] = []  # a heap
         self._unwritten: dict[int, Answer] = {}
+        self._num_read = 0
         self._num_written = 0
 
     @property
     def is_done(self) -> bool:
-        return self._num_written == len(self.lines)
+        return self._next is None and self._num_written == self._num_read
 
-    def take(self, most: int) -> dict[int, Line]:
-        taken: dict[int, Line] = {}
-        while self._waiting and len(taken) < most and self._waiting[0] < self._num_written + _MOST_UNWRITTEN:
-            number = heapq.heappop(self._waiting)
-            taken[number] = self.lines[number]
-        return taken
+    def take(self, most: int) -> dict[int, Record]:
+        numbers: list[int] = []
+        while self._given_back and len(numbers) < most:
+            numbers.append(heapq.heappop(self._given_back))
+        while self._next and len(numbers) < most and self._num_read < self._num_written + _MOST_UNWRITTEN:
+            numbers.append(self._num_read)
+            self._unanswered[self._num_read] = self._next
+            self._num_read += 1
+            self._next = next(self._records, None)
+        return {number: self._unanswered[number] for number in numbers}
 
     def give_back(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            heapq.heappush(self._waiting, number)
+            heapq.heappush(self._given_back, number)
 
     def finish(self, answers: Mapping[int, Answer]) -> None:
+        for number in answers:
+            del self._unanswered[number]
         self._unwritten |= answers
         while self._num_written in self._unwritten:
-            self._write(self.lines[self._num_written], self._unwritten.pop(self._num_written))
+            self._write(self._unwritten.pop(self._num_written))
             self._num_written += 1
         self._advance(len(answers))

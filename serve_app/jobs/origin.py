@@ -21,6 +21,9 @@ def settings_facts(config: ServerConfig, checkpoint: Checkpoint) -> dict[str, An
     facts["--max-model-len"] = checkpoint.max_model_len  # a reply is cut to it
     facts["--chat-template"] = config.chat_template and digest_of(config.chat_template)
     facts["--reasoning-parser"] = config.reasoning_parser
+    facts["--tool-call-parser"] = config.tool_call_parser
+    facts["--default-chat-template-kwargs"] = config.default_chat_template_kwargs
+    facts["--system-prompts"] = digest_of(repr(sorted(config.tasks.items()))) if config.tasks else None
     for name, adapter in given_adapters(engine, checkpoint.model_config).items():
         facts[f"the adapter {name!r}"] = digest_of(adapter.digest)
     for name, value in _inexact_settings(engine.speculative_config).items():

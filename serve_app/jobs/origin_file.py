@@ -4,10 +4,9 @@ It is on the disk before the first answer that it speaks for, and it holds that 
 answer without it, and it is never believed of another file that has taken the output's name.
 """
 
-import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import msgspec
 
 from ...workers.core.errors import CommandError
 from ..console.terminal import say
+from .result_lines import answer_digest
 
 FORMAT_VERSION = 1
 _MAX_FILE_BYTES = 16 << 20
@@ -32,22 +32,16 @@ class _Record(_Versioned):
     weights: dict[str, Any]
 
 
-def answer_digest(result: Mapping[str, Any]) -> str:
-    """Of the texts alone, so that it outlasts a tool that writes the same JSON in another way."""
-    texts = [[output.get("reasoning"), output.get("text")] for output in result["outputs"]]
-    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()
-
-
 class OriginFile:
-    def __init__(self, output: Path, model: str, kept: Sequence[str]) -> None:
-        """`kept` has the `answer_digest` of each result that the output holds."""
+    def __init__(self, output: Path, model: str, kept: int, digest_at: Callable[[int], str]) -> None:
+        """The output holds `kept` results, and `digest_at` gives the `answer_digest` of each, from 1."""
         self._output = output
         self._path = Path(f"{output.resolve()}.origin.json")
         self._model = model
-        self._next_result = len(kept) + 1
+        self._next_result = kept + 1
         self._settings: dict[str, Any] = {}
         self._weights: dict[str, Any] = {}
-        self._record = self._record_of(kept) if kept else None
+        self._record = self._record_of(kept, digest_at) if kept else None
         if kept and self._record is None:
             say(f"notice: {self._path} does not say what made the answers so far; taking it to be this command")
 
@@ -81,11 +75,11 @@ class OriginFile:
         except OSError as error:  # the output itself may well be writable
             say(f"notice: cannot write {self._path}: {error.strerror}; --resume will not know the model or the flags")
 
-    def _record_of(self, kept: Sequence[str]) -> _Record | None:
+    def _record_of(self, kept: int, digest_at: Callable[[int], str]) -> _Record | None:
         record = self._read()
-        if record is None or record.first_result > len(kept):  # its first answer never reached the file
+        if record is None or record.first_result > kept:  # its first answer never reached the file
             return None
-        if record.first_result < 1 or kept[record.first_result - 1] != record.first_digest:
+        if record.first_result < 1 or digest_at(record.first_result) != record.first_digest:
             raise self._unusable("was written for other answers")
         return record
 

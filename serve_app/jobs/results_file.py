@@ -1,36 +1,27 @@
-"""The output of `outrider generate`. Each line repeats its input, so the file alone says where to resume."""
+"""The output of `outrider generate`, and how a run goes on where it ends."""
 
 import contextlib
 import fcntl
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from ...workers.core.errors import CommandError
-from .backlog import Answer, Line
-from .origin_file import OriginFile, answer_digest
-
-_ADDED = ("outputs", "hidden_state", "logits", "prompt_logprobs", "loss")
-
-
-def result_line(line: Line, answer: Answer) -> str:
-    return json.dumps(_own_fields(line.record) | line.record | answer.fields)
+from .origin_file import OriginFile
+from .records import Record
+from .result_lines import answer_digest, answers, failure_of, may_begin_answer
+from .tally import Tally
 
 
 class ResultsFile:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path = path
         self._file = file
-        self._digests: list[str] = []  # of the answers of earlier runs
         self._torn_at: int | None = None  # where what is to be written anew begins
-        self.failures: list[str] = []  # among those answers
+        self.kept = Tally()  # of the lines that earlier runs answered
         self.origin: OriginFile | None = None  # a pipe has none
-
-    @property
-    def kept(self) -> int:
-        """Lines that an earlier run answered."""
-        return len(self._digests)
 
     def append(self, text: str) -> None:
         if self.origin:
@@ -42,19 +33,21 @@ class ResultsFile:
         except OSError as error:
             raise CommandError(f"cannot write {self._path}: {error.strerror}; --resume goes on from there") from None
 
-    def resume(self, lines: Sequence[Line]) -> None:
-        """Raises unless all that the file holds belongs to these lines. It changes nothing."""
+    def resume(self, records: Iterator[Record]) -> None:
+        """Raises unless all that the file holds belongs to these records. It changes nothing."""
         length = 0
         with self._path.open("rb") as earlier:
             for text in earlier:
-                if text.strip(b"\0 \r\n"):  # a crash of the machine can leave zeros at the end
-                    if self.kept == len(lines):
-                        raise self._mismatch(f"it holds more than the input's {len(lines)} line(s)")
-                    if text.endswith(b"\n"):
-                        self._keep(text, lines[self.kept])
-                    else:
-                        self._check_torn(text.rstrip(b"\0"), lines[self.kept])
-                length += len(text) if text.endswith(b"\n") else 0
+                is_whole = text.endswith(b"\n")
+                if not _is_blank(text):
+                    record = next(records, None)
+                    if record is None:
+                        raise self._mismatch(f"it holds more than the input's {self.kept.num_lines} line(s)")
+                    if is_whole:
+                        self._keep(text, record)
+                    elif not may_begin_answer(text.rstrip(b"\0"), record):
+                        raise self._mismatch(f"its last line is not the start of an answer to {record.place}")
+                length += len(text) if is_whole else 0
         self._torn_at = length
 
     def drop_torn_end(self) -> None:
@@ -64,31 +57,30 @@ class ResultsFile:
             self._torn_at = None
 
     def read_origin(self, model: str) -> None:
-        self.origin = OriginFile(self._path, model, self._digests)
+        self.origin = OriginFile(self._path, model, self.kept.num_lines, self._digest_at)
 
-    def _keep(self, text: bytes, line: Line) -> None:
+    def _keep(self, text: bytes, record: Record) -> None:
         try:
             result = json.loads(text)
-            reasons = {output["finish_reason"] for output in result["outputs"]}
-            digest = answer_digest(result)
+            failure = failure_of(result, record)
+            answer_digest(result)
         except (ValueError, LookupError, TypeError, RecursionError):
-            raise self._mismatch(f"its result {self.kept + 1} is not one of `outrider generate`") from None
-        if json.dumps(_own_fields(result), sort_keys=True) != json.dumps(_own_fields(line.record), sort_keys=True):
-            raise self._mismatch(f"{line.place} has changed since it was answered")
-        self.failures += [f"{line.place}: {reason}" for reason in sorted(reasons & {"error", "timeout"})][:1]
-        self._digests.append(digest)
+            raise self._mismatch(f"its result {self.kept.num_lines + 1} is not one of `outrider generate`") from None
+        if not answers(result, record):
+            raise self._mismatch(f"{record.place} has changed since it was answered")
+        self.kept.count(failure)
 
-    def _check_torn(self, text: bytes, line: Line) -> None:
-        start = json.dumps(_own_fields(line.record)).removesuffix("}").encode() + b", "
-        if not (start.startswith(text) or text.startswith(start)):
-            raise self._mismatch(f"its last line is not the start of an answer to {line.place}")
+    def _digest_at(self, number: int) -> str:
+        with self._path.open("rb") as earlier:
+            results = (text for text in earlier if not _is_blank(text))
+            return answer_digest(json.loads(next(islice(results, number - 1, None))))
 
     def _mismatch(self, why: str) -> CommandError:
         return CommandError(f"cannot resume {self._path}: {why}. Restore the input, or pick another --output")
 
 
 @contextlib.contextmanager
-def open_results(path: Path, lines: Sequence[Line], resume: bool, model: str) -> Iterator[ResultsFile]:
+def open_results(path: Path, records: Iterable[Record], resume: bool, model: str) -> Iterator[ResultsFile]:
     with contextlib.ExitStack() as cleanup:
         try:
             file = path.open("ab")
@@ -97,7 +89,7 @@ def open_results(path: Path, lines: Sequence[Line], resume: bool, model: str) ->
             if path.is_file():
                 _lock(file, path)
                 if resume:
-                    results.resume(lines)
+                    results.resume(iter(records))
                 elif path.stat().st_size:
                     raise CommandError(f"{path} exists; go on with --resume, remove it, or pick another --output")
                 if path.resolve().is_file():  # /dev/stdout may lead to a file that has no name
@@ -122,5 +114,5 @@ def _close(file: BinaryIO) -> None:
         file.close()
 
 
-def _own_fields(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in record.items() if name not in _ADDED}
+def _is_blank(text: bytes) -> bool:
+    return not text.strip(b"\0 \r\n")  # a crash of the machine can leave zeros at the end

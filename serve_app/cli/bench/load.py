@@ -11,6 +11,7 @@ import typer
 from rich.console import Console
 
 from ....benchmarks import report, workloads
+from ....benchmarks.agent import agent_turns
 from ....benchmarks.client import ChatClient, ServerError
 from ....benchmarks.load import Load, Target, run_load
 from ....benchmarks.shapes import SHAPES
@@ -18,10 +19,10 @@ from ....workers.core.errors import CommandError
 from ....workers.core.params import SamplingParams
 from ....workers.core.request import Request
 from ...console.terminal import say, stage
-from ...jobs.jsonl import read_jsonl
+from ...jobs.prompt_formats import read_file_prompts
 from ...settings.options import flag_of, read_options
 from ..chat import DEFAULT_URL, ApiKey, Model, Url
-from ..flags import OFFLINE_SETTINGS, given_settings, with_settings
+from ..flags import OFFLINE_SETTINGS, given_settings, typed_flags, with_settings
 from .shapes import Output, bench_engine_shape, require_folder_of
 
 Round = tuple[str, Load, list[workloads.Prompt]]
@@ -37,9 +38,9 @@ _FIXED_FOR_SHAPES = (
     "speculative_config",
     "deterministic",
 )
-Datasets = Annotated[list[Path] | None, typer.Option(help="JSONL prompts. Default: built-in ones.")]
+Datasets = Annotated[list[Path] | None, typer.Option(help="A file of prompts. Default: built-in ones.")]
 Workload = Annotated[
-    str | None, typer.Option(help="Reported apart: any of chat,maths,summary,edit, or a dataset's categories.")
+    str | None, typer.Option(help="Reported apart: any of chat,maths,summary,edit,agent, or a dataset's categories.")
 ]
 NumPrompts = Annotated[
     int | None, typer.Option(min=1, max=10**6, help="Per workload. Default: each once, or enough to fill the streams.")
@@ -94,7 +95,7 @@ def bench_engine(
     **settings: Any,
 ) -> None:
     """Measure the engine alone, in this process."""
-    config = read_options(given_settings(context, settings) | {"model": model})
+    config = read_options(given_settings(context, settings) | {"model": model}, typed_flags(context))
     for notice in config.notices:
         say(f"notice: {notice}")
     if model in SHAPES and not Path(model).is_dir():
@@ -144,15 +145,24 @@ def plan_rounds(
     require_folder_of(output)
     try:
         prompts = [
-            workloads.read_prompt(*line) for path in dataset or [workloads.BUILT_IN] for line in read_jsonl(path)
+            workloads.prompt_of(found.content, found.category)
+            for path in dataset or [workloads.BUILT_IN]
+            for found in read_file_prompts(path)
         ]
         return [
-            (name, load, workloads.take(distinct, num_prompts or max(len(distinct), load.prompts_to_fill)))
-            for name, distinct in workloads.select(prompts, workload).items()
+            (name, load, _prompts_of(name, prompts, load, num_prompts))
+            for name in dict.fromkeys(map(str.strip, (workload or "all").split(",")))
             for load in loads or [Load(concurrency=1)]
         ]
     except (workloads.DatasetError, OSError) as error:
         raise CommandError(str(error)) from None
+
+
+def _prompts_of(name: str, prompts: list[workloads.Prompt], load: Load, count: int | None) -> list[workloads.Prompt]:
+    if name == workloads.AGENT and all(prompt.category != name for prompt in prompts):
+        return agent_turns(count, num_agents=load.concurrency or 1)
+    distinct = workloads.select(prompts, name)
+    return workloads.take(distinct, count or max(len(distinct), load.prompts_to_fill))
 
 
 def _measure(targets: list[Target], rounds: list[Round], body: dict[str, Any], output: Path | None) -> None:

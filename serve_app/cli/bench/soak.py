@@ -17,7 +17,8 @@ import aiohttp
 import psutil
 import typer
 
-from ....benchmarks.soak.traffic import Refused, Soak, SoakOutcome, SoakPlan
+from ....benchmarks.soak.replies import Refused
+from ....benchmarks.soak.traffic import Soak, SoakOutcome, SoakPlan
 from ....parallel.ports import free_port
 from ....workers.core.errors import CommandError
 from ...console.terminal import printable, say, stage
@@ -27,7 +28,7 @@ from ..flags import given_settings, with_settings
 
 FORMAT_VERSION = 1
 _CHOSEN_HERE = ("host", "port", "api_key", "admin_key", "ray_address")
-_DEFAULTS = {"num_replicas": 2, "kv_cache_tokens": 512}
+_DEFAULTS = {"num_replicas": 2, "num_ingress_replicas": 2, "kv_cache_tokens": 512}
 _REPORT_PERIOD_S = 30
 
 
@@ -38,7 +39,9 @@ def bench_soak(
     minutes: Annotated[float, typer.Option(min=0, max=10_000)] = 20,
     requests: Annotated[int, typer.Option(min=1, max=10**8, help="It goes on until it has sent so many, too.")] = 2000,
     clients: Annotated[int, typer.Option(min=1, max=256)] = 16,
-    kill_every: Annotated[float, typer.Option(min=1, help="Seconds between kills of a rank or a replica.")] = 90,
+    kill_every: Annotated[
+        float, typer.Option(min=1, help="Seconds between kills of a rank, a replica or an ingress.")
+    ] = 90,
     seed: int = 0,
     output: Annotated[Path | None, typer.Option(help="Write the results here as JSON.")] = None,
     **settings: Any,
@@ -75,13 +78,22 @@ async def _soak(url: str, plan: SoakPlan, server: psutil.Process) -> tuple[SoakO
             owners = [process for process in family if _title(process).endswith(":Engine")]
             (owners if owners and soak.outcome.kills % 2 else ranks)[0].kill()
 
+    def kill_ingress() -> bool:
+        """The oldest is spared, so that its memory shows the whole run."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            ingresses = [process for process in server.children(recursive=True) if ":Ingress" in _title(process)]
+            if len(ingresses) > 1:
+                max(ingresses, key=psutil.Process.create_time).kill()
+                return True
+        return False
+
     async def watch() -> None:
         while True:
             memory.append(_memory_mb(server))
             say(f"{_summary(soak.outcome)}; MB: {', '.join(f'{name} {size}' for name, size in memory[-1].items())}")
             await asyncio.sleep(_REPORT_PERIOD_S)
 
-    soak = Soak(url, plan, kill)
+    soak = Soak(url, plan, kill, kill_ingress)
     memory = list[dict[str, int]]()
     watchers = []
     say("Running each request alone ...")

@@ -20,12 +20,18 @@ _SHAPE_HELP = f"Check the kernels of one of {', '.join(SHAPES)}. Default: the fi
 
 
 def doctor(
+    model: Annotated[str | None, typer.Argument(help="Say whether this model is served here, and how.")] = None,
     shape: Annotated[str | None, typer.Option(help=_SHAPE_HELP)] = None,
     device: Device = "auto",
     quantization: Annotated[str, typer.Option(help="Check the kernels for int8 or fp8 weights.")] = "none",
     deterministic: Annotated[bool, typer.Option(help="Which of a GPU's two sets of kernels to check.")] = True,
 ) -> None:
-    """Check this machine's kernels against the reference, and its collectives."""
+    """Check this machine's kernels against the reference, and its collectives; or a model, with no weights."""
+    if model:
+        if shape or quantization != "none":
+            raise CommandError("--shape and --quantization are for the check of the kernels, which takes no model")
+        _report_on(read_options({"model": model, "device": device}).engine)
+        return
     chosen = shape_named(shape) if shape else None
     settings = {"model": "built-in", "device": device, "quantization": quantization, "deterministic": deterministic}
     config = read_options(settings).engine
@@ -46,6 +52,17 @@ def doctor(
     if failed:  # a kernel may have spoiled the device, so nothing more runs on it
         raise CommandError(f"these checks failed: {', '.join(failed)}")
     print("", *measure_ceilings(found), sep="\n")
+
+
+def _report_on(config: EngineConfig) -> None:
+    from ....workers.checkpoint.checkpoint import Checkpoint
+    from ....workers.engine.startup import pick_device
+    from .model_report import model_facts
+
+    checkpoint = Checkpoint(config)
+    notices = [("notice", notice) for notice in checkpoint.notices]
+    for name, fact in [*model_facts(checkpoint, pick_device(config)).items(), *notices]:
+        print(printable(f"{name:<14}{fact}"))
 
 
 def _findings(shape: ModelShape, config: EngineConfig) -> Iterator["CheckResult"]:

@@ -60,6 +60,17 @@ def test_a_shipped_config_builds_its_application(name, monkeypatch):
     assert isinstance(pkgutil.resolve_name(application["import_path"])(application["args"]), serve.Application)
 
 
+@pytest.mark.parametrize(("device", "on_the_head"), [("cuda", True), ("cpu", False)])
+def test_only_ranks_keep_a_gpu_node_alive(device, on_the_head):
+    from outrider.serve_app.deploy.deployments import bind
+    from outrider.serve_app.settings.options import read_options
+
+    ingress = bind(read_options({"model": "any", "device": device, "max_replicas": 4}))._bound_deployment
+    engine = ingress.init_args[2]._bound_deployment
+    for deployment in (ingress, engine):
+        assert ("node:__internal_head__" in deployment.ray_actor_options.get("resources", {})) == on_the_head
+
+
 @pytest.mark.parametrize("name", ["serve_prefill_decode.yaml", "launch_own_machines.yaml", "kuberay_service.yaml"])
 def test_every_misspelt_key_is_named_with_the_right_one(outrider, tmp_path, name):
     cases = {key: wrong for wrong, key in with_one_key_misspelt(yaml.safe_load(CONFIGS[name].read_text()))}

@@ -7,7 +7,7 @@ import pytest
 
 from outrider import LLM, SamplingParams
 from outrider.serve_app.cli import serve as serve_module
-from outrider.serve_app.settings.options import read_options
+from outrider.serve_app.settings.options import SETTINGS, flag_of, read_options
 from outrider.workers.core.errors import StartupError
 from tests.servers import free_port
 
@@ -52,6 +52,8 @@ def settings_of(outrider, monkeypatch):
         (["serve", "m", "--speculative-config", '{"adaptiv": false}'], "did you mean speculative_config.adaptive?"),
         (["serve", "m", "--config", "/no/such.yaml"], "cannot read /no/such.yaml"),
         (["serve", "m", "--detach"], "--detach needs --ray-address"),
+        (["serve", "m", "--ssl-keyfile", "key"], "go together"),
+        (["serve", "m", "--ssl-keyfile", "/no", "--ssl-certfile", "/no", "--port", free_port()], "cannot use --ssl"),
         (["generate", "m"], "either --prompt or --input"),
         (["generate", "m", "--prompt", "x", "--top-p", "2"], "top_p: must be"),
         (["generate", "m", "--prompt", "x", "--resume"], "--resume needs --output"),
@@ -127,25 +129,81 @@ def test_a_vllm_command_line_carries_over(settings_of):
             """--limit-mm-per-prompt '{"image": 2}' --download-dir /models""",
             {"engine.quantization": "fp8", "engine.max_lora_rank": 64, "engine.enforce_eager": True},
         ),
+        (
+            """--speculative-config.method ngram --speculative-config.num_speculative_tokens=3 --hf-overrides.a.b 1 """
+            """--default-chat-template-kwargs '{"enable_thinking": false}' --attention-backend FLASHINFER """
+            """--config-format mistral --load-format mistral --tool-call-parser mistral""",
+            {
+                "engine.speculative_config.method": "ngram",
+                "engine.speculative_config.num_speculative_tokens": 3,
+                "engine.hf_overrides": {"a": {"b": 1}},
+                "default_chat_template_kwargs": {"enable_thinking": False},
+            },
+        ),
     ],
-    ids=["one GPU", "throughput", "agents", "EAGLE-3", "adapters"],
+    ids=["one GPU", "throughput", "agents", "EAGLE-3", "adapters", "dotted"],
 )
 def test_typical_vllm_command_lines(settings_of, line, expected):
     config = settings_of("some/model", *shlex.split(line))
     assert {name: attrgetter(name)(config) for name in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("line", "expected", "noticed"),
+    [
+        (
+            "-m model.gguf -c 4096 -ngl 99 --port 8080 -t 2 -np 4 -a mine --jinja -fa on --no-mmap",
+            {"engine.model": "model.gguf", "engine.max_model_len": 4096, "engine.device": "auto", "port": 8080}
+            | {"engine.cpu_threads": 2, "engine.max_num_seqs": 4, "model_names": ("mine",)},
+            ["-ngl", "--jinja", "-fa"],
+        ),
+        (
+            "-hf org/repo:Q4_K_M -c 0 -ngl 0 -t -1 -n -1",
+            {"engine.model": "org/repo:Q4_K_M", "engine.max_model_len": None, "engine.device": "cpu"},
+            [],
+        ),
+        ("--ctx-size=512 --n-gpu-layers -1 --model m.gguf", {"engine.max_model_len": 512}, ["--n-gpu-layers"]),
+    ],
+)
+def test_typical_llama_cpp_command_lines(settings_of, line, expected, noticed):
+    config = settings_of(*line.split())
+    assert {name: attrgetter(name)(config) for name in expected} == expected
+    assert [notice.split()[0] for notice in config.notices] == noticed
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("-c many", "error: -c: Input should be a valid integer"),
+        ("-c 1", "error: -c (--max-model-len) must be a whole number from 2"),
+        ("-c", "error: -c needs a value"),
+        ("-md small.gguf", "error: -md is not supported: use --speculative-config.model"),
+        ("-xyz 3", "error: -xyz is unknown"),
+        ("--log-level loud", "error: --log-level: Input should be 'debug'"),
+    ],
+)
+def test_a_flag_is_quoted_as_it_was_typed(outrider, flags, words):
+    assert outrider("serve", "-m", "model.gguf", *flags.split())[2].startswith(words)
+
+
+def test_help_shows_every_setting_once_in_a_group_and_names_its_value(outrider):
+    shown = outrider("serve", "--help")[1]
+    assert {name: shown.count(f"\n  {flag_of(name)} ") for name in SETTINGS} == dict.fromkeys(SETTINGS, 1)
+    assert "VALUE" not in shown and "--api-key KEY..." in shown and "--device {auto,cpu,cuda}" in shown
+    assert shown.index("Network and keys:") < shown.index("--port PORT") < shown.index("Chat and tools:")
+
+
 def test_short_flags_are_keys_of_a_config_file_too(settings_of, tmp_path):
-    (tmp_path / "serve.yaml").write_text("tp: 2\ndp: 3\nep: true\nq: int8")
+    (tmp_path / "serve.yaml").write_text("tp: 2\ndp: 3\nep: true\nq: int8\nno-enable-prefix-caching: true")
     engine = settings_of("m", "--config", tmp_path / "serve.yaml", "--data-parallel-size", "4").engine
     assert (engine.tensor_parallel_size, engine.data_parallel_size) == (2, 4)
-    assert engine.enable_expert_parallel and engine.quantization == "int8"
+    assert engine.enable_expert_parallel and engine.quantization == "int8" and not engine.enable_prefix_caching
 
 
 def test_all_refusals_come_in_one_message(outrider):
     _, _, errors = outrider("serve", "m", "-pp", "4", "--colour")
     [line] = errors.splitlines()
-    assert all(flag in line for flag in ("--pipeline-parallel-size", "--colour"))
+    assert all(flag in line for flag in ("-pp is not supported", "--colour"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -179,6 +237,11 @@ def test_generate_takes_biases_and_gives_scores(outrider, tiny_model, tmp_path):
     assert line["loss"]["per_token"] == [-one["logprob"] for one in line["prompt_logprobs"][1:]]
 
 
+def usage_of(result):
+    prompt, reply = len(result.prompt_token_ids), len(result.outputs[0].token_ids)
+    return {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}
+
+
 def test_generate_from_a_prompt_and_from_a_file(outrider, tiny_model, tmp_path):
     records = [{"id": 7, "prompt": "abc"}, {"messages": [{"role": "user", "content": "é"}], "max_tokens": 3}]
     source, results = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
@@ -189,7 +252,7 @@ def test_generate_from_a_prompt_and_from_a_file(outrider, tiny_model, tmp_path):
     llm, params = LLM(tiny_model, kv_cache_tokens=256), SamplingParams(seed=1, max_tokens=12)
     expected = llm.generate("abc", params) + llm.chat(records[1]["messages"], SamplingParams(seed=1, max_tokens=3))
     assert [json.loads(line) for line in results.read_text().splitlines()] == [
-        record | {"outputs": [{"text": one.outputs[0].text, "finish_reason": "length"}]}
+        record | {"outputs": [{"text": one.outputs[0].text, "finish_reason": "length"}], "usage": usage_of(one)}
         for record, one in zip(records, expected, strict=True)
     ]
     assert "exists" in outrider(*common, "--input", source, "--output", results)[2]
@@ -205,22 +268,6 @@ def test_chat_wraps_prompts_and_leaves_conversations_as_they_are(outrider, tiny_
     _, output, _ = outrider("generate", tiny_model, "--input", tmp_path / "in.jsonl", *flags)
     wrapped, conversation, empty = (json.loads(line)["outputs"] for line in output.splitlines())
     assert wrapped == conversation != empty
-
-
-@pytest.mark.parametrize(
-    ("line", "reason"),
-    [
-        ("{", "not valid JSON"),
-        ('{"text": "x"}', "needs either"),
-        ('{"prompt": "x", "stop": 3}', "stop: must be"),
-        (json.dumps({"prompt": "x" * 300}), "maximum context length"),
-    ],
-)
-def test_generate_names_a_bad_line(outrider, tiny_model, tmp_path, line, reason):
-    (tmp_path / "in.jsonl").write_text('{"prompt": "fine"}\n' + line)
-    code, output, errors = outrider("generate", tiny_model, "--input", tmp_path / "in.jsonl")
-    assert (code, output) == (1, "")
-    assert "in.jsonl, line 2" in errors and reason in errors
 
 
 def test_the_engine_benchmark_labels_simulated_acceptance(outrider, tiny_model, tmp_path):

@@ -4,11 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 from outrider.kernels.checks.findings import CheckResult
 from outrider.kernels.reference import ReferenceOps
 from outrider.serve_app.cli.checks import two_ranks
 from outrider.serve_app.cli.main import main
+from tests.tiny import edit_json, save_tokenizer
 
 
 @pytest.fixture
@@ -59,7 +61,7 @@ def test_a_built_in_shape_takes_the_place_of_a_model(outrider, monkeypatch, tmp_
     monkeypatch.setattr("outrider.benchmarks.host_cost.measure_host_cost", lambda *_: [])
     code, output, _ = outrider("bench", "engine", "tiny", "--cpu-threads", 1, "--output", tmp_path / "out.json")
     report = json.loads((tmp_path / "out.json").read_text())
-    assert code == 0 and "EAGLE-3" in output and len(report["measures"]) == 6
+    assert code == 0 and "EAGLE-3" in output and "block drafter" in output and len(report["measures"]) == 8
     assert report["settings"] == {"device": "cpu", "cpu_threads": 1}
 
 
@@ -79,3 +81,26 @@ def test_a_mistake_gives_one_line(outrider, words, reason):
     code, output, errors = outrider(*words)
     assert code == 1 and output == ""
     assert errors.splitlines()[-1].startswith("error: ") and reason in errors
+
+
+def test_a_model_is_judged_without_its_weights(outrider, tmp_path):
+    transformers.Qwen3_5TextConfig(dtype="bfloat16").save_pretrained(tmp_path)  # the sizes of the 9B
+    save_tokenizer(tmp_path, "<think><tool_call><function=<parameter=")
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    code, output, _ = outrider("doctor", tmp_path)
+    assert code == 0
+    for expected in (
+        "yes, as Qwen3_5ForCausalLM",
+        f"{model.num_parameters() / 1e9:.2f} billion",
+        f"{2 * model.num_parameters() / 2**30:.1f} GiB",
+        "32.0 KiB a token, and up to 49.1 MiB a request",
+        "MTP",
+        "--tool-call-parser qwen3_coder --reasoning-parser qwen3",
+    ):
+        assert expected in output
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {"total_size": 2**50}}))
+    assert "it does not fit" in outrider("doctor", tmp_path)[1]
+    edit_json(tmp_path / "config.json", model_type="qwen4_exp")
+    code, _, error = outrider("doctor", tmp_path)
+    assert code == 1 and "'qwen4_exp') is not supported" in error

@@ -2,26 +2,28 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
-from pydantic import model_validator
 
 from outrider import LLM, SamplingParams
-from outrider.serve_app.api.openai.schemas import CompletionRequest
-from outrider.serve_app.jobs import input_lines
-from outrider.serve_app.jobs.input_lines import LineReader
-from outrider.workers.core.errors import CommandError
+from outrider.serve_app.jobs.input_lines import LineError, LineReader
+from outrider.serve_app.jobs.records import Record
+from outrider.serve_app.settings.options import read_options
 from tests.adapters import save_with_peft
 
 HI = [{"role": "user", "content": "hi"}]
-TOOL = {"type": "function", "function": {"name": "look"}}
+TOOL = {"type": "function", "function": {"name": "look", "parameters": {"const": {"at": 1}}}}
 SMALL = {"kv_cache_tokens": 512, "max_num_batched_tokens": 16}
 
 
 def read(record, chat=False, pass_through=(), **flags):
-    flags = {"max_tokens": 256} | flags
-    reader = LineReader(model="base", adapters=["sql"], flags=flags, chat=chat, pass_through=pass_through)
-    return reader.read("line 1", record)
+    """The request that a line makes."""
+    config = read_options({"model": "base", "lora_modules": ["sql=folder", "legal=folder"]})
+    reader = LineReader(config=config, flags={"max_tokens": 256} | flags, chat=chat, pass_through=pass_through)
+    line = reader.read(Record("line 1", record))
+    request = line.to_request(None, [])
+    return replace(request, params=replace(request.params, adapter=line.adapter))
 
 
 @pytest.fixture
@@ -63,57 +65,96 @@ def test_the_apis_fields_shape_the_answers(generate, tiny_model, tmp_path):
     assert [output["token_ids"] for output in others] == [one.outputs[0].token_ids for one in expected]
 
 
+def test_a_line_takes_tools_prefills_echoes_and_system_prompts(generate, tmp_path):
+    (tmp_path / "tasks.yaml").write_text("tasks:\n  brief: 'Be brief. '")
+    records = [
+        {"messages": HI, "tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 120},
+        {"messages": [*HI, {"role": "assistant", "content": "so"}], "continue_final_message": True},
+        {"prompt": ["ab", "cd"], "echo": True, "stream": True, "return_token_sources": True},
+        {"prompt": "ab", "task_id": "brief", "echo": True, "max_tokens": 0, "return_loss": True},
+    ]
+    records[1]["add_generation_prompt"] = False
+    template = "{% if tools %}<tool_call>{{ tools[0].function.name }}{% endif %}"
+    template += "{% for m in messages %}{{ m.content }}.{% endfor %}"
+    flags = ["--system-prompts", tmp_path / "tasks.yaml", "--chat-template", template, "--tool-call-parser", "hermes"]
+    code, (called, continued, echoed, scored), said = generate(records, "--max-tokens", 3, "--seed", 1, *flags)
+    assert code == 0, said
+    [call] = called["outputs"][0]["tool_calls"]
+    assert called["outputs"][0]["finish_reason"] == "tool_calls"
+    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("look", {"at": 1})
+    assert continued["usage"]["prompt_tokens"] == len("hi.so")
+    assert [(one["text"][:2], one["token_sources"][0]) for one in echoed["outputs"]] == [
+        ("ab", "target"),
+        ("cd", "target"),
+    ]
+    assert (scored["outputs"][0]["text"], len(scored["loss"]["per_token"])) == ("Be brief. ab", 12)
+    assert scored["usage"] == {"prompt_tokens": 13, "completion_tokens": 0, "total_tokens": 13}
+
+
+def test_a_line_that_cannot_be_answered_gets_its_own_error(outrider, tiny_model, tmp_path):
+    bad = {
+        "{": "not valid JSON",
+        "[1]": "must be a JSON object",
+        '{"text": "x"}': "needs one of",
+        '{"prompt": "x", "stop": 3}': "stop: must be",
+        '{"prompt": "x", "guided_regex": "("}': "guided_regex: ",
+        '{"conversations": []}': "no turn by the user",
+        json.dumps({"id": 7, "prompt": "x" * 300}): "maximum context length",
+    }
+    (tmp_path / "in.jsonl").write_text("\n".join([*bad, '{"prompt": "fine", "max_tokens": 2, "ignore_eos": true}']))
+    command = ["generate", tiny_model, "--input", tmp_path / "in.jsonl", "--output", tmp_path / "out", "--resume"]
+    for _ in range(2):  # the second run only reads what the first wrote
+        code, _, said = outrider(*command)
+        assert code == 1 and "1 answered, 7 failed" in said and "in.jsonl, line 4: stop: must be" in said
+    *failed, fine = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    for result, reason in zip(failed, bad.values(), strict=True):
+        assert result["outputs"][0]["finish_reason"] == "error" and reason in result["outputs"][0]["error"]
+    assert failed[-1]["id"] == 7
+    assert fine["usage"] == {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 7}
+
+
 @pytest.mark.parametrize(
-    ("fields", "reason"),
-    [({"tools": [TOOL]}, "tools: is not supported"), ({"guided_regex": "("}, "guided_regex: ")],
+    ("records", "reason"),
+    [
+        ([{"prompt": "a", "task_id": "HumanEval/0"}] * 2, "none of the 2 lines can be read"),
+        ([{"prompt": "a"}, {"prompt": "a", "outputs": "mine"}], "line 2 has a key `outputs`"),
+        ([{"custom_id": "1", "url": "/v1/completions", "body": {"model": "gpt-4o"}}], "--served-model-name '*'"),
+    ],
 )
-def test_a_refusal_comes_before_any_answer(generate, fields, reason):
-    code, results, said = generate([{"prompt": "fine"}, {"messages": HI} | fields])
-    assert (code, results) == (1, [])
-    assert f"in.jsonl, line 2: {reason}" in said
+def test_a_file_that_is_wrong_as_a_whole_loads_no_model(generate, records, reason):
+    code, results, said = generate(records)
+    assert (code, results) == (1, []) and reason in said and "Loading" not in said
+
+
+def test_sharegpt_is_answered_after_the_users_last_turn_and_an_own_usage_is_kept(generate):
+    turns = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "an old reply"}]
+    _, (shared, plain), _ = generate([{"conversations": turns, "usage": "test"}, {"messages": HI}], "--temperature", 0)
+    assert shared == {
+        "conversations": turns,
+        "usage": "test",
+        "outputs": plain["outputs"],
+        "outrider_usage": plain["usage"],
+    }
 
 
 @pytest.mark.parametrize(
     ("record", "field"),
     [
-        ({"messages": HI, "tool_choice": "required"}, "tool_choice"),
-        ({"messages": HI, "continue_final_message": True}, "continue_final_message"),
-        ({"messages": HI, "add_generation_prompt": False}, "add_generation_prompt"),
         ({"messages": HI, "top_logprobs": 2}, "top_logprobs"),
         ({"messages": [{"role": "user", "content": 3}]}, r"messages\[0\].content"),
         ({"prompt": "a", "tools": [TOOL]}, "tools"),
         ({"prompt": "a", "chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs"),
-        ({"prompt": "a", "echo": True}, "echo"),
-        ({"prompt": "a", "stream": True}, "stream"),
         ({"prompt": "a", "task_id": "support"}, "task_id"),
-        ({"prompt": "a", "return_token_sources": True}, "return_token_sources"),
         ({"prompt": "a", "logits_processors": ["mine"]}, "logits_processors"),
         ({"prompt": "a", "model": "another"}, "model"),
         ({"prompt": "a", "model": "sql", "adapter": "legal"}, "model"),
-        ({"prompt": "a", "max_tokens": 0, "return_loss": True}, "max_tokens"),
         ({"prompt": "a", "max_tokens": 20.5}, "max_tokens"),
-        ({"prompt": ["a", "b"]}, "prompt"),
+        ({"prompt": ["a", "b"], "return_loss": True}, "prompt"),
     ],
 )
 def test_a_field_that_would_not_be_honoured_is_refused_by_name(record, field):
-    with pytest.raises(CommandError, match=f"^line 1: {field}: "):
+    with pytest.raises(LineError, match=f"^{field}: "):
         read(record)
-
-
-def test_a_field_that_the_api_gains_is_honoured_or_refused(monkeypatch):
-    class Later(CompletionRequest):
-        heat: float | None = None
-        colour: str | None = None
-
-        @model_validator(mode="after")
-        def _take_the_other_name(self):
-            self.temperature = self.heat
-            return self
-
-    monkeypatch.setattr(input_lines, "CompletionRequest", Later)
-    assert read({"prompt": "a", "heat": 2}).params.temperature == 2
-    with pytest.raises(CommandError, match="colour: is not supported"):
-        read({"prompt": "a", "colour": "red"})
 
 
 @pytest.mark.parametrize("question", [{"prompt": "a"}, {"prompt": [1, 2]}, {"messages": HI}])
@@ -132,9 +173,8 @@ def test_values_that_change_nothing_and_own_columns_are_taken():
     neutral = {"model": "base", "stream": False, "tools": [], "response_format": {"type": "text"}, "best_of": 1}
     own = {"id": 3, "label": "cat", "loss": "mine", "task_id": "HumanEval/0", "temperature": "warm"}
     line = read({"prompt": "hi"} | neutral | own, chat=True, pass_through=["task_id", "temperature"])
-    assert line.messages == HI
+    assert line.input.messages == HI
     assert line.params == read({"prompt": "hi"}).params
-    assert own.items() <= line.record.items()
 
 
 def test_a_template_sees_past_calls_as_in_the_server_and_keys_of_its_own(generate):
@@ -148,14 +188,13 @@ def test_a_template_sees_past_calls_as_in_the_server_and_keys_of_its_own(generat
 @pytest.mark.parametrize(
     ("key", "asking"),
     [
-        ("outputs", {}),
         ("loss", {"return_loss": True}),
         ("logits", {"return_logits": [1]}),
         ("hidden_state", {"return_hidden_states": True}),
     ],
 )
 def test_a_result_never_overwrites_a_column(key, asking):
-    with pytest.raises(CommandError, match=f"line 1 has a key `{key}`"):
+    with pytest.raises(LineError, match=f"has a key `{key}`"):
         read({"prompt": "a", key: "mine"} | asking, pass_through=[key])
 
 

@@ -14,8 +14,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from outrider.serve_app.cli import generate as generate_module
-from outrider.serve_app.jobs.backlog import Answer
 from outrider.serve_app.jobs.origin_file import OriginFile
+from outrider.serve_app.jobs.result_lines import plain_answer
 from outrider.workers.checkpoint.files import ModelFiles
 from outrider.workers.checkpoint.fingerprint import weights_digest
 from outrider.workers.core.errors import CommandError
@@ -40,8 +40,10 @@ class Job:
 
     @contextmanager
     def engines(self, *_):
-        answer = Answer({"outputs": [{"text": str(self.runs), "finish_reason": "stop"}]}, None)
-        yield lambda backlog: backlog.finish(dict.fromkeys(backlog.take(99), answer))
+        added = {"outputs": [{"text": str(self.runs), "finish_reason": "stop"}]}
+        yield lambda backlog: backlog.finish(
+            {at: plain_answer(record, added) for at, record in backlog.take(99).items()}
+        )
 
     def run(self, *flags, model=None):
         self.runs += 1
@@ -91,6 +93,8 @@ def nudge(folder, name="model.norm.weight"):
         (["--max-model-len", 64], "--max-model-len (was 256, is 64)"),
         (["--chat-template", "{{ messages }}"], "--chat-template"),
         (["--reasoning-parser", "qwen3"], "--reasoning-parser"),
+        (["--tool-call-parser", "hermes"], "--tool-call-parser"),
+        (["--default-chat-template-kwargs", '{"a": 1}'], "--default-chat-template-kwargs"),
         (["--chat"], "--chat (was false, is true)"),
         (["--pass-through", "seed"], "--pass-through"),
         (["--max-tokens", 9, "--seed", 0], "--max-tokens (was 256, is 9), --seed (was unset, is 0)"),
@@ -169,7 +173,7 @@ def test_a_clusters_driver_needs_no_weights(job, tmp_path):
 
 
 def test_replicas_with_different_weights_do_not_share_a_new_file(tmp_path):
-    origin = OriginFile(tmp_path / "out", "model", kept=[])
+    origin = OriginFile(tmp_path / "out", "model", kept=0, digest_at=None)
     origin.require_weights({"weights": "one"})
     with pytest.raises(CommandError, match="the replicas differ in their weights"):
         origin.require_weights({"weights": "other"})
@@ -246,5 +250,6 @@ def test_results_keep_their_stored_layout_and_may_go_to_a_pipe(tiny_model):
     def layout(text):
         return [(list(result), list(result["outputs"][0])) for result in map(json.loads, text.splitlines())]
 
-    assert layout(done.stdout) == layout((STORED / "results_with_no_origin.jsonl").read_text())
+    stored = layout((STORED / "results_with_no_origin.jsonl").read_text())
+    assert layout(done.stdout) == [([*keys, "usage"], output_keys) for keys, output_keys in stored]
     assert "origin" not in done.stderr

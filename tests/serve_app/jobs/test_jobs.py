@@ -36,10 +36,12 @@ def test_a_batch_runs_as_a_job(cluster, tiny_model, tmp_path):
     source = tmp_path / "in.jsonl"
     results = tmp_path / "out.jsonl"
     settings = {"seed": 1, "max_tokens": 8, "ignore_eos": True}
-    source.write_text(json.dumps({"prompt": "abc"} | settings))
+    body = {"prompt": "abc"} | settings
+    source.write_text(json.dumps([body, {"custom_id": "1", "url": "/v1/completions", "body": body}]))
     cluster.job("submit", *OUTRIDER, "generate", tiny_model, "--input", source, "--output", results, *ON_THE_CLUSTER)
     [expected] = LLM(tiny_model).generate("abc", SamplingParams(**settings))
-    assert json.loads(results.read_text())["outputs"][0]["text"] == expected.outputs[0].text
+    plain, batch = map(json.loads, results.read_text().splitlines())
+    assert plain["outputs"][0]["text"] == batch["response"]["body"]["choices"][0]["text"] == expected.outputs[0].text
 
 
 @pytest.mark.slow
@@ -66,8 +68,9 @@ def test_a_batch_outlives_a_replica_and_resumes_after_its_job_is_stopped(cluster
     kept, log = written(), cluster.job("submit", *command)
     assert f"already holds {kept} of 600" in log and "#] 600 of 600 done" in log
     params = [SamplingParams(seed=seed, ignore_eos=True, max_tokens=40) for seed in range(600)]
+    usage = {"prompt_tokens": 4, "completion_tokens": 40, "total_tokens": 44}
     assert [json.loads(line) for line in results.read_text().splitlines()] == [
-        record | {"outputs": [{"text": one.outputs[0].text, "finish_reason": "length"}]}
+        record | {"outputs": [{"text": one.outputs[0].text, "finish_reason": "length"}], "usage": usage}
         for record, one in zip(records, LLM(tiny_model).generate(["abc"] * 600, params), strict=True)
     ]
 
@@ -107,7 +110,7 @@ def test_a_batch_that_cannot_run_fails_its_job_with_the_reason(cluster, tiny_mod
     (tmp_path / "in.jsonl").write_text('{"prompt": "fine"}\n' + json.dumps({"prompt": "x" * 300}))
     command = [*OUTRIDER, "generate", tiny_model, "--input", tmp_path / "in.jsonl", *ON_THE_CLUSTER, *flags]
     log = cluster.job("submit", *command, status=1)
-    assert reason in log and "Traceback" not in log and "outputs" not in log
+    assert reason in log and "Traceback" not in log
 
 
 @pytest.mark.slow

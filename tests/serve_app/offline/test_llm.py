@@ -1,3 +1,4 @@
+import inspect
 import itertools
 import sys
 
@@ -79,6 +80,8 @@ def test_it_is_usable_after_ctrl_c_at_any_line_of_the_scheduler(llm, after_lines
     lines = itertools.count()
 
     def interrupt(frame, *_):
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:  # Python drops what one raises while it is being collected
+            return None
         if "scheduler" in frame.f_code.co_filename and next(lines) == after_lines:
             raise KeyboardInterrupt
         return interrupt

@@ -1,0 +1,5 @@
+"""Where a vLLM script looks for this name."""
+
+from ..serve_app.offline.arguments import LoRARequest
+
+__all__ = ["LoRARequest"]
