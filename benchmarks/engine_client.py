@@ -44,7 +44,8 @@ class EngineClient:
             tokens += len(update.tokens)
             if update.finish and update.finish.message:
                 raise ServerError(update.finish.message)
-            usage = {"prompt_tokens": len(request.prompt), "completion_tokens": tokens}
+            usage: dict[str, Any] = {"prompt_tokens": len(request.prompt), "completion_tokens": tokens}
+            usage["prompt_tokens_details"] = {"cached_tokens": update.cached_tokens}
             yield StreamChunk("", True, usage, asdict(update.finish.metrics) if update.finish else None)
             if update.finish:
                 return

@@ -1,14 +1,16 @@
-"""The engine's headline speeds on a built-in shape. Three engines run, one after another."""
+"""The engine's headline speeds on a built-in shape. Several engines run, one after another."""
 
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import torch
 
 from ..kernels.checks.findings import one_line
 from ..parallel.topology import spare_host_memory
-from ..workers.core.config import EngineConfig, SpeculativeConfig
+from ..workers.core.config import EngineConfig, Quantization, SpeculativeConfig
 from ..workers.core.draft_tree import ROOT, DraftSource, DraftTree
 from ..workers.core.errors import StartupError
 from ..workers.core.request import Request
@@ -22,6 +24,7 @@ from .stepping import Pace, random_prompts, release_memory, reply_length, start_
 
 _VERIFIED_ROWS = 8
 _EAGLE3_DEPTH = 4
+_BLOCK_NODES = 32
 _BATCHED_TOKENS = 4096
 
 
@@ -50,6 +53,9 @@ def measure_engine(shape: ModelShape, settings: EngineConfig) -> Iterator[Measur
         for name, engine_measures in (
             ("the default engine", bench.default),
             ("the EAGLE-3 engine", bench.eagle3),
+            ("the block drafter's engine", bench.block_drafter),
+            ("the FP8 engine", partial(bench.rounded, measures.ONE_STREAM_FP8, "fp8")),
+            ("the 4-bit engine", partial(bench.rounded, measures.ONE_STREAM_INT4, "int4")),
             ("the engine that is not deterministic", bench.not_deterministic),
         ):
             try:
@@ -102,6 +108,24 @@ class _EngineBench:
         """Its own plain steps keep states for the head, so the ratio is to those of the default engine."""
         rounds = SpeculativeConfig(method="eagle3", model=self._head, adaptive=False, tree_depth=_EAGLE3_DEPTH)
         yield self._over_plain_step(measures.EAGLE3_ROUND, self._start(rounds), _EAGLE3_DEPTH)
+
+    def block_drafter(self) -> Iterator[Measure]:
+        folder = str(Path(self._head).with_name("dflash"))
+        nodes = min(_BLOCK_NODES, self._shape.steps)
+        rounds = SpeculativeConfig(
+            method="dflash", model=folder, adaptive=False, num_speculative_tokens=nodes, tree_width=4
+        )
+        yield self._over_plain_step(measures.BLOCK_ROUND, self._start(rounds), nodes)
+
+    def rounded(self, name: str, quantization: Quantization) -> Iterator[Measure]:
+        if self._config.rounding != "none" or (quantization == "fp8" and pick_device(self._config).type != "cuda"):
+            return
+        speculation = SpeculativeConfig(method="none")
+        engine = start_sound(
+            replace(self._config, speculative_config=speculation, quantization=quantization, max_num_seqs=1)
+        )
+        pace = self._pace(engine, 1)
+        yield Measure(name, 1 / pace.step_seconds, "tokens/s", self._details(pace))
 
     def not_deterministic(self) -> Iterator[Measure]:
         assert self.plain

@@ -26,7 +26,7 @@ from .sheet import Sheet
 _CHECKOUT = Path(__file__).resolve().parents[1]
 _TEST_FOLDERS = ("tests/gpu", "tests/kernels/gpu")
 _NEEDS_NO_GPU = "test_compilation.py"
-_SHARES_OF_TIME = {"tests": 0.29, "kernels": 0.2, "host": 0.09, "engine": 0.42}  # what one leaves goes to the next
+_SHARES_OF_TIME = {"tests": 0.29, "kernels": 0.16, "host": 0.07, "engine": 0.48}  # what one leaves goes to the next
 _MOST_TEST_PROCESSES = 8
 _KEPT_OUTPUT = 6000  # characters, from the end
 _NO_TESTS_RAN = 5  # pytest's exit code
@@ -121,7 +121,7 @@ def _read_arguments(words: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--shape", choices=SHAPES, help=f"default: {REFERENCE_SHAPE.name}, or tiny with --cpu")
     parser.add_argument("--parts", nargs="+", choices=_SHARES_OF_TIME, default=list(_SHARES_OF_TIME))
     parser.add_argument("--tests", nargs="+", metavar="FILE", help="default: those that run on a GPU")
-    parser.add_argument("--seconds", type=int, default=465, help="the limit for all parts together; default: 465")
+    parser.add_argument("--seconds", type=int, default=585, help="the limit for all parts together; default: 585")
     parser.add_argument("--cpu", action="store_true", help="run on the CPU, to try the command itself")
     arguments = parser.parse_args(words)
     if not (arguments.cpu or torch.cuda.is_available()):
@@ -138,6 +138,8 @@ def _read_arguments(words: list[str] | None) -> argparse.Namespace:
 def main(words: list[str] | None = None) -> int:
     deadline = time.monotonic()
     arguments = _read_arguments(words)
+    if arguments.cpu:
+        os.environ["OUTRIDER_TEST_DEVICE"] = "cpu"
     device, shape = ("cpu", TINY_SHAPE.name) if arguments.cpu else ("cuda", REFERENCE_SHAPE.name)
     sheet = Sheet(describe(torch.device(device)), arguments.shape or shape)
     shares = {part: share for part, share in _SHARES_OF_TIME.items() if part in arguments.parts}

@@ -57,6 +57,7 @@ class Sample:
     output_tokens: int = 0
     steps: int | None = None
     error: str | None = None
+    cached_tokens: int = 0  # of the prompt
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ async def _send(run: Run, prompt: Prompt, **overrides: Any) -> Sample:
                 chunks += 1
             if chunk.usage:
                 sample.prompt_tokens = chunk.usage.get("prompt_tokens", 0)
+                sample.cached_tokens = (chunk.usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
                 sample.output_tokens = chunk.usage.get("completion_tokens", 0)
             if chunk.metrics:
                 sample.steps = chunk.metrics.get("steps")

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 ONE_STREAM = "one stream, no speculation"
 VERIFY = "verifying 8 rows, over a plain step"
 EAGLE3_ROUND = "an EAGLE-3 round of depth 4, over a plain step"
+BLOCK_ROUND = "a block drafter's round with 32 nodes, over a plain step"
+ONE_STREAM_FP8 = "one stream, FP8 weights"
+ONE_STREAM_INT4 = "one stream, 4-bit weights"
 MANY_STREAMS = "many streams, no speculation"
 PREFILL_ATTENTION = "prefill attention, speed over torch's flash attention"
 DETERMINISTIC_ONE_STREAM = "deterministic over not, one stream"
@@ -41,17 +44,20 @@ class Goal:
 
 
 TARGETS = {
-    ONE_STREAM: Goal(at_least=160),
-    VERIFY: Goal(at_most=1.1),
-    EAGLE3_ROUND: Goal(at_most=1.35),
-    MANY_STREAMS: Goal(at_least=7000),
-    PREFILL_ATTENTION: Goal(at_least=0.8),
+    ONE_STREAM: Goal(at_least=175),
+    ONE_STREAM_FP8: Goal(at_least=240),
+    ONE_STREAM_INT4: Goal(at_least=300),
+    VERIFY: Goal(at_most=1.08),
+    EAGLE3_ROUND: Goal(at_most=1.2),
+    BLOCK_ROUND: Goal(at_most=1.4),
+    MANY_STREAMS: Goal(at_least=8200),
+    PREFILL_ATTENTION: Goal(at_least=0.95),
     DETERMINISTIC_ONE_STREAM: Goal(at_least=0.85),
     DETERMINISTIC_MANY_STREAMS: Goal(at_least=0.85),
-    HOST_COST_PLAIN: Goal(at_most=4),
-    HOST_COST_DEFAULT: Goal(at_most=4),
+    HOST_COST_PLAIN: Goal(at_most=3),
+    HOST_COST_DEFAULT: Goal(at_most=3),
 }
-TARGETS_ARE_FOR = "llama-3.1-8b in bfloat16 on an H100"
+TARGETS_ARE_FOR = "llama-3.1-8b on an H100"
 
 
 def _rounded(value: float) -> str:

@@ -42,6 +42,7 @@ class Result:
     output_tokens_per_s: float | None  # of all streams, over the whole run
     tokens_per_step: float | None
     first_target_over_this: dict[str, Ratio]
+    cached_tokens: int = 0  # of the prompts'
 
 
 def summarise(workload: str, load: Load, runs: list[Run]) -> list[Result]:
@@ -91,6 +92,7 @@ def _summarise(workload: str, load: Load, run: Run, first: Run) -> Result:
         failed=len(errors),
         first_error=errors[0] if errors else None,
         prompt_tokens=sum(sample.prompt_tokens for sample in samples),
+        cached_tokens=sum(sample.cached_tokens for sample in samples),
         output_tokens=output_tokens,
         seconds=sum(turn.seconds for turn in run.turns),
         ttft_ms=_spread([sample.first_token_s for sample in samples]),
@@ -111,7 +113,8 @@ def _succeeded(turns: Sequence[Turn]) -> list[Sample]:
 
 def _prefill_rate(turns: Sequence[Turn]) -> float | None:
     samples = _succeeded(turns)
-    return _divide(sum(sample.prompt_tokens for sample in samples), sum(sample.first_token_s for sample in samples))
+    computed = sum(sample.prompt_tokens - sample.cached_tokens for sample in samples)
+    return _divide(computed, sum(sample.first_token_s for sample in samples))
 
 
 def _decode_rate(turns: Sequence[Turn]) -> float | None:

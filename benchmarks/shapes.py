@@ -29,6 +29,14 @@ class ModelShape:
         return block | {"model_type": "llama", "num_hidden_layers": 1, "draft_vocab_size": self.draft_vocab_size}
 
     @property
+    def dflash_config(self) -> dict[str, Any]:
+        """Five Qwen3 layers of the model's width and blocks of 16, as published ones have."""
+        block = {key: self.config[key] for key in (*_SIZES, "max_position_embeddings", "rope_theta")}
+        taps = [index * self.config["num_hidden_layers"] // 5 for index in range(5)]
+        own = {"block_size": 16, "dflash_config": {"mask_token_id": 0, "target_layer_ids": taps}}
+        return block | own | {"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "num_hidden_layers": 5}
+
+    @property
     def parameters(self) -> int:
         """In the matrices, which is nearly all."""
         config = self.config
@@ -38,11 +46,12 @@ class ModelShape:
 
     @contextmanager
     def folders(self) -> Iterator[tuple[str, str]]:
-        """The model's folder and that of an EAGLE-3 head for it."""
+        """The model's folder and that of an EAGLE-3 head for it. A block drafter's is `dflash` beside them."""
         with TemporaryDirectory(prefix="outrider-shape-") as root:
             model = Path(root, self.name)
             head = Path(root, "eagle3")
-            for folder, config in ((model, self.config), (head, self.eagle3_config)):
+            configs = {model: self.config, head: self.eagle3_config, Path(root, "dflash"): self.dflash_config}
+            for folder, config in configs.items():
                 folder.mkdir()
                 (folder / "config.json").write_text(json.dumps(config))
             yield str(model), str(head)

@@ -32,7 +32,14 @@ class StubOps(ReferenceOps):
         return gate_up
 
     def rotate_and_store(
-        self, qkv: Tensor, cos_sin: Tensor, norms: QKNorm | None, layout: AttentionMetadata, cache: KVCache, layer: int
+        self,
+        qkv: Tensor,
+        cos_sin: Tensor,
+        norms: QKNorm | None,
+        layout: AttentionMetadata,
+        cache: KVCache,
+        layer: int,
+        store: bool = True,
     ) -> Tensor:
         return qkv
 
@@ -44,6 +51,7 @@ class StubOps(ReferenceOps):
         layer: int,
         window: int,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         return queries
 

@@ -1,4 +1,4 @@
-"""Benchmark prompts: Spec-Bench's format, or lines with `prompt` or `messages`."""
+"""Benchmark prompts, and the workloads that are picked from them."""
 
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+AGENT = "agent"  # a workload that is made, not read
 _CATEGORIES = {
     "chat": ("writing", "roleplay", "coding", "stem", "humanities"),
     "maths": ("math_reasoning",),
@@ -24,28 +25,20 @@ class Prompt:
     repeat: int = 0  # how many times the run has already sent it
 
 
-def read_prompt(place: str, record: dict[str, Any]) -> Prompt:
-    turns = record.get("turns")
-    text = turns[0] if isinstance(turns, list) and turns else record.get("prompt")
-    messages = [{"role": "user", "content": text}] if isinstance(text, str) else record.get("messages")
-    if not messages or not isinstance(messages, list):
-        raise DatasetError(f"{place} needs `turns`, `prompt` or `messages`")
-    return Prompt(str(record.get("category", "")), messages)
+def prompt_of(content: str | list[dict[str, Any]], category: str) -> Prompt:
+    return Prompt(category, [{"role": "user", "content": content}] if isinstance(content, str) else content)
 
 
-def select(prompts: list[Prompt], names: str | None) -> dict[str, list[Prompt]]:
-    """Each workload's prompts. Its categories take turns, so that a small count still covers them."""
+def select(prompts: list[Prompt], name: str) -> list[Prompt]:
+    """A workload's prompts. Its categories take turns, so that a small count still covers them."""
     by_category: dict[str, list[Prompt]] = {}
     for prompt in prompts:
         by_category.setdefault(prompt.category, []).append(prompt)
-    chosen = {}
-    for name in map(str.strip, (names or "all").split(",")):
-        categories = by_category if name == "all" else (name, *_CATEGORIES.get(name, ()))
-        mixed = list(filter(None, chain(*zip_longest(*(by_category.get(category, ()) for category in categories)))))
-        if not mixed:
-            raise DatasetError(f"no prompt belongs to the workload {name!r}; the categories are {sorted(by_category)}")
-        chosen[name] = mixed
-    return chosen
+    categories = by_category if name == "all" else (name, *_CATEGORIES.get(name, ()))
+    mixed = list(filter(None, chain(*zip_longest(*(by_category.get(category, ()) for category in categories)))))
+    if not mixed:
+        raise DatasetError(f"no prompt belongs to the workload {name!r}; the categories are {sorted(by_category)}")
+    return mixed
 
 
 def take(prompts: list[Prompt], count: int) -> list[Prompt]:

@@ -22,6 +22,7 @@ LONGEST_FILES = (
     "test_cluster.py",
     "test_handoff_on_ray.py",
     "test_engine.py",
+    "test_front_door.py",
 )
 
 

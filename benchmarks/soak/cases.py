@@ -12,6 +12,8 @@ Json = dict[str, Any]
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 EMBEDDINGS = "/v1/embeddings"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 _WORDS = "red green blue river stone né 日本 seven 42 , . the a of 🙂".split()  # noqa: SIM905
 _SCHEMA = {
     "type": "object",
@@ -33,6 +35,24 @@ _CONTROLS: dict[str, Json] = {
     "late": {"priority": 1},
 }
 _BEAMS = {"num_beams": 3, "n": 2, "temperature": 0}
+_SHARED_CONTROLS: dict[str, Json] = {"greedy": _CONTROLS["greedy"], "filters": {"top_k": 20, "top_p": 0.9}, "plain": {}}
+_AGENT_CONTROLS: dict[str, dict[str, Json]] = {
+    RESPONSES: {
+        **_SHARED_CONTROLS,
+        "penalties": {"frequency_penalty": 0.3, "presence_penalty": -1},
+        "schema": {"text": {"format": {"type": "json_schema", "name": "answer", "schema": _SCHEMA}}},
+    },
+    MESSAGES: {
+        **_SHARED_CONTROLS,
+        "stops": {"stop_sequences": ["e s", "42"]},
+        "schema": {"output_config": {"format": {"type": "json_schema", "schema": _SCHEMA}}},
+    },
+}
+_CALLS: dict[str, Json] = {
+    CHAT: {"tools": [{"function": {"name": "f", "parameters": _SCHEMA}}], "tool_choice": "required"},
+    RESPONSES: {"tools": [{"type": "function", "name": "f", "parameters": _SCHEMA}], "tool_choice": "required"},
+    MESSAGES: {"tools": [{"name": "f", "input_schema": _SCHEMA}], "tool_choice": {"type": "any"}},
+}
 
 
 @dataclass(frozen=True)
@@ -58,17 +78,40 @@ BAD_CASES = [
         CHAT,
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "data:;base64,AA"}]}]},
     ),
+    Case("an unknown response", RESPONSES, {"input": "a", "previous_response_id": "resp_0", "stream": True}),
+    Case("an unknown item", RESPONSES, {"input": [{"type": "dream"}]}),
+    Case("no max_tokens", MESSAGES, {"messages": [{"role": "user", "content": "a"}]}),
     Case("nothing to embed", EMBEDDINGS, {"input": []}),
 ]
 
 
-def valid_cases(rng: random.Random, count: int, models: Sequence[str], images: bool) -> list[Case]:
+def valid_cases(rng: random.Random, count: int, models: Sequence[str], images: bool, tools: bool) -> list[Case]:
     """`models` has the served model and its adapters. Prompts share openings, so that prefixes are reused."""
     openings = [_text(rng, 12) for _ in range(4)]
-    return [_case(rng, rng.choice(openings) + _text(rng, 8), rng.choice(models), images) for _ in range(count)]
+    cases = []
+    for _ in range(count):
+        text = rng.choice(openings) + _text(rng, 8)
+        model = rng.choice(models)
+        [route] = rng.choices((CHAT, RESPONSES, MESSAGES), (3, 1, 1))
+        if tools and rng.random() < 0.1:
+            cases.append(_agent_case(rng, route, text, model, {"a call": _CALLS[route]}))
+        elif route == CHAT:
+            cases.append(_openai_case(rng, text, model, images))
+        else:
+            cases.append(
+                _agent_case(rng, route, text, model, dict(rng.sample(list(_AGENT_CONTROLS[route].items()), 2)))
+            )
+    return cases
 
 
-def image_part(rng: random.Random) -> Json:
+def probe_for(rng: random.Random, feature: str) -> Json:
+    """A chat that is refused unless the server takes `images`, or has the room for `tools`."""
+    if feature == "images":
+        return {"messages": [{"role": "user", "content": [_image_part(rng)]}], "max_tokens": 1}
+    return {"messages": [{"role": "user", "content": " ".join(_WORDS * 3)}], "max_tokens": 48} | _CALLS[CHAT]
+
+
+def _image_part(rng: random.Random) -> Json:
     from PIL import Image
 
     Image.frombytes("RGB", (112, 28), rng.randbytes(3 * 112 * 28)).save(file := io.BytesIO(), "PNG")
@@ -82,7 +125,19 @@ def _text(rng: random.Random, most_words: int) -> str:
     return " ".join(words * 2) + " "
 
 
-def _case(rng: random.Random, text: str, model: str, images: bool) -> Case:
+def _agent_case(rng: random.Random, route: str, text: str, model: str, controls: dict[str, Json]) -> Case:
+    body: Json = {"model": model, "seed": rng.getrandbits(32), "temperature": 0.7, "stream": rng.random() < 0.6}
+    length = rng.randint(3, 48)
+    if route == RESPONSES:  # a store that fills would hide a leak
+        body |= {"input": text, "max_output_tokens": length, "store": False}
+    else:
+        body |= {"messages": [{"role": "user", "content": text}], "max_tokens": length, "return_token_ids": True}
+    for fields in controls.values():
+        body |= fields
+    return Case(" + ".join([route, *controls]), route, body)
+
+
+def _openai_case(rng: random.Random, text: str, model: str, images: bool) -> Case:
     if (draw := rng.random()) < 0.1:
         return Case("embeddings", EMBEDDINGS, {"model": model, "input": [text, text[:3]]})
     controls = rng.sample(list(_CONTROLS), 2) if draw > 0.2 else ["beams"]
@@ -91,6 +146,6 @@ def _case(rng: random.Random, text: str, model: str, images: bool) -> Case:
     body |= {"return_token_ids": True, "stream": rng.random() < 0.6}
     if rng.random() < 0.5:
         return Case(" + ".join(["completion", *controls]), COMPLETIONS, body | {"prompt": text, "logprobs": 1})
-    pictures = [image_part(rng)] if images and rng.random() < 0.5 else []
+    pictures = [_image_part(rng)] if images and rng.random() < 0.5 else []
     messages = [{"role": "user", "content": [*pictures, {"type": "text", "text": text}]}]
     return Case(" + ".join(["image" if pictures else "chat", *controls]), CHAT, body | {"messages": messages})

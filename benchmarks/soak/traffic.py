@@ -3,20 +3,25 @@
 import asyncio
 import contextlib
 import json
+import math
 import random
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import aiohttp
 
-from .cases import BAD_CASES, CHAT, Case, Json, image_part, valid_cases
+from .cases import BAD_CASES, CHAT, Case, Json, probe_for, valid_cases
+from .replies import Refused, of_stream, of_whole
 
 _HANG_S = 300  # a request may have to wait for a replica to start
 _SETTLING_S = 10
-_CASES = 120
+_NOTICING_S = 2  # until the proxy sends no more to an ingress that was killed
+_INGRESS_LOST = "HTTP 500: Internal Server Error"
+_JSON = {"Content-Type": "application/json"}
 _SALTS = 6
 _MOST_FAULTS_KEPT = 100
 
@@ -28,12 +33,15 @@ class SoakPlan:
     clients: int
     kill_every: float
     seed: int
+    cases: int = 120
 
 
 @dataclass
 class SoakOutcome:
     sent: Counter[str] = field(default_factory=Counter)  # by the client's behaviour
     kills: int = 0
+    ingress_kills: int = 0  # among those
+    resent: int = 0  # after them
     accepted_tokens: int = 0
     most_preemptions: int = 0  # that any replica has reported
     fault_count: int = 0
@@ -44,29 +52,39 @@ class SoakOutcome:
         self.faults = [*self.faults, what[:500]][:_MOST_FAULTS_KEPT]
 
 
-class Refused(Exception):
-    def __init__(self, status: int, text: str) -> None:
-        super().__init__(f"HTTP {status}: {text}")
-        self.status = status
-
-
 class Soak:
-    """`kill` is given the status of a replica, and is called only while all of them are ready."""
+    """`kill` is given the status of a replica, and is called only while all of them are ready.
 
-    def __init__(self, url: str, plan: SoakPlan, kill: Callable[[Json], None]) -> None:
+    `kill_ingress` says whether it had one to spare. `reference_url` is the server whose answers are right; by default,
+    this one when it runs a request alone.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        plan: SoakPlan,
+        kill: Callable[[Json], None],
+        kill_ingress: Callable[[], bool] = lambda: False,
+        reference_url: str | None = None,
+    ) -> None:
         self._url = url
+        self._reference_url = reference_url or url
         self._plan = plan
         self._kill = kill
+        self._kill_ingress = kill_ingress
+        self._ingress_killed_at = -math.inf
         self.outcome = SoakOutcome()
 
     async def run(self, on_start: Callable[[], None] = lambda: None) -> SoakOutcome:
         rng = random.Random(self._plan.seed)
         timeout = aiohttp.ClientTimeout(_HANG_S)
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        async with aiohttp.ClientSession(self._url, connector=connector, timeout=timeout) as self._http:
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as self._http:
             models = [model["id"] for model in (await self._get("/v1/models"))["data"]]
-            cases = valid_cases(rng, _CASES, models, await self._reads_images(rng))
-            alone = [(case, await self._answer(case, {"speculation": False, "cache_salt": "alone"})) for case in cases]
+            features = {name: await self._takes(probe_for(rng, name)) for name in ("images", "tools")}
+            cases = valid_cases(rng, self._plan.cases, models, **features)
+            plain = {"speculation": False, "cache_salt": "alone"}
+            alone = [(case, await self._answer(case, plain, url=self._reference_url)) for case in cases]
             self._deadline = time.monotonic() + self._plan.seconds
             on_start()
             clients = [self._client(random.Random(rng.random()), alone) for _ in range(self._plan.clients)]
@@ -88,8 +106,10 @@ class Soak:
             try:
                 if manner == "leaves":
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._answer(case, salt), 10 ** rng.uniform(-2.5, 0))
-                elif await self._answer(case, salt, pause=0.05 * (manner == "slow")) != expected:
+                        await asyncio.wait_for(
+                            self._insist(partial(self._answer, case, salt)), 10 ** rng.uniform(-2.5, 0)
+                        )
+                elif await self._insist(partial(self._answer, case, salt, 0.05 * (manner == "slow"))) != expected:
                     self.outcome.fault(f"{case.kind}: not the answer that it gets alone: {case.body!r}")
             except Refused as refusal:
                 if manner != "bad" or refusal.status not in (400, 404):
@@ -97,24 +117,33 @@ class Soak:
             except (aiohttp.ClientError, TimeoutError) as error:
                 self.outcome.fault(f"{case.kind}: {error!r}")
 
-    async def _answer(self, case: Case, extra: Json, pause: float = 0) -> Any:
-        """All of a reply that must not depend on the batch."""
+    async def _insist(self, ask: Callable[[], Awaitable[Any]]) -> Any:
+        """As the SDKs do, but only for what a killed ingress explains."""
+        while True:
+            asked_at = time.monotonic()
+            try:
+                return await ask()
+            except (Refused, aiohttp.ClientError) as error:
+                is_from_the_proxy = not isinstance(error, Refused) or str(error) == _INGRESS_LOST
+                if not is_from_the_proxy or self._ingress_killed_at < asked_at - _NOTICING_S:
+                    raise
+                self.outcome.resent += 1
+
+    async def _answer(self, case: Case, extra: Json, pause: float = 0, url: str | None = None) -> Any:
         body = case.body if isinstance(case.body, bytes) else json.dumps(case.body | extra)
-        async with self._http.post(case.route, data=body, headers={"Content-Type": "application/json"}) as response:
+        async with self._http.post((url or self._url) + case.route, data=body, headers=_JSON) as response:
             if response.status != 200:
                 raise Refused(response.status, await response.text())
             if response.content_type == "application/json":
                 reply = await response.json()
                 self.outcome.accepted_tokens += reply.get("metrics", {}).get("accepted_tokens", 0)
-                return reply.get("data") or reply["choices"]
-            choices: dict[int, list[Json]] = defaultdict(list)
+                return of_whole(case.route, reply)
+            events = []
             async for line in response.content:
-                if line.startswith(b'data: {"error"'):
-                    raise Refused(500, line.decode())
-                for choice in json.loads(line[5:])["choices"] if line.startswith(b"data: {") else ():
-                    choices[choice["index"]].append(choice)
+                if line.startswith(b"data: {"):
+                    events.append(json.loads(line[5:]))
                     await asyncio.sleep(pause)
-            return {index: _joined(chunks) for index, chunks in choices.items()}
+            return of_stream(case.route, events)
 
     async def _killer(self, rng: random.Random) -> None:
         count = len(await self._replicas())
@@ -126,8 +155,12 @@ class Soak:
                 [self.outcome.most_preemptions, *(replica["preemptions"] for replica in ready)]
             )
             if len(ready) >= max(2, count) and time.monotonic() - killed_at > self._plan.kill_every:
-                self._kill(rng.choice(ready))
-                self.outcome.kills = self.outcome.kills + 1
+                if self.outcome.kills % 3 == 2 and self._kill_ingress():
+                    self._ingress_killed_at = time.monotonic()
+                    self.outcome.ingress_kills += 1
+                else:
+                    self._kill(rng.choice(ready))
+                self.outcome.kills += 1
                 killed_at = time.monotonic()
 
     async def _check_clean(self) -> None:
@@ -142,21 +175,15 @@ class Soak:
             await asyncio.sleep(0.1)
         self.outcome.fault(f"requests or KV blocks are still held at the end: {busy}")
 
-    async def _reads_images(self, rng: random.Random) -> bool:
-        body = {"messages": [{"role": "user", "content": [image_part(rng)]}], "max_tokens": 1}
-        async with self._http.post(CHAT, json=body) as response:
+    async def _takes(self, chat: Json) -> bool:
+        async with self._http.post(self._url + CHAT, json=chat) as response:
             return response.ok
 
     async def _replicas(self) -> list[Json]:
-        return (await self._get("/worker_status"))["replicas"]
+        return (await self._insist(partial(self._get, "/worker_status")))["replicas"]
 
     async def _get(self, route: str) -> Json:
-        async with self._http.get(route, raise_for_status=True) as response:
+        async with self._http.get(self._url + route) as response:
+            if not response.ok:
+                raise Refused(response.status, await response.text())
             return await response.json()
-
-
-def _joined(chunks: list[Json]) -> tuple[Any, ...]:
-    text = "".join(chunk.get("text") or chunk.get("delta", {}).get("content") or "" for chunk in chunks)
-    logprobs = [value for chunk in chunks for value in (chunk["logprobs"] or {}).get("token_logprobs", ())]
-    tokens = [token for chunk in chunks for token in chunk["token_ids"]]
-    return text, tokens, logprobs, chunks[0].get("loss"), chunks[0].get("logits"), chunks[-1]["finish_reason"]

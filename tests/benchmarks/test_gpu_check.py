@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from outrider.benchmarks import gpu_check
-from outrider.benchmarks.measures import TARGETS
+from outrider.benchmarks.measures import ONE_STREAM_FP8, TARGETS
 
 ROOT = Path(__file__).parents[2]
 ABSENT = ["ray", "pydantic", "fastapi", "msgspec", "typer", "rich", "aiohttp", "numba", "hypothesis", "xdist", "scipy"]
@@ -29,7 +29,8 @@ def test_it_runs_on_a_bare_image_and_a_failed_part_loses_nothing(tmp_path):
     assert [part["status"] for part in benchmarks] == ["passed"] * 3, done.stdout
     assert "numba is not installed" in benchmarks[0]["output"]
     targeted = {measure["name"]: measure for measure in report["measures"] if measure["target"]}
-    assert targeted.keys() == TARGETS.keys() and all(measure["value"] > 0 for measure in targeted.values())
+    assert targeted.keys() == TARGETS.keys() and targeted.pop(ONE_STREAM_FP8)["error"] == "not measured"
+    assert all(measure["value"] > 0 for measure in targeted.values())
     assert [one["details"]["drafts a step"] for name, one in targeted.items() if "host" in name] == [0, 0]
     assert any(measure["name"].endswith("int8") for measure in report["measures"])
 

@@ -27,7 +27,7 @@ def test_a_ratio_is_taken_over_pairs_so_that_a_wandering_machine_cancels():
 
 def test_categories_take_turns_and_repeats_are_marked():
     prompts = [Prompt(category, [{}]) for category in ("writing", "writing", "stem", "qa")]
-    chosen = take(select(prompts, "chat")["chat"], 4)
+    chosen = take(select(prompts, "chat"), 4)
     assert [(one.category, one.repeat) for one in chosen] == [
         ("writing", 0),
         ("stem", 0),

@@ -27,7 +27,7 @@ def test_a_shape_is_as_large_as_its_model(name, billions):
 def test_each_engine_is_gone_before_the_next_and_one_that_fails_costs_only_its_rows(monkeypatch):
     start, engines, others_alive = engine_speeds.start_sound, [], []
 
-    def start_watched(config, proposer):
+    def start_watched(config, proposer=None):
         if config.speculative_config.method == "eagle3":
             raise RuntimeError("out of memory")
         engine = start(config, proposer=proposer)
@@ -37,8 +37,8 @@ def test_each_engine_is_gone_before_the_next_and_one_that_fails_costs_only_its_r
 
     monkeypatch.setattr(engine_speeds, "start_sound", start_watched)
     results = list(engine_speeds.measure_engine(TINY_SHAPE, ON_CPU))
-    assert others_alive == [0, 0]
-    assert [one.error for one in results] == [None, None, None, "RuntimeError: out of memory", None, None]
+    assert others_alive == [0, 0, 0, 0]
+    assert [one.error for one in results] == [None, None, None, "RuntimeError: out of memory", None, None, None, None]
 
 
 def test_a_shape_that_does_not_fit_is_refused(monkeypatch):

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from outrider.benchmarks.soak import traffic
 from outrider.benchmarks.soak.traffic import Soak, SoakPlan
 from tests.adapters import save_adapter
 from tests.images.pictures import save_qwen_vl
 from tests.ranks import in_thread
 from tests.servers import bare_server
 
-PLAN = SoakPlan(seconds=5, requests=200, clients=12, kill_every=2, seed=0)
+PLAN = SoakPlan(seconds=5, requests=200, clients=12, kill_every=2, seed=0, cases=40)
 SMALL = {
     "kv_cache_tokens": 384,
     "max_num_batched_tokens": 48,
@@ -22,8 +21,7 @@ SMALL = {
 
 
 @pytest.mark.parametrize("kind", ["adapters", "images and hand-offs"])
-def test_every_answer_is_the_one_that_it_gets_alone(tiny_model, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(traffic, "_CASES", 40)
+def test_every_answer_is_the_one_that_it_gets_alone(tiny_model, tmp_path, kind):
     if kind == "adapters":
         adapters = [save_adapter(tiny_model, tmp_path / str(seed), seed=seed) for seed in range(3)]
         model, options = tiny_model, {"lora_modules": [f"{one.name}={one.path}" for one in adapters], "max_loras": 2}
@@ -47,12 +45,11 @@ def test_every_answer_is_the_one_that_it_gets_alone(tiny_model, tmp_path, monkey
     assert outcome.kills and outcome.accepted_tokens
 
 
-def test_a_wrong_answer_is_found(tiny_model, monkeypatch):
-    monkeypatch.setattr(traffic, "_CASES", 5)
+def test_a_wrong_answer_is_found(tiny_model):
     with bare_server(tiny_model, **SMALL) as server:
 
         def spoil():
             server.replicas[0].engine._runner._model.cos_sin[5:].zero_()
 
-        outcome = asyncio.run(Soak(server.url, replace(PLAN, seconds=0, requests=30), None).run(spoil))
+        outcome = asyncio.run(Soak(server.url, replace(PLAN, seconds=0, requests=30, cases=5), None).run(spoil))
     assert outcome.fault_count > 5 and "not the answer that it gets alone" in outcome.faults[0]

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 import secrets
 import tempfile
 import time
@@ -13,7 +14,7 @@ import torch
 from outrider.benchmarks.stub_ops import StubOps
 from tests.measurements.streams import session, unseen_prompt
 from tests.servers import bare_server
-from tests.tiny import save_model, save_tokenizer
+from tests.tiny import TOOL_TEMPLATE, save_model, save_tokenizer
 
 REPLY_TOKENS = 64
 LIMITS = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "kv_cache_tokens": 1 << 20}
@@ -26,14 +27,29 @@ class RandomOps(StubOps):
         return torch.randint(30, 60, positions.shape, dtype=torch.int32)
 
 
-async def send(url, prompt, streams, replies):
+def body_of(prompt, turns, tools):
+    """A completion, or an agent's turn through Anthropic's protocol."""
+    if not (turns or tools):
+        return "/v1/completions", {"prompt": unseen_prompt(prompt)}
+    messages = [
+        {"role": ("user", "assistant")[turn % 2], "content": secrets.token_hex(10)} for turn in range(2 * turns + 1)
+    ]
+    schemas = [{"type": "object", "properties": {secrets.token_hex(4): {"type": "integer"}}} for _ in range(tools)]
+    shown = [
+        {"name": f"tool_{number}", "input_schema": schema, "strict": True} for number, schema in enumerate(schemas)
+    ]
+    return "/v1/messages", {"messages": messages, "tools": shown}
+
+
+async def send(url, prompt, streams, replies, turns=0, tools=0):
     salt, room = secrets.token_hex(), asyncio.Semaphore(streams)
 
     async def one(http):
         async with room:
-            body = {"prompt": unseen_prompt(prompt), "max_tokens": REPLY_TOKENS, "stream": True, "cache_salt": salt}
-            async with http.post(f"{url}/v1/completions", json=body, raise_for_status=True) as response:
-                assert (await response.read()).count(b'"finish_reason":"length"') == 1
+            route, body = body_of(prompt, turns, tools)
+            body |= {"max_tokens": REPLY_TOKENS, "stream": True, "cache_salt": salt}
+            async with http.post(url + route, json=body, raise_for_status=True) as response:
+                assert len(re.findall(rb'_reason":"(length|max_tokens)"', await response.read())) == 1
 
     async with session() as http:
         await asyncio.gather(*(one(http) for _ in range(replies)))
@@ -57,9 +73,11 @@ def cost(model, load):
 
 def main(model):
     save_model(model, num_hidden_layers=1, head_dim=2, max_position_embeddings=32_768)
-    save_tokenizer(model)
+    save_tokenizer(model, TOOL_TEMPLATE)
     cases = {
         "prompt length": lambda times: {"prompt": 2000 * times, "streams": 4, "replies": 16},
+        "turns": lambda times: {"prompt": 0, "turns": 40 * times, "streams": 4, "replies": 16},
+        "tools": lambda times: {"prompt": 0, "tools": 30 * times, "streams": 4, "replies": 16},
         "streams": lambda times: {"prompt": 200, "streams": 24 * times, "replies": 24 * times},
         "remembered replies": lambda times: {"prompt": 200, "streams": 8, "replies": 80 * times},
     }

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import math
 import re
+import shlex
 import subprocess
 import tempfile
 from pathlib import Path
@@ -16,7 +17,8 @@ from outrider import LLM, SamplingParams
 from outrider.benchmarks import report
 from outrider.benchmarks.client import ChatClient
 from outrider.benchmarks.engine_client import EngineClient
-from outrider.benchmarks.load import Target, run_load, take_turn
+from outrider.benchmarks.load import Load, Target, run_load, take_turn
+from outrider.benchmarks.workloads import prompt_of
 from outrider.serve_app.cli.bench.load import plan_rounds
 from outrider.serve_app.offline.engine import OfflineEngine
 from outrider.workers.checkpoint.checkpoint import Checkpoint
@@ -25,6 +27,8 @@ from tests.servers import Server, real_server, wait_until
 
 OURS = ("Outrider", "speculation off")
 WINDOW = 512
+LONG_TOKENS = 8000
+AGENT_REPLY_TOKENS = 256
 
 
 def flags_of(mode):
@@ -55,7 +59,7 @@ def llama_server(options, mode, streams):
         "-np",
         str(streams),
         "-c",
-        str(max(4096, 512 * streams)),
+        str(max(8192, 512 * streams)),
     ]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
@@ -87,6 +91,28 @@ def in_process(model):
     return EngineClient(model, offline.engine, request_for)
 
 
+def tokenizer_of(model):
+    return Tokenizer.from_file(str(Checkpoint(EngineConfig(model=model)).tokenizer_folder / "tokenizer.json"))
+
+
+def long_prompts(options, count):
+    """The summaries' articles, joined and cut to length. No two prompts share any text."""
+    [(_, _, summaries)] = plan_rounds(options.dataset, "summary", None, "1", None, None)
+    tokenizer = tokenizer_of(options.model)
+    articles = [prompt.messages[-1]["content"].removeprefix("Summarize: ") for prompt in summaries]
+    tokens = tokenizer.encode("\n\n".join(articles)).ids
+    assert len(tokens) >= count * LONG_TOKENS, "the dataset has too few articles"
+    texts = [tokenizer.decode(tokens[index * LONG_TOKENS :][:LONG_TOKENS]) for index in range(count)]
+    return [prompt_of(f"{text}\n\nSummarize each of those articles.", "long") for text in texts]
+
+
+def plan_round(options, workload, streams, count):
+    if workload == "long":
+        return Load(concurrency=int(streams)), long_prompts(options, count)
+    [(_, load, prompts)] = plan_rounds(options.dataset, workload, count, streams, None, None)
+    return load, prompts
+
+
 def show(results, rate, field):
     """With the first one's ratio to each other one."""
     for result in results:
@@ -99,10 +125,9 @@ def show(results, rate, field):
 
 
 def compare_speeds(options, log):
-    body = {"max_tokens": options.max_tokens, "temperature": 0}
-    plain = body | {"speculation": False}
-    engine = [Target("in process, off", in_process(options.model), plain)] if options.in_process else []
-    with real_server(log, options.model) as server:
+    sampling = {"temperature": options.temperature, "top_k": 0, "top_p": 1, "min_p": 0}
+    engines = [in_process(options.model)] if options.in_process else []
+    with real_server(log, *(options.serve or [options.model])) as server:
 
         async def turn(run, prompts, load):
             with contextlib.nullcontext() if run.target.name in OURS else paused(server.process):
@@ -110,23 +135,29 @@ def compare_speeds(options, log):
 
         for round_ in options.rounds:
             workload, streams, count, *modes = round_.split(":")
-            [(_, load, prompts)] = plan_rounds(options.dataset, workload, int(count), streams, None, None)
+            load, prompts = plan_round(options, workload, streams, int(count))
+            body = sampling | {"max_tokens": AGENT_REPLY_TOKENS if workload == "agent" else options.max_tokens}
+            plain = body | {"speculation": False}
             targets = [Target(OURS[0], ChatClient(server.url, None, None), body)]
             if streams == "1":
-                targets += [Target(OURS[1], ChatClient(server.url, None, None), plain), *engine]
+                targets += [Target(OURS[1], ChatClient(server.url, None, None), plain)]
+                targets += [Target("in process, off", engine, plain) for engine in engines]
             with contextlib.ExitStack() as baselines:
                 for mode in ("plain", *modes):
                     url = baselines.enter_context(llama_server(options, mode, int(streams)))
-                    targets.append(Target(mode, ChatClient(url, None, None), body | {"cache_prompt": False}))
+                    targets.append(
+                        Target(mode, ChatClient(url, None, None), body | {"cache_prompt": workload == "agent"})
+                    )
                 runs = asyncio.run(run_load(targets, prompts, load, turn))
             print(f"{workload}: {count} prompts, {load}")
             if streams != "1":
                 show(report.summarise(workload, load, runs), "output", "output_tokens_per_s")
                 continue
             show(report.summarise(workload, load, runs), "decode", "decode_tokens_per_s")
-            undrafted = [run for run in runs if run.target.name in (OURS[1], "in process, off", "plain")]
+            undrafted = [run for run in runs if run.target.name in (OURS[1], "in process, off", "plain", "flash")]
             show(report.summarise(workload, load, undrafted), "decode", "decode_tokens_per_s")
             show(report.summarise(workload, load, [runs[0], *runs[2:]]), "prefill", "prefill_tokens_per_s")
+            show(report.summarise(workload, load, runs), "output", "output_tokens_per_s")
 
 
 def compare_perplexity(options):
@@ -144,8 +175,7 @@ def compare_perplexity(options):
     done = subprocess.run([*command, "--chunks", str(options.windows)], capture_output=True, text=True, check=True)
     theirs = float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
     llm = LLM(options.model, speculative_config={"method": "none"})
-    folder = Checkpoint(EngineConfig(model=options.model)).tokenizer_folder
-    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(options.text.read_text()).ids
+    tokens = tokenizer_of(options.model).encode(options.text.read_text()).ids
     logprobs = []
     for start in range(0, WINDOW * options.windows, WINDOW):
         window = tokens[start : start + WINDOW]
@@ -164,6 +194,8 @@ if __name__ == "__main__":
     parser.add_argument("--llama-bin", type=Path, required=True, help="The folder of llama.cpp's programs.")
     parser.add_argument("--dataset", type=Path, action="append")
     parser.add_argument("--max-tokens", type=int, default=96)
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--serve", type=shlex.split, help="What follows `outrider serve`. Default: the file.")
     parser.add_argument("--in-process", action="store_true", help="An engine in this process takes turns too.")
     parser.add_argument("--text", type=Path, help="Compare perplexities on this file.")
     parser.add_argument("--windows", type=int, default=4)
