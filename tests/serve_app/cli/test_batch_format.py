@@ -40,9 +40,12 @@ def generate(outrider, tiny_model, tmp_path):
 
 def test_every_route_answers_as_the_server_does(generate, tiny_model):
     lines = [line(url, body | {"model": "tiny", "stream": True}) for url, (body, _, _) in ROUTES.items()]
-    code, results, said = generate(lines, "--served-model-name", "tiny", "--temperature", 0)
+    # Lines are prepared side by side, so which of them would find another's prompt in the cache is a race.
+    code, results, said = generate(
+        lines, "--served-model-name", "tiny", "--temperature", 0, "--no-enable-prefix-caching"
+    )
     assert code == 0 and "7 answered, 0 failed" in said
-    with bare_server(tiny_model, **SMALL) as server:
+    with bare_server(tiny_model, enable_prefix_caching=False, **SMALL) as server:
         for result, (url, (body, kind, key)) in zip(results, ROUTES.items(), strict=True):
             assert list(result) == ["id", "custom_id", "response", "error"]
             assert (result["custom_id"], result["response"]["status_code"], result["error"]) == (
