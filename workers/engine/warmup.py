@@ -63,6 +63,7 @@ class Warmup:
         self._drafter_depth = models.drafter.spec.max_depth if models.drafter else 0
         self._levels_of_a_pass = self._drafter_depth if models.drafter and models.drafter.spec.block_rows else 1
         self._blocks = -(-(_LONG_CONTEXT + MAX_NODES + 1) // block_size)
+        models = replace(models, listener=None)  # it has room for the real cache's slots, which may be fewer
         self._runner = ModelRunner(
             models, mesh, replace(limits, max_num_seqs=1), blocks=self._blocks - 1, block_size=block_size, state_slots=1
         )
