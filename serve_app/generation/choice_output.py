@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ...workers.core.outputs import PromptScores
 from .events import Event, Finished, ReasoningDelta, Started, TextDelta, TokenDelta, ToolCallDelta, ToolCallStarted
+from .scores import add_logprobs
 
 
 @dataclass
@@ -39,6 +40,13 @@ class ChoiceOutput:
                 self.started = event
             else:
                 self.finished = event
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        """Of a whole reply, if it has logprobs or is a beam."""
+        if self.tokens.logprobs:
+            return add_logprobs(0.0, self.tokens.logprobs)
+        return self.finished.cumulative_logprob if self.finished else None
 
 
 def prompt_scores_of(choices: Iterable[ChoiceOutput]) -> PromptScores | None:

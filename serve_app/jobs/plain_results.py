@@ -10,7 +10,7 @@ from ...workers.core.outputs import RequestUpdate
 from ..generation.choice_output import ChoiceOutput, prompt_scores_of
 from ..generation.output_processor import OutputProcessor
 from ..generation.prepare import PreparedCall
-from ..generation.scores import add_logprobs, loss_of
+from ..generation.scores import loss_of
 from .backlog import Answer
 from .input_lines import PlainLine
 from .records import Record
@@ -45,7 +45,7 @@ def _output(choice: ChoiceOutput, line: PlainLine, call: PreparedCall) -> Json:
         finish_reason="tool_calls" if calls and finished.reason == "stop" else finished.reason,
         reasoning=choice.reasoning or None,
         logprobs=tokens.logprobs if has_logprobs else None,
-        cumulative_logprob=add_logprobs(0.0, tokens.logprobs) if tokens.logprobs else finished.cumulative_logprob,
+        cumulative_logprob=choice.cumulative_logprob,
         token_ids=tokens.token_ids if line.body.return_token_ids else None,
         token_sources=tokens.sources if line.body.return_token_sources else None,
         tool_calls=calls or None,

@@ -7,7 +7,6 @@ from ...workers.core.outputs import FinishReason, RequestMetrics, RequestUpdate,
 from ..generation.choice_output import ChoiceOutput, prompt_scores_of
 from ..generation.output_processor import OutputProcessor
 from ..generation.prepare import PreparedCall
-from ..generation.scores import add_logprobs
 
 Spell = Callable[[int], str]
 
@@ -103,18 +102,17 @@ def _completion_output(choice: ChoiceOutput, has_logprobs: bool, spell: Spell) -
     finished = choice.finished
     assert finished is not None
     tokens = choice.tokens
-    logprobs = tokens.logprobs if has_logprobs else []
     return CompletionOutput(
         index=finished.choice,
         text=choice.text,
         token_ids=tokens.token_ids,
-        logprobs=_positions(tokens.token_ids, logprobs, spell) if has_logprobs else None,
+        logprobs=_positions(tokens.token_ids, tokens.logprobs, spell) if has_logprobs else None,
         finish_reason=finished.reason,
         stop_reason=finished.stop,
         error=finished.error,
         metrics=finished.metrics,
         reasoning=choice.reasoning or None,
-        cumulative_logprob=add_logprobs(0.0, logprobs) if logprobs else finished.cumulative_logprob,
+        cumulative_logprob=choice.cumulative_logprob,
     )
 
 
