@@ -1,9 +1,13 @@
 import contextlib
 import os
+import random
+import secrets
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from outrider.workers.core import input_processor
 from tests.tiny import save_model, save_tokenizer
 
 for variable in ("OUTRIDER_API_KEY", "OUTRIDER_ADMIN_KEY", "VLLM_API_KEY"):  # the developer's own
@@ -29,6 +33,22 @@ LONGEST_FILES = (
 def pytest_collection_modifyitems(items):
     """Or one worker would still be in a long file when the other has run out."""
     items.sort(key=lambda item: (*LONGEST_FILES, item.path.name).index(item.path.name))
+
+
+def seed_by_name(name):
+    """Workers take files in no fixed order, so nothing may draw from where the last test left off."""
+    random.seed(name)
+    torch.manual_seed(random.getrandbits(32))
+    request_seeds = random.Random(random.getrandbits(32))
+    input_processor.secrets = SimpleNamespace(randbits=request_seeds.getrandbits, token_hex=secrets.token_hex)
+
+
+def pytest_fixture_setup(fixturedef):
+    seed_by_name(fixturedef.argname)
+
+
+def pytest_runtest_call(item):
+    seed_by_name(item.name)
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,11 @@
 import itertools
 import json
-import random
-import secrets
 from types import SimpleNamespace
 
 import pytest
 import transformers
 
 from outrider.training import stopwatch
-from outrider.workers.core import input_processor as rules
 from tests.heads.trained import _target, prompt
 from tests.tiny import save_tokenizer
 
@@ -28,9 +25,7 @@ def language(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def counted_time():
-    """Each look at the clock takes half a second, so a run has the same steps on any machine. And the same seeds."""
+    """Each look at the clock takes half a second, so a run has the same steps on any machine."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stopwatch, "time", SimpleNamespace(monotonic=itertools.count(0, 0.5).__next__))
-        seeded = SimpleNamespace(randbits=random.Random(0).getrandbits, token_hex=secrets.token_hex)
-        patch.setattr(rules, "secrets", seeded)
         yield

@@ -25,13 +25,25 @@ def trained(language, counted_time, tmp_path_factory):
     return {"model": str(head), "num_speculative_tokens": 3, "tree_width": 1}, reported
 
 
-@pytest.mark.parametrize("settings", [{}, {"kv_cache_tokens": 256, "max_num_batched_tokens": 24, "block_size": 4}])
-def test_acceptance_when_served_is_that_in_training(trained, language, settings):
-    (speculation, reported), tally = trained, Tally()
-    engine = engine_for(language.target, ops=tally, speculation=speculation | {"method": "dflash"}, **settings)
+def served_rates(target, speculation, **settings):
+    tally = Tally()
+    engine = engine_for(target, ops=tally, speculation=speculation | {"method": "dflash"}, **settings)
     engine._controller._proposer = None
-    assert answers(run(engine, *JOBS)) == answers(run(engine_for(language.target), *JOBS))
-    assert min(reported) > 0.6 and tally.rates() == pytest.approx(reported, abs=0.12)
+    assert answers(run(engine, *JOBS)) == answers(run(engine_for(target), *JOBS))
+    return tally.rates()
+
+
+def test_acceptance_when_served_is_that_in_training(trained, language):
+    speculation, reported = trained
+    assert min(reported) > 0.6
+    assert served_rates(language.target, speculation, enforce_eager=True) == pytest.approx(reported, abs=0.12)
+
+
+def test_it_holds_through_preemption_and_small_chunks(trained, language):
+    speculation, reported = trained
+    rates = served_rates(language.target, speculation, kv_cache_tokens=256, max_num_batched_tokens=24, block_size=4)
+    # Few of these steps have room for a whole chain, and so few may well do better.
+    assert all(rate > expected - 0.12 for rate, expected in zip(rates, reported, strict=True))
 
 
 def test_it_drafts_from_the_first_step_after_a_handoff(trained, language):

@@ -68,13 +68,16 @@ def test_the_loss_falls_and_the_last_line_serves_the_head(done, language):
 
 def test_acceptance_when_served_is_that_in_training(done, language):
     reported = [float(rate) for rate in re.search(r"by depth ([\d. ]+) \(", done.printed)[1].split()]
-    engine_metrics, held_out = Tally(), list(done.store.held_out())
+    tally, held_out = Tally(), list(done.store.held_out())
     chain = {"method": "eagle3", "model": str(done.head), "num_speculative_tokens": 3, "tree_width": 1}
     greedy = SamplingParams(temperature=0, max_tokens=40)
     jobs = [(one.tokens[: one.prompt_length].tolist(), greedy) for one in held_out]
-    replies = run(engine_for(language.target, ops=engine_metrics, speculation=chain), *jobs)
+    replies = run(engine_for(language.target, speculation=chain), *jobs)
     assert [reply.tokens for reply in replies] == [one.tokens[one.prompt_length :].tolist() for one in held_out]
-    assert engine_metrics.rates() == pytest.approx(reported, abs=0.06)
+    steps = json.loads((done.work / "result.json").read_text())["reached"][0]
+    assert sum(reply.finish.metrics.steps - 1 for reply in replies) == pytest.approx(steps, rel=0.04)
+    run(engine_for(language.target, ops=tally, speculation=chain, enforce_eager=True), *jobs)
+    assert tally.rates() == pytest.approx(reported, abs=0.08)  # it leaves out the short chains that end a reply
     assert min(reported) > 0.6
 
 
@@ -113,17 +116,33 @@ def test_the_reference_reads_the_files_as_the_head_that_was_trained(done, langua
         torch.testing.assert_close(ours, expected[:, vocabulary], atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("kv_tokens", [4096, 384], ids=["cached", "preempted"])
-def test_recorded_states_are_the_targets_with_no_data(tmp_path, counted_time, monkeypatch, kv_tokens):
+def preempt_now_and_then(monkeypatch):
+    """Admission leaves spare blocks, so even a small pool preempts only by chance."""
+    step = writer.Writer.step
+
+    def preempting(self):
+        queues = self._engine._scheduler.queues
+        if queues.running and self._engine.stats().steps % 9 == 0:
+            queues.preempt(queues.running[-1])
+        return step(self)
+
+    monkeypatch.setattr(writer.Writer, "step", preempting)
+
+
+@pytest.mark.parametrize("preempted", [False, True], ids=["cached", "preempted"])
+def test_recorded_states_are_the_targets_with_no_data(tmp_path, counted_time, monkeypatch, preempted):
+    kv_tokens = 192 if preempted else 4096  # the first is less than the context, which the warm-up fills
     model = save_model(tmp_path / "target", num_hidden_layers=3)
     save_tokenizer(tmp_path / "target", "A long start for all. {% for m in messages %}{{ m.content }}{% endfor %}")
     flags, ends = ["--minutes", 1.5, "--kv-cache-tokens", kv_tokens, "--max-num-seqs", 20], []
     monkeypatch.setattr(questions, "_HELD_OUT", 2)
     monkeypatch.setattr(writer, "_REQUEST", SamplingParams(min_tokens=4, max_tokens=6))
     monkeypatch.setattr(writer.Writer, "close", lambda self: ends.append(self._engine.stats()))
+    if preempted:
+        preempt_now_and_then(monkeypatch)
     with untimed():
         assert train_draft(tmp_path / "target", "--output", tmp_path / "head", *flags)[0] == 0
-    assert bool(ends[0].preemptions) == (kv_tokens == 384)
+    assert bool(ends[0].preemptions) == preempted
     store = SampleStore(tmp_path / "head.work" / "worker-0", 1 << 30)
     for sample in [*store.held_out(), *store.shuffled(random.Random(0))]:
         torch.testing.assert_close(sample.states.float(), exact_states(model, sample, (1, 2, 3)), atol=1e-2, rtol=1e-2)

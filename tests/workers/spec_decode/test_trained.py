@@ -17,7 +17,7 @@ JOBS = [(prompt(seed), SamplingParams(temperature=0, max_tokens=60, logprobs=1))
 
 
 class Tally(NumbaOps):
-    """Notes the accepted path of every tree that has drafts."""
+    """Notes the accepted path of every tree that has drafts, unless its step is replayed from a graph."""
 
     def __init__(self):
         super().__init__(1)
