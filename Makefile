@@ -40,7 +40,9 @@ serve: .venv/installed
 	exec $(BIN)/outrider serve $(MODEL) $(ARGS)
 
 # A file stays on one worker, since its tests share servers and models. tests/conftest.py starts the longest first.
+# Every Ray actor imports the source, and where PYTHONDONTWRITEBYTECODE is set would compile it anew.
 test: install
+	$(BIN)/python -m compileall -q $(SOURCES) kernels outrider
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The same tests with the oldest release of each dependency that pyproject.toml admits.

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import random
 import secrets
@@ -33,6 +34,11 @@ LONGEST_FILES = (
 def pytest_collection_modifyitems(items):
     """Or one worker would still be in a long file when the other has run out."""
     items.sort(key=lambda item: (*LONGEST_FILES, item.path.name).index(item.path.name))
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk all the modules that the tests import."""
+    gc.freeze()
 
 
 def seed_by_name(name):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 from torch import distributed
 
-from outrider.parallel import rendezvous
+from outrider.parallel import rendezvous, shared_memory
 from outrider.parallel.group import Group, Links
 from outrider.parallel.heartbeat import Heartbeat, RankLost
 from outrider.parallel.rendezvous import Member, Rendezvous, join
@@ -16,6 +16,8 @@ from outrider.workers.checkpoint.checkpoint import Checkpoint
 from outrider.workers.engine.startup import start_engine
 from outrider.workers.rank.follower import start_follower
 from tests.tiny import config_for, requests_of
+
+shared_memory._SPIN_S = 0  # a thread that spins only keeps the GIL from the peer that it waits for
 
 
 def in_thread(function, *arguments):
