@@ -123,6 +123,7 @@ def test_a_slow_image_holds_up_no_one_and_a_failing_one_only_its_request(qwen, a
     assert seen == [file_of(WIDE)]
 
 
+@pytest.mark.slow
 def test_smolvlm(tmp_path):
     files = ["*.json", "*.txt", "model.safetensors"]
     for file in Path(snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=files)).iterdir():

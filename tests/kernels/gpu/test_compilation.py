@@ -48,7 +48,7 @@ KERNELS = {
 }
 
 
-@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
+@pytest.fixture(scope="module", params=[pytest.param(80, marks=pytest.mark.slow), 90], ids="sm_{}".format)
 def capability(request):
     return request.param
 

@@ -146,6 +146,7 @@ def test_generate_across_the_cluster_gives_what_one_process_does(cluster, tiny_m
     ]
 
 
+@pytest.mark.slow
 def test_serve_deploy_of_the_cpu_config_as_windows_saves_it(cluster, tiny_model, tmp_path):
     server, text = Server(), (ROOT / "cluster_configs" / "serve_cpu.yaml").read_text()
     text = text.replace("8000", str(server.port)).replace("HuggingFaceTB/SmolLM2-360M-Instruct", str(tiny_model))

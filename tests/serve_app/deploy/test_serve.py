@@ -146,7 +146,11 @@ def test_the_benchmark(server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "rank", "reason"), [("kill", 0, "rank 0 has died"), ("suspend", 1, "rank 1 has not answered for 5 s")]
+    ("fault", "rank", "reason"),
+    [
+        ("kill", 0, "rank 0 has died"),
+        pytest.param("suspend", 1, "rank 1 has not answered for 5 s", marks=pytest.mark.slow),
+    ],
 )
 def test_a_stream_outlives_a_rank_that_is_killed_or_paused(server, fault, rank, reason):
     body = {"prompt": "Once upon a time", "seed": 7, "max_tokens": 150, "ignore_eos": True}
@@ -165,6 +169,7 @@ def test_a_stream_outlives_a_rank_that_is_killed_or_paused(server, fault, rank, 
     server.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_a_stream_outlives_serves_controller_and_a_rank_that_die_together(server):
     body = {"prompt": "Once upon a time", "seed": 7, "max_tokens": 150, "ignore_eos": True}
     expected = server.stream(body)()

@@ -32,6 +32,7 @@ def processes_of(cluster, title):
     return list(filter(is_one, psutil.Process(cluster.pid).children(recursive=True)))
 
 
+@pytest.mark.slow
 def test_a_batch_runs_as_a_job(cluster, tiny_model, tmp_path):
     source = tmp_path / "in.jsonl"
     results = tmp_path / "out.jsonl"
