@@ -74,9 +74,7 @@ class ChatTemplate:
     @cached_property
     def shows_tools(self) -> bool:
         tools = [{"type": "function", "function": {"name": _MARK, "description": "", "parameters": {}}}]
-        with contextlib.suppress(*_ERRORS):
-            return _MARK in self._apply([for_template(_turn("user"), False, self._needs_parts)], tools=tools)
-        return False
+        return _MARK in self._probe([_turn("user")], tools=tools)
 
     def _fitted(self, turns: list[Turn]) -> list[Turn]:
         if any(turn["role"] in ("system", "developer") for turn in turns[1:]) and not self._shows_later_system:
@@ -96,39 +94,36 @@ class ChatTemplate:
     def _needs_parts(self) -> bool:
         """Some vision models' templates show nothing of a content that is a plain string."""
         parts = [{"type": "text", "text": _MARK}]
-        return not self._count_marks([_turn("user", _MARK)]) and self._count_marks([_turn("user", parts)]) > 0
+        return _MARK not in self._try([_turn("user", _MARK)]) and _MARK in self._try([_turn("user", parts)])
 
     @cached_property
     def _shows_system(self) -> bool:
-        return self._shows(_turn("system", _MARK), _turn("user"))
+        return _MARK in self._probe([_turn("system", _MARK), _turn("user")])
 
     @cached_property
     def _shows_later_system(self) -> bool:
         """Where it stands: one that moves it to the top would lose the cached prefix."""
         turns = [_turn("system"), _turn("user", "\u2602"), _turn("assistant"), _turn("user"), _turn("system", _MARK)]
-        with contextlib.suppress(*_ERRORS):
-            return (
-                _MARK
-                in self._apply([for_template(turn, False, self._needs_parts) for turn in turns]).split("\u2602")[-1]
-            )
-        return False
+        return _MARK in self._probe(turns).split("\u2602")[-1]
 
     @cached_property
     def _shows_results(self) -> bool:
-        return self._shows(_turn("user"), _turn("assistant"), _turn("tool", _MARK))
+        return _MARK in self._probe([_turn("user"), _turn("assistant"), _turn("tool", _MARK)])
 
     @cached_property
     def _shows_two_calls(self) -> bool:
         turns = [_turn("user"), _turn("assistant", "") | {"tool_calls": [_CALL, _CALL]}]
-        return self._count_marks(turns) > 1
+        return self._try(turns).count(_MARK) > 1
 
-    def _shows(self, *turns: Turn) -> bool:
-        return self._count_marks([for_template(turn, False, self._needs_parts) for turn in turns]) > 0
+    def _probe(self, turns: list[Turn], **arguments: Any) -> str:
+        """As `_try`, with the contents in the form that the template takes."""
+        return self._try([for_template(turn, False, self._needs_parts) for turn in turns], **arguments)
 
-    def _count_marks(self, turns: list[Turn]) -> int:
+    def _try(self, turns: list[Turn], **arguments: Any) -> str:
+        """What the template writes, or nothing if it refuses."""
         with contextlib.suppress(*_ERRORS):
-            return self._apply(turns).count(_MARK)
-        return 0
+            return self._apply(turns, **arguments)
+        return ""
 
 
 def _turn(role: str, content: object = "a") -> Turn:
