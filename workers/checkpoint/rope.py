@@ -37,8 +37,12 @@ class Rope:
             raise StartupError(f"a context of {positions} tokens does not fit in memory; set max_model_len") from None
 
 
+def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+
 def read_rope(config: dict[str, Any], head_dim: int, partial: bool) -> Rope:
-    settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    settings = rope_settings(config)
     kind = settings.get("rope_type") or settings.get("type") or "default"
     kind = "default" if kind == "mrope" and "mrope_section" in config else kind
     if kind not in _KINDS:

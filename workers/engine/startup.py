@@ -243,7 +243,7 @@ def _measure_costs(config: EngineConfig, checkpoint: Checkpoint, models: Models,
 def _summary(config: EngineConfig, checkpoint: Checkpoint, loaded: LoadedRank, mesh: Mesh, uses_lookup: bool) -> str:
     models = loaded.models
     device = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "CPU"
-    dtype = str(models.target.loader.dtype).removeprefix("torch.")
+    dtype = models.target.loader.dtype_name
     kv_cache = f"{loaded.blocks * config.block_size:,} tokens"
     if kv_dtype := models.target.loader.kv_dtype:
         kv_cache += " in fp8" if kv_dtype.is_floating_point else " in int8"

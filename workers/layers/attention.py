@@ -32,8 +32,7 @@ class Attention:
         self._tp = loader.mesh.tp
         self._config = config
         head_dim = config.head_dim
-        dtype = str(loader.dtype).removeprefix("torch.")
-        self.cache_spec = AttentionSpec(config.num_kv_heads, head_dim, dtype, config.window)
+        self.cache_spec = AttentionSpec(config.num_kv_heads, head_dim, loader.dtype_name, config.window)
         self._cos_sin = loader.rotary_tables.cos_sin(config.rope, loader.max_length, loader.ops.device)
 
         heads, kv_heads = shard_heads(config.num_heads, config.num_kv_heads, self._tp.rank, self._tp.size)

@@ -29,8 +29,7 @@ class LatentAttention:
         self._tp = loader.mesh.tp
         self._config = config
         self._heads = heads = shard(config.num_heads, self._tp.rank, self._tp.size)
-        dtype = str(loader.dtype).removeprefix("torch.")
-        self.cache_spec = AttentionSpec(1, config.head_dim, dtype, latent_dim=config.latent_dim)
+        self.cache_spec = AttentionSpec(1, config.head_dim, loader.dtype_name, latent_dim=config.latent_dim)
         self._cos_sin = loader.rotary_tables.cos_sin(config.rope, loader.max_length, loader.ops.device)
         hidden = model.hidden_size
 

@@ -38,6 +38,10 @@ class WeightLoader:
     kv_dtype: torch.dtype | None = None  # the 8-bit type of the KV cache, if it has one
     rotary_tables: RotaryTables = field(default_factory=RotaryTables)
 
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
     def reading(self, weights: Weights) -> "WeightLoader":
         """A loader like this one for another checkpoint, such as a drafter's."""
         return replace(self, weights=weights)

@@ -3,7 +3,7 @@
 import math
 
 from ..checkpoint.model_config import HFConfig, LatentAttentionConfig, ModelConfig
-from ..checkpoint.rope import read_rope
+from ..checkpoint.rope import read_rope, rope_settings
 from ..core.errors import StartupError
 from .glm4_moe import describe_with_mtp
 from .llama import LlamaForCausalLM, llama_settings
@@ -54,7 +54,7 @@ def _attention(config: HFConfig) -> LatentAttentionConfig:
             raise StartupError(f"config.json needs a whole number up to {_MAX_SIZE} for {key}")
     latent_dim, plain_dim, rotary_dim, value_dim = (config[key] for key in _SIZES)
     scale = (plain_dim + rotary_dim) ** -0.5
-    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    scaling = rope_settings(config)
     if scaling.get("mscale_all_dim") and (scaling.get("factor") or 1) > 1:
         scale *= (1 + 0.1 * scaling["mscale_all_dim"] * math.log(scaling["factor"])) ** 2
     return LatentAttentionConfig(

@@ -48,14 +48,17 @@ def sliding_layers(config: HFConfig, period: int = 0) -> list[bool]:
     """Whether each layer has a window. Without `layer_types`, all but the last of each `period` have."""
     if not (layer_types := config.get("layer_types")):
         return [not period or (index + 1) % period > 0 for index in range(config["num_hidden_layers"])]
-    if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
-        raise StartupError(f"the layer type {unknown.pop()!r} is not supported for this model")
-    return [layer_type == "sliding_attention" for layer_type in layer_types]
+    return read_layer_types(layer_types, {"full_attention": False, "sliding_attention": True})
 
 
 def recurrent_layers(layer_types: Sequence[str]) -> list[bool]:
     """Whether each layer has a state in place of attention. Older configs have shorter names."""
     kinds = {"attention": False, "full_attention": False, "mamba": True, "linear_attention": True, "conv": True}
+    return read_layer_types(layer_types, kinds)
+
+
+def read_layer_types(layer_types: Sequence[str], kinds: dict[str, bool]) -> list[bool]:
+    """Each layer's entry in `kinds`, which has all the types that a family knows."""
     if unknown := set(layer_types) - kinds.keys():
         raise StartupError(f"the layer type {unknown.pop()!r} is not supported for this model")
     return [kinds[layer_type] for layer_type in layer_types]

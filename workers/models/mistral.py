@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ..checkpoint.model_config import HFConfig, MLPConfig, ModelConfig
+from ..checkpoint.rope import rope_settings
 from .hf_config import read_attention, read_model, sliding_layers
 from .llama import LlamaForCausalLM, llama_layer, llama_settings
 
@@ -20,7 +21,7 @@ class MistralForCausalLM(LlamaForCausalLM):
     def describe(hf_config: HFConfig) -> ModelConfig:
         config = llama_settings(_DEFAULTS | hf_config)
         full = read_attention(config)
-        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        rope = rope_settings(config)
         if beta := rope.get("llama_4_scaling_beta"):
             full = replace(full, query_growth=(beta, rope["original_max_position_embeddings"]))
         windowed = replace(full, window=config["sliding_window"] or 0)

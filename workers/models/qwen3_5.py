@@ -13,7 +13,7 @@ from ..checkpoint.model_config import (
 )
 from ..checkpoint.recurrent_config import DeltaNetConfig
 from ..core.errors import StartupError
-from .hf_config import read_attention, read_model
+from .hf_config import read_attention, read_layer_types, read_model
 from .llama import LlamaForCausalLM, llama_layer, llama_settings
 from .qwen3_moe import qwen_mlp
 
@@ -95,9 +95,7 @@ def _describe(
 def _full_attention_layers(config: HFConfig) -> list[bool]:
     if not (layer_types := config.get("layer_types")):
         return [(index + 1) % config["full_attention_interval"] == 0 for index in range(config["num_hidden_layers"])]
-    if unknown := set(layer_types) - {"full_attention", "linear_attention"}:
-        raise StartupError(f"the layer type {unknown.pop()!r} is not supported for this model")
-    return [layer_type == "full_attention" for layer_type in layer_types]
+    return read_layer_types(layer_types, {"full_attention": True, "linear_attention": False})
 
 
 def _delta_net(config: HFConfig) -> DeltaNetConfig:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..checkpoint.model_config import HFConfig, LayerConfig, ModelConfig
 from ..checkpoint.registry import read_model_config
-from ..checkpoint.rope import read_rope
+from ..checkpoint.rope import read_rope, rope_settings
 from ..core.errors import StartupError
 from ..layers.embedding import VocabParallelEmbedding
 from ..layers.weight_loader import WeightLoader
@@ -38,7 +38,7 @@ def read_block(config: HFConfig, target: CausalLM) -> ModelConfig:
 
 def _with_own_attention(block: ModelConfig, config: HFConfig, target: ModelConfig) -> ModelConfig:
     """A trainer gives its layers the target's rope, and a window, even where their family has no such thing."""
-    settings = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    settings = rope_settings(config)
     if sections := settings.get("mrope_section"):
         is_interleaved = settings.get("mrope_interleaved", target.hf_config.get("mrope_interleaved"))
         config = config | {"mrope_section": sections, "mrope_interleaved": is_interleaved}

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from ...core.errors import StartupError
 from ..model_config import HFConfig
 from .header import HeaderKeys, HeadTiling, TensorEntry
+from .hybrids import layers_with
 
 DELTA_NET_NAMES = {
     "attn_qkv": "linear_attn.in_proj_qkv",
@@ -23,12 +24,10 @@ DELTA_NET_NAMES = {
 
 def delta_net_settings(keys: HeaderKeys, tensors: Collection[str]) -> HFConfig:
     """The tensors tell each layer's type, which older files have no key for."""
-    num_layers = keys.integer("block_count", highest=len(tensors)) - keys.integer("nextn_predict_layers", 0)
+    recurs = layers_with("ssm_a", keys, tensors)
     num_value_heads = keys.integer("ssm.time_step_rank")
     return {
-        "layer_types": [
-            "linear_attention" if f"blk.{index}.ssm_a" in tensors else "full_attention" for index in range(num_layers)
-        ],
+        "layer_types": ["linear_attention" if own else "full_attention" for own in recurs],
         "linear_conv_kernel_dim": keys.integer("ssm.conv_kernel"),
         "linear_key_head_dim": keys.integer("ssm.state_size"),
         "linear_value_head_dim": keys.integer("ssm.inner_size") // num_value_heads,

@@ -60,7 +60,7 @@ def granite_hybrid_settings(keys: HeaderKeys, tensors: Collection[str]) -> HFCon
     num_experts = keys.integer("expert_count", 0, highest=MAX_EXPERTS)
     return _sizes(keys) | {
         "model_type": "granitemoehybrid",
-        "layer_types": ["mamba" if has else "attention" for has in _layers_with("ssm_a", keys, tensors)],
+        "layer_types": ["mamba" if has else "attention" for has in layers_with("ssm_a", keys, tensors)],
         "position_embedding_type": "rope" if keys.flag("rope.scaling.finetuned", True) else "nope",
         "num_local_experts": num_experts,
         "num_experts_per_tok": keys.integer("expert_used_count", 0),
@@ -77,7 +77,7 @@ def granite_hybrid_settings(keys: HeaderKeys, tensors: Collection[str]) -> HFCon
 
 def nemotron_settings(keys: HeaderKeys, tensors: Collection[str]) -> HFConfig:
     telling = {"mamba": "ssm_a", "attention": "attn_output.weight", "moe": "ffn_gate_inp.weight"}
-    by_layer = zip(*(_layers_with(name, keys, tensors) for name in telling.values()), strict=True)
+    by_layer = zip(*(layers_with(name, keys, tensors) for name in telling.values()), strict=True)
     return _sizes(keys) | {
         "model_type": "nemotron_h",
         "layers_block_type": [[*telling, "mlp"][[*has, True].index(True)] for has in by_layer],
@@ -94,7 +94,7 @@ def nemotron_settings(keys: HeaderKeys, tensors: Collection[str]) -> HFConfig:
 
 
 def lfm2_settings(keys: HeaderKeys, tensors: Collection[str]) -> HFConfig:
-    convolves = _layers_with("shortconv.conv.weight", keys, tensors)
+    convolves = layers_with("shortconv.conv.weight", keys, tensors)
     num_experts = keys.integer("expert_count", 0, highest=MAX_EXPERTS)
     return _sizes(keys) | {
         "model_type": "lfm2_moe" if num_experts else "lfm2",
@@ -128,7 +128,7 @@ def _sizes(keys: HeaderKeys) -> HFConfig:
     }
 
 
-def _layers_with(name: str, keys: HeaderKeys, tensors: Collection[str]) -> list[bool]:
+def layers_with(name: str, keys: HeaderKeys, tensors: Collection[str]) -> list[bool]:
     num_layers = keys.integer("block_count", highest=len(tensors)) - keys.integer("nextn_predict_layers", 0)
     return [f"blk.{index}.{name}" in tensors for index in range(num_layers)]
 

@@ -34,9 +34,8 @@ class TransformersForCausalLM:
         self.linears: list[Linear] = []
         self.embedding, self.head = load_embedding_and_head(model, loader)
         self._attentions = model.attentions
-        dtype = str(loader.dtype).removeprefix("torch.")
         self.cache_specs: dict[str, CacheSpec] = {
-            layer.prefix: AttentionSpec(attention.num_kv_heads, attention.head_dim, dtype, attention.window)
+            layer.prefix: AttentionSpec(attention.num_kv_heads, attention.head_dim, loader.dtype_name, attention.window)
             for layer, attention in zip(model.layers, self._attentions, strict=True)
         }
         device = loader.ops.device
